@@ -1,0 +1,194 @@
+"""Attention in plain JAX: the definition that the kernels are held to, and the xla backend.
+
+Long sequences are taken a few queries at a time, so memory stays linear in their length.
+
+Operands of every attention op, in order (B batch, T queries, S keys, N and K heads, H and V head sizes):
+
+    q [B, T, N, H], k [B, S, K, H], v [B, S, K, V]
+    bias, mask: broadcastable [B, N, T, S], or None
+    bounds [B, 4], q_ids [B, T], kv_ids [B, S]: see `plan.Visibility`, or None
+    sinks [N], or None
+
+The forward op returns out [B, T, N, V] and lse [B, N, P, T], whose P parts sum to the logsumexp. P is 1,
+or 2 with a bias: the largest logit, and the rest, which would be lost to rounding beside a bias of -1e9.
+The gradient ops also take dout, lse and delta [B, N, T].
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pallas_spec.kernels.flash.plan import Visibility, slice_rows
+
+MAX_SCORES = 2**26  # Held at once.
+
+
+def forward(
+    q: Array,
+    k: Array,
+    v: Array,
+    bias: Array | None,
+    mask: Array | None,
+    bounds: Array | None,
+    q_ids: Array | None,
+    kv_ids: Array | None,
+    sinks: Array | None,
+    *,
+    scale: float,
+    soft_cap: float | None,
+    **_: Any,
+) -> tuple[Array, Array]:
+    dtype, wide = q.dtype, jnp.promote_types(q.dtype, jnp.float32)
+    visibility = Visibility(*q.shape[:2], k.shape[1], bounds, q_ids, kv_ids, mask)
+    (q, bad_q), (k, bad_k), (v, bad_v) = map(_scrubbed, (q, k, v))
+    bad_keys = jnp.repeat(bad_k | bad_v, q.shape[2] // k.shape[2], axis=1)
+    # Widened here and narrowed again per chunk, so that their gradients are summed wide.
+    k, v = k.astype(wide), v.astype(wide)
+    bias = None if bias is None else bias.astype(wide)
+
+    def chunk(start: Array | int, count: int) -> tuple[tuple[Array, ...], tuple[()]]:
+        visible = visibility.dense(start, count)
+        logits = _capped(_scores(_rows(q, start, count), k.astype(dtype)) * scale, soft_cap)
+        if bias is not None:
+            logits += slice_rows(bias, start, count)
+        bad = _rows(bad_q, start, count, axis=2)[..., None] | bad_keys[:, :, None]
+        logits = jnp.where(visible, logits * jnp.where(bad & visible, jnp.nan, 1).astype(wide), -jnp.inf)
+        sink = jnp.full((), -jnp.inf, wide) if sinks is None else sinks.astype(wide)[None, :, None]
+        top = lax.stop_gradient(jnp.maximum(logits.max(axis=3, initial=-jnp.inf), sink))
+        shift = jnp.where(top == -jnp.inf, 0, top)
+        weights = jnp.exp(logits - shift[..., None])
+        total = weights.sum(axis=3) + jnp.exp(sink - shift)
+        total = jnp.where(total == 0, 1, total)
+        probs = jnp.where(visible, weights / total[..., None], 0)
+        out = _over_keys(probs.astype(dtype), v.astype(dtype))
+        # Empty and NaN rows take their value from here, which keeps their cotangents out of the matmul.
+        mass = probs.sum(axis=3).swapaxes(1, 2)[..., None]
+        out = jnp.where(mass > 0, out, jnp.where(mass == 0, 0, mass)).astype(dtype)
+        rest = jnp.where(top == -jnp.inf, 0, jnp.log(total))
+        lse = jnp.stack([top + rest] if bias is None else [top, rest], axis=3)
+        return (out.swapaxes(0, 1), jnp.moveaxis(lse, 2, 0)), ()
+
+    (out, lse), _sums = _over_chunks(chunk, q, k)
+    return out.swapaxes(0, 1), jnp.moveaxis(lse, 0, 3)
+
+
+def gradients(
+    q: Array,
+    k: Array,
+    v: Array,
+    bias: Array | None,
+    mask: Array | None,
+    bounds: Array | None,
+    q_ids: Array | None,
+    kv_ids: Array | None,
+    sinks: Array | None,
+    dout: Array,
+    lse: Array,
+    delta: Array,
+    *,
+    scale: float,
+    soft_cap: float | None,
+    **_: Any,
+) -> tuple[Array, Array, Array, Array | None]:
+    """The gradients of q, k, v and the bias. `delta` is sum(out * dout) less the logsumexp's cotangent."""
+    dtype, kv_heads = q.dtype, k.shape[2]
+    visibility = Visibility(*q.shape[:2], k.shape[1], bounds, q_ids, kv_ids, mask)
+    q, k, v, dout = (_scrubbed(x)[0] for x in (q, k, v, dout))  # lse and delta remember who saw these.
+    lse = usable_logsumexp(lse, delta)
+
+    def chunk(start: Array | int, count: int) -> tuple[tuple[Array, ...], tuple[Array, ...]]:
+        visible = visibility.dense(start, count)
+        my_q, my_dout = _rows(q, start, count), _rows(dout, start, count)
+        capped = _capped(_scores(my_q, k) * scale, soft_cap)
+        logits = capped if bias is None else capped + slice_rows(bias, start, count).astype(capped.dtype)
+        for part in jnp.unstack(_rows(lse, start, count, axis=3), axis=2):
+            logits -= part[..., None]
+        probs = jnp.where(visible, jnp.exp(logits), 0)
+        dprobs = _scores(my_dout, v) - _rows(delta, start, count, axis=2)[..., None]
+        dlogits = jnp.where(visible, probs * dprobs, 0)
+        dscores = dlogits if soft_cap is None else dlogits * (1 - (capped / soft_cap) ** 2)
+        dscores = dscores.astype(dtype)
+        rows = [(_over_keys(dscores, k) * scale).astype(dtype).swapaxes(0, 1)]
+        sums = [_over_queries(dscores, my_q, kv_heads), _over_queries(probs.astype(dtype), my_dout, kv_heads)]
+        if bias is not None and bias.shape[2] == 1:
+            sums.append(sum_to(dlogits, bias.shape))
+        elif bias is not None:
+            rows.append(jnp.moveaxis(sum_to(dlogits, bias.shape).astype(bias.dtype), 2, 0))
+        return tuple(rows), tuple(sums)
+
+    (dq, *dbias_rows), (dk, dv, *dbias_sum) = _over_chunks(chunk, q, k)
+    dbias = None
+    if bias is not None:
+        dbias = jnp.moveaxis(dbias_rows[0], 0, 2) if dbias_rows else dbias_sum[0].astype(bias.dtype)
+    return dq.swapaxes(0, 1), (dk * scale).astype(dtype), dv.astype(dtype), dbias
+
+
+def usable_logsumexp(lse: Array, delta: Array) -> Array:
+    """Makes exp(logit - lse) 0 in empty rows, and NaN in those whose cotangent is not finite."""
+    return jnp.where(lse == -jnp.inf, jnp.inf, jnp.where(jnp.isfinite(delta)[:, :, None], lse, jnp.nan))
+
+
+def non_finite_rows(x: Array) -> Array:
+    """[B, T, N, H] to bool [B, N, T]."""
+    return ~jnp.isfinite(x).all(axis=3).swapaxes(1, 2)
+
+
+def sum_to(x: Array, shape: tuple[int, ...]) -> Array:
+    """Sums over the dimensions that `shape` broadcasts."""
+    return x.sum(axis=tuple(i for i, size in enumerate(shape) if size == 1), keepdims=True)
+
+
+def _scrubbed(x: Array) -> tuple[Array, Array]:
+    """A matmul would spread NaN through the zeros of a mask, so it is taken out and tracked by row."""
+    return jnp.where(jnp.isfinite(x), x, 0), non_finite_rows(x)
+
+
+def _rows(x: Array, start: Array | int, count: int, axis: int = 1) -> Array:
+    return lax.dynamic_slice_in_dim(x, start, count, axis)
+
+
+def _capped(logits: Array, soft_cap: float | None) -> Array:
+    return logits if soft_cap is None else soft_cap * jnp.tanh(logits / soft_cap)
+
+
+def _grouped(x: Array, axis: int, kv_heads: int) -> Array:
+    return x.reshape(*x.shape[:axis], kv_heads, x.shape[axis] // kv_heads, *x.shape[axis + 1 :])
+
+
+def _dot(subscripts: str, a: Array, b: Array) -> Array:
+    return jnp.einsum(subscripts, a, b, preferred_element_type=jnp.promote_types(a.dtype, jnp.float32))
+
+
+def _scores(q: Array, k: Array) -> Array:
+    return lax.collapse(_dot("btkgh,bskh->bkgts", _grouped(q, 2, k.shape[2]), k), 1, 3)
+
+
+def _over_keys(weights: Array, v: Array) -> Array:
+    return lax.collapse(_dot("bkgts,bskh->btkgh", _grouped(weights, 1, v.shape[2]), v), 2, 4)
+
+
+def _over_queries(weights: Array, q: Array, kv_heads: int) -> Array:
+    return _dot("bkgts,btkgh->bskh", _grouped(weights, 1, kv_heads), _grouped(q, 2, kv_heads))
+
+
+def _over_chunks(chunk: Callable[[Array | int, int], tuple[Any, Any]], q: Array, k: Array) -> tuple[Any, Any]:
+    """Calls `chunk(start, count)` over all queries. Joins its first results on axis 0 and sums its second."""
+    batch, length, heads, _ = q.shape
+    sizes = (batch, heads, k.shape[1], length)
+    if any(map(jax.export.is_symbolic_dim, sizes)) or math.prod(sizes) <= MAX_SCORES:
+        return chunk(0, length)
+    count = 1 << max(MAX_SCORES // math.prod(sizes[:3]), 1).bit_length() - 1
+    whole, rest = divmod(length, count)
+    chunk = jax.checkpoint(chunk, static_argnums=(1,))
+
+    def step(sums: Any, start: Array) -> tuple[Any, Any]:
+        rows, terms = chunk(start, count)
+        return jax.tree.map(jnp.add, sums, terms), rows
+
+    last_rows, sums = chunk(whole * count, rest)  # Perhaps of no rows, which starts the sums at zero.
+    sums, rows = lax.scan(step, sums, count * lax.iota(jnp.int32, whole))
+    return jax.tree.map(lambda x, y: jnp.concatenate([lax.collapse(x, 0, 2), y]), rows, last_rows), sums
