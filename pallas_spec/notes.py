@@ -1,0 +1,40 @@
+"""Work that happens beside a kernel, marked in the jaxpr so that `explain` can report it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from pallas_spec.views import Operand, View, view
+
+BEFORE, AFTER = "before the kernel: ", "after the kernel: "
+
+
+def named_jit[F: Callable[..., Any]](name: str, fn: F) -> Callable[..., Any]:
+    """`fn` as one equation called `name` in the enclosing jaxpr."""
+    wrapper = lambda *args: fn(*args)
+    wrapper.__name__ = name
+    return jax.jit(wrapper)
+
+
+def after_kernel(reason: str, fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn`, reported as an extra pass over the results of the kernel call that precedes it."""
+    return named_jit(AFTER + reason, fn)
+
+
+def copied(x: Operand, reason: str, shape: Sequence[int] | None = None) -> View:
+    """A contiguous copy of `x`, padded with zeros at the end of each dimension to `shape`."""
+    x = view(x)
+    padding = [(0, new - old) for old, new in zip(x.shape, shape or x.shape)]
+    name = f"{BEFORE}copy of {x.dtype.name}{list(x.shape)}, because {reason}"
+    return view(named_jit(name, lambda x: jnp.pad(x.materialize(), padding))(x))
+
+
+def reshaped(x: Operand, shape: Sequence[int]) -> View:
+    """`x` in another shape: in place if its strides allow, and otherwise through a reported copy."""
+    x = view(x)
+    result = x.try_reshape(shape)
+    if result is None:
+        return copied(x, f"its strides do not merge into shape {list(shape)}").reshape(shape)
+    return result
