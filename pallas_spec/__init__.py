@@ -1,0 +1,31 @@
+"""Specialized, tuned Pallas GPU kernels for JAX. The ops are in `pallas_spec.kernels`."""
+
+from pallas_spec.descriptor import TensorDesc
+from pallas_spec.device import Device
+from pallas_spec.explanation import explain
+from pallas_spec.op import Config, Context, Kernel, Op, Problem
+from pallas_spec.settings import assume_device, backend, reload_store, use_store
+from pallas_spec.static import entry
+from pallas_spec.views import View, as_strided, view
+from pallas_spec.workload import Suite, Workload
+
+__all__ = [
+    "Config",
+    "Context",
+    "Device",
+    "Kernel",
+    "Op",
+    "Problem",
+    "Suite",
+    "TensorDesc",
+    "View",
+    "Workload",
+    "as_strided",
+    "assume_device",
+    "backend",
+    "entry",
+    "explain",
+    "reload_store",
+    "use_store",
+    "view",
+]

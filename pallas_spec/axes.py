@@ -1,0 +1,78 @@
+"""Names for an op's dimensions, from which its sharding and its vmap rule follow."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+from pallas_spec.views import View
+
+type Names = tuple[str, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Axes:
+    """An einsum-like signature, such as "batch m k, batch k n -> batch m n".
+
+    The op may run on parts of a named dimension: results with that name are then concatenated, and the
+    others summed. Extents may differ under one name, as grouped heads do, and 1 broadcasts.
+    `_name` is never split. `*name` stands for any number of dimensions, which the op sees merged into one.
+    """
+
+    inputs: tuple[Names, ...]
+    outputs: tuple[Names, ...]
+
+    @classmethod
+    @functools.cache
+    def parse(cls, text: str) -> Self:
+        if text.count("->") != 1:
+            raise ValueError(f'axes reads like "m k, k n -> m n", but got {text!r}.')
+        inputs, outputs = (
+            tuple(tuple(part.split()) for part in side.split(",")) for side in text.split("->")
+        )
+        return cls(inputs, outputs)
+
+    def check(self, op: str, operands: Sequence[View | None]) -> None:
+        if len(operands) != len(self.inputs):
+            raise TypeError(f"{op} takes {len(self.inputs)} operands, but got {len(operands)}.")
+        for i, (x, names) in enumerate(zip(operands, self.inputs)):
+            starred = any(name.startswith("*") for name in names)
+            if x is not None and (x.ndim < len(names) - 1 if starred else x.ndim != len(names)):
+                raise ValueError(
+                    f"{op}: operand {i} has the dimensions [{', '.join(names)}], but got shape {x.shape}."
+                )
+
+    def starred(self, operands: Sequence[View | None]) -> dict[str, tuple[int, ...]]:
+        """The extents that each `*name` stands for."""
+        found: dict[str, tuple[int, ...]] = {}
+        for x, names in zip(operands, self.inputs):
+            for d, name in enumerate(names):
+                if x is not None and name.startswith("*"):
+                    extents = x.shape[d : d + x.ndim - len(names) + 1]
+                    if found.setdefault(name, extents) != extents:
+                        raise ValueError(
+                            f"All operands need the same {name[1:]}, but got {found[name]} and {extents}."
+                        )
+        return found
+
+    def expanded(self, operands: Sequence[View | None]) -> "Axes":
+        """One name for each dimension: `*rows` becomes `rows.0 rows.1`, and so on."""
+        parts = {
+            name: [f"{name[1:]}.{i}" for i in range(len(n))] for name, n in self.starred(operands).items()
+        }
+        expand = lambda side: tuple(
+            tuple(p for name in names for p in parts.get(name, [name])) for names in side
+        )
+        return Axes(expand(self.inputs), expand(self.outputs))
+
+    def map_outputs(self, fn: Callable[[Any, Names], Any], result: Any) -> Any:
+        """Applies `fn(output, names)` to each output that is not None."""
+        if not isinstance(result, tuple):
+            return fn(result, self.outputs[0])
+        return tuple(
+            None if x is None else fn(x, names) for x, names in zip(result, self.outputs, strict=True)
+        )
+
+
+def splittable(name: str) -> bool:
+    return not name.lstrip("*").startswith("_")

@@ -1,0 +1,123 @@
+"""Finds the kernel calls in a function, without running it."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+
+from pallas_spec.launch import LAUNCHES, Launch
+from pallas_spec.notes import AFTER, BEFORE
+from pallas_spec.op import Config, Problem
+from pallas_spec.selection import Choice
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """One distinct kernel call, which runs `count` times. `notes` are its copies and unfused passes."""
+
+    problem: Problem
+    choice: Choice
+    count: int
+    notes: tuple[str, ...]
+
+    @property
+    def op(self) -> str:
+        return self.problem.op.name
+
+    @property
+    def key(self) -> str:
+        return self.problem.key
+
+    @property
+    def backend(self) -> str:
+        return self.choice.backend
+
+    @property
+    def reason(self) -> str:
+        return self.choice.reason
+
+    @property
+    def config(self) -> Config:
+        return self.choice.config
+
+    @property
+    def source(self) -> str:
+        return self.choice.source
+
+    @property
+    def copies(self) -> tuple[str, ...]:
+        return tuple(note.removeprefix(BEFORE) for note in self.notes if note.startswith(BEFORE))
+
+    def __str__(self) -> str:
+        lines = [f"{self.count} x {self.key}", f"backend: {self.backend} ({self.reason})"]
+        if self.source:
+            lines.append(f"config: {self.config or 'none'} (from {self.source})")
+        return "\n    ".join([*lines, *self.notes])
+
+
+class Explanation(tuple[Call, ...]):
+    """The calls in the order of their first use. Print it for a report."""
+
+    def __repr__(self) -> str:
+        return "\n".join(map(str, self)) or "No pallas_spec calls."
+
+
+def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
+    """For each kernel call in `fn(*args, **kwargs)`: its key, backend, config and copies, with reasons.
+
+    Arrays may be given as `jax.ShapeDtypeStruct`s. Arguments that are not arrays stay Python values.
+    """
+    leaves, tree = jax.tree.flatten((args, kwargs))
+    traced = [isinstance(x, jax.Array | np.ndarray | jax.ShapeDtypeStruct) for x in leaves]
+
+    def flat(*arrays: Any) -> Any:
+        rest = iter(arrays)
+        args, kwargs = tree.unflatten([next(rest) if t else x for x, t in zip(leaves, traced)])
+        return fn(*args, **kwargs)
+
+    jaxpr = jax.make_jaxpr(flat)(*(x for x, t in zip(leaves, traced) if t))
+    return _collect(list(_walk(jaxpr.jaxpr, 1)))
+
+
+def _walk(jaxpr: Any, count: int, inside: bool = False) -> Iterator[tuple[Launch | str, int]]:
+    """Launches and notes in program order, with how often each runs. A launch follows its own notes."""
+    for eqn in jaxpr.eqns:
+        name = eqn.params.get("name") if eqn.primitive.name == "jit" else None
+        launch = None if inside else LAUNCHES.get(name or "")
+        repeats = eqn.params["length"] if eqn.primitive.name == "scan" else 1
+        within = [
+            found
+            for inner in core.jaxprs_in_params(eqn.params)
+            for found in _walk(inner, count * repeats, inside or launch is not None)
+        ]
+        if launch is not None:
+            yield from (found for found in within if str(found[0]).startswith(BEFORE))
+            yield launch, count
+            yield from (found for found in within if str(found[0]).startswith(AFTER))
+        elif name and name.startswith((BEFORE, AFTER)):
+            yield name, count
+        else:
+            yield from within
+
+
+def _collect(found: Sequence[tuple[Launch | str, int]]) -> Explanation:
+    calls: list[tuple[Launch, int, list[str]]] = []
+    waiting: list[str] = []
+    for item, count in found:
+        if isinstance(item, Launch):
+            calls.append((item, count, waiting))
+            waiting = []
+        elif item.startswith(AFTER) and calls:
+            calls[-1][2].append(item)
+        else:
+            waiting.append(item)
+    counts: dict[tuple[Problem, Choice, tuple[str, ...]], int] = {}
+    for launch, count, notes in calls:
+        key = launch.problem, launch.choice, tuple(notes)
+        counts[key] = counts.get(key, 0) + count
+    return Explanation(
+        Call(problem, choice, count, notes) for (problem, choice, notes), count in counts.items()
+    )

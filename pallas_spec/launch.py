@@ -1,0 +1,103 @@
+"""The innermost step of a call: one named jit that carries the key and runs the chosen kernel."""
+
+import dataclasses
+import functools
+import itertools
+import threading
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_spec.device import DEVICES
+from pallas_spec.notes import after_kernel, named_jit
+from pallas_spec.op import Op, Problem
+from pallas_spec.selection import Choice, choose
+from pallas_spec.settings import Settings
+from pallas_spec.views import View, poison
+
+
+@dataclasses.dataclass(frozen=True)
+class Launch:
+    """A problem with its choice. If `portable`, platforms other than CUDA get the reference."""
+
+    problem: Problem
+    choice: Choice
+    portable: bool = False
+
+    @classmethod
+    def plan(
+        cls,
+        op: Op,
+        operands: Sequence[View | None],
+        options: Mapping[str, Any],
+        config: Mapping[str, Any] | None,
+        settings: Settings,
+    ) -> "Launch":
+        problem = Problem.of(op, operands, options, settings.device or DEVICES["h100"])
+        return cls(problem, choose(problem, config, settings), settings.backend == "auto")
+
+    def __call__(self, *operands: View | None) -> Any:
+        return _jitted(self)(*operands)
+
+    @property
+    def name(self) -> str:
+        """The name of this launch's jit. It is the same in every process, for the compilation cache."""
+        digest = zlib.crc32(f"{self.problem.key} {self.choice.backend} {self.choice.config}".encode())
+        stem = f"{self.problem.op.name}_{self.choice.backend}_{digest:08x}"
+        with _LOCK:
+            names = (stem + "_" * n for n in itertools.count())
+            return next(name for name in names if LAUNCHES.setdefault(name, self) == self)
+
+    def _run(self, *operands: View | None) -> Any:
+        if self.choice.kernel is None:
+            return self._reference(*operands)
+        if self.portable:
+            return lax.platform_dependent(*operands, cuda=self._kernel, default=self._reference)
+        return self._kernel(*operands)
+
+    def _reference(self, *operands: View | None) -> Any:
+        return vary(_poisoned(self.problem.reference(*operands), operands), varying_axes(operands))
+
+    def _kernel(self, *operands: View | None) -> Any:
+        kernel = self.choice.kernel
+        assert kernel is not None
+        result = kernel.run(self.problem, self.choice.config, *operands)
+        if not kernel.poisons and any(x is not None and x.picks for x in operands):
+            result = after_kernel("NaN if a traced index is out of range", _poisoned)(result, operands)
+        return vary(result, varying_axes(operands))
+
+
+LAUNCHES: dict[str, Launch] = {}  # By name, which is all that a jaxpr keeps.
+_LOCK = threading.Lock()
+
+
+@functools.lru_cache(maxsize=4096)
+def _jitted(launch: Launch) -> Callable[..., Any]:
+    return named_jit(launch.name, launch._run)
+
+
+def _poisoned(result: Any, operands: Sequence[View | None]) -> Any:
+    checks = [x.valid for x in operands if x is not None and x.picks]
+    if not checks:
+        return result
+    valid = functools.reduce(jnp.logical_and, checks)
+    return jax.tree.map(lambda x: jnp.where(valid, x, poison(x.dtype)), result)
+
+
+def varying_axes(tree: Any) -> frozenset[Any]:
+    """The mesh axes of an enclosing shard_map over which any leaf differs between devices."""
+    return frozenset().union(*(jax.typeof(x).manual_axis_type.varying for x in jax.tree.leaves(tree)))
+
+
+def vary(tree: Any, axes: frozenset[Any]) -> Any:
+    """Marks every leaf as differing over `axes`. The gradient of this is a sum over them."""
+
+    def cast(x: Any) -> Any:
+        missing = tuple(sorted(axes - varying_axes(x), key=str))
+        return lax.pcast(x, missing, to="varying") if missing else x
+
+    return jax.tree.map(cast, tree) if axes else tree

@@ -1,0 +1,261 @@
+"""The records that define an op: its reference, its kernels and their configs."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from pallas_spec.axes import Axes
+from pallas_spec.device import Device
+from pallas_spec.static import describe, tag
+from pallas_spec.views import Operand, RunTime, View, materialize
+
+SEEDS = 4  # How many of the best-ranked configs a search starts from.
+
+
+class Config(Mapping[str, Any]):
+    """One choice of a kernel's tunable values: an immutable mapping whose keys are also attributes."""
+
+    def __init__(self, values: Any = (), /, **more: Any) -> None:
+        vars(self).update(values, **more)
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"This config has no `{name}`: its fields are {', '.join(self)}.")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError(f"A config is immutable. Use Config(config, {name}=...).")
+
+    def __getitem__(self, name: str) -> Any:
+        return vars(self)[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(vars(self))
+
+    def __len__(self) -> int:
+        return len(vars(self))
+
+    def __hash__(self) -> int:
+        return hash(frozenset(vars(self).items()))
+
+    def __repr__(self) -> str:
+        return " ".join(f"{name}={value}" for name, value in self.items())
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Problem:
+    """What one kernel launch is specialized on. The operands are views of ShapeDtypeStructs, or None."""
+
+    op: Op
+    operands: tuple[Any, ...]
+    options: Mapping[str, Any]
+    device: Device
+
+    @classmethod
+    def of(
+        cls, op: Op, operands: Sequence[View | None], options: Mapping[str, Any], device: Device
+    ) -> Problem:
+        abstract = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(jnp.shape(x), jnp.result_type(x)), tuple(operands)
+        )
+        return cls(op, abstract, dict(options), device)
+
+    @functools.cached_property
+    def _identity(self) -> tuple[Any, ...]:
+        leaves, tree = jax.tree.flatten(self.operands)
+        return self.op, tree, tuple(leaves), tag(self.options), self.device
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Problem) and self._identity == other._identity
+
+    @property
+    def key(self) -> str:
+        """Shapes, dtypes, strides and options, exactly."""
+        return self._text([x and _exact(x) for x in self.operands])
+
+    @functools.cached_property
+    def tuning_key(self) -> str:
+        """The key in a store. Token counts are rounded up to a power of two; strides give only their order."""
+        inputs = self.op.axes_for(self.options).inputs
+        return self._text(
+            [x and _bucketed(x, names, self.op.bucketed) for x, names in zip(self.operands, inputs)]
+        )
+
+    def _text(self, operands: Sequence[str | None]) -> str:
+        options = " ".join(f"{name}={describe(value)}" for name, value in sorted(self.options.items()))
+        parts = (
+            f"{self.op.name} v{self.op.version}",
+            self.device.name,
+            " ".join(x or "-" for x in operands),
+            options,
+        )
+        return " | ".join(filter(None, parts))
+
+    def reference(self, *operands: View | None) -> Any:
+        """The op's plain-JAX form on these operands."""
+        return self.op.reference(*map(materialize, operands), **self.options)
+
+
+def _exact(x: View) -> str:
+    text = f"{x.dtype.name}{list(x.shape)}"
+    if not x.is_whole:
+        step = lambda s: f"?*{s.multiple_of}" if isinstance(s, RunTime) else str(s)
+        text += f"@({','.join(map(step, x.strides))})+{step(x.offset)}" + "+?" * len(x.picks)
+    return text.replace(" ", "")
+
+
+def _bucketed(x: View, names: Sequence[str], bucketed: Sequence[str]) -> str:
+    extents = [
+        1 << (n - 1).bit_length() if name.lstrip("*") in bucketed and n > 1 else n
+        for n, name in zip(x.shape, names, strict=True)
+    ]
+    text = f"{x.dtype.name}[{','.join(map(str, extents))}]"
+    if x.window is None:
+        return text + "/strided"
+    dims = [d for d in range(x.ndim) if x.shape[d] > 1 and x.strides[d]]
+    order = sorted(dims, key=lambda d: -x.strides[d])
+    return text if order == dims else f"{text}/{''.join(map(str, order))}"
+
+
+def _no_reason(*_: Any) -> None:
+    return None
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Kernel:
+    """An op on one backend.
+
+    Attributes:
+      backend: "mosaic" or "triton".
+      run: `run(problem, config, *views)` returns what the op's reference does, to the last element.
+      space: The values of each config field that are worth trying, in order, so that the tuner can
+        step to a neighbour. Values are ints, bools or strings.
+      illegal: Why a config cannot run, or None.
+      cost: A model's estimate in seconds, which only ranks configs. Ties keep the order of `space`.
+      unsupported: Why no config can serve a problem, or None.
+      slower: Why automatic selection should pass this kernel over until a tuning run says otherwise.
+      architectures: The major compute capabilities that it runs on. Empty means 8 and later.
+      poisons: Whether `run` itself returns NaN when a view's traced index is out of range (`View.valid`).
+        If not, that takes a pass over its results.
+    """
+
+    backend: str
+    run: Callable[..., Any]
+    space: Callable[[Problem], Mapping[str, Sequence[Any]]] = lambda _: {}
+    illegal: Callable[[Problem, Config], str | None] = _no_reason
+    cost: Callable[[Problem, Config], float] = lambda *_: 0.0
+    unsupported: Callable[[Problem], str | None] = _no_reason
+    slower: Callable[[Problem], str | None] = _no_reason
+    architectures: tuple[int, ...] = ()
+    poisons: bool = False
+
+    def refusal(self, problem: Problem) -> str | None:
+        """Why this kernel cannot serve `problem` at all, or None."""
+        major, minor = problem.device.capability
+        if major < 8 or (self.architectures and major not in self.architectures):
+            return f"it is not written for sm_{major}{minor}"
+        if any(x is not None and x.dtype == jnp.float64 for x in problem.operands):
+            return "it takes no float64"
+        return self.unsupported(problem)
+
+    def objection(self, problem: Problem, config: Config) -> str | None:
+        """Like `illegal`, for a config from outside, which may hold anything."""
+        space = self.space(problem)
+        if set(config) != set(space):
+            return f"its fields are {', '.join(space) or 'none'}"
+        for name, values in space.items():
+            if tag(config[name]) not in map(tag, values):
+                return f"{name} is one of {tuple(values)} here, not {config[name]!r}"
+        return self.illegal(problem, config)
+
+    def configs(self, problem: Problem) -> list[Config]:
+        """Every point of the space, legal or not."""
+        space = self.space(problem)
+        return [Config(zip(space, values)) for values in itertools.product(*space.values())]
+
+    @functools.lru_cache(maxsize=1024)  # noqa: B019 (kernels live as long as the process)
+    def ranked(self, problem: Problem) -> tuple[Config, ...]:
+        """The legal configs, most promising first."""
+        legal = [config for config in self.configs(problem) if self.illegal(problem, config) is None]
+        return tuple(sorted(legal, key=lambda config: self.cost(problem, config)))
+
+    def seeds(self, problem: Problem) -> tuple[Config, ...]:
+        """Where a search starts. The first is the untuned default."""
+        return self.ranked(problem)[:SEEDS]
+
+
+@dataclasses.dataclass(frozen=True)
+class Context:
+    """What `Op.forward` and `Op.backward` know of a call.
+
+    Attributes:
+      options: The call's static options.
+      wanted: For each operand, whether its gradient is asked for.
+      launch: `launch(*operands, **changed_options)` runs the op itself, with the caller's `config=`.
+    """
+
+    options: Mapping[str, Any]
+    wanted: tuple[bool, ...]
+    launch: Callable[..., Any]
+
+
+def _keep_operands(context: Context, *operands: View | None) -> tuple[Any, Any]:
+    return context.launch(*operands), operands
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Op:
+    """An operation with kernels. Call it as `op(*operands, config=None, **static_options)`.
+
+    Operands are arrays, views or None. The result is an array or a tuple of arrays and Nones.
+
+    Attributes:
+      name: Its name in keys and reports.
+      version: Raise it when stored configs no longer apply.
+      reference: `reference(*arrays, **options)` in plain JAX: the `xla` backend, and in float64 the
+        truth that kernels are checked against.
+      kernels: In order of preference.
+      axes: Names each dimension of each operand and result, as in "*rows _width, _width -> *rows _width",
+        or is a function of the options that does. See `Axes`.
+      bucketed: The names that count tokens. One tuning serves all extents up to the same power of two.
+      forward: `forward(context, *views)` returns the result and the residuals for `backward`.
+      backward: `backward(context, residuals, cotangent)` returns a gradient or None for each operand,
+        in the shape of its view.
+      across: `across(launch, mesh_axes, *views, **options)` runs on each shard when a name that some
+        result lacks is split over devices. `mesh_axes` maps each split name to its mesh axes. The default
+        sums the results of `launch(*views, **options)`.
+      sample: `sample(problem, views, rng)` turns random floats and zero integers into operands that
+        are valid and typical, for the tuner.
+    """
+
+    name: str
+    reference: Callable[..., Any]
+    axes: str | Callable[..., str]
+    kernels: Sequence[Kernel] = ()
+    version: int = 1
+    bucketed: Sequence[str] = ()
+    forward: Callable[..., tuple[Any, Any]] = _keep_operands
+    backward: Callable[[Context, Any, Any], Sequence[Any]] | None = None
+    across: Callable[..., Any] | None = None
+    sample: Callable[..., Sequence[Any]] = lambda problem, views, rng: views
+
+    def axes_for(self, options: Mapping[str, Any]) -> Axes:
+        return Axes.parse(self.axes if isinstance(self.axes, str) else self.axes(**options))
+
+    def __call__(
+        self, *operands: Operand | None, config: Mapping[str, Any] | None = None, **options: Any
+    ) -> Any:
+        from pallas_spec.dispatch import dispatch  # The wrappers there are built on these records.
+
+        return dispatch(self, operands, options, config)
+
+    def __repr__(self) -> str:
+        return f"Op({self.name})"

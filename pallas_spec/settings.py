@@ -1,0 +1,70 @@
+"""The backend, device and store in force. Each is part of jit's cache key, so a change retraces."""
+
+import dataclasses
+import functools
+import os
+import warnings
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+import jax
+
+from pallas_spec.device import DEVICES, Device, device_named, local_gpu
+from pallas_spec.store import Store, StoreError, default_path
+
+BACKENDS = ("auto", "mosaic", "triton", "xla")
+
+_backend = jax.make_user_context("auto")
+_device = jax.make_user_context(None)
+_store = jax.make_user_context(None)
+
+
+def backend(name: str) -> AbstractContextManager[None]:
+    """Within this context, every op runs on backend `name`, or raises if it has no kernel there."""
+    chosen = str(name).strip().lower()
+    if chosen not in BACKENDS:
+        raise ValueError(f"Unknown backend {name!r}. Choose one of {', '.join(BACKENDS)}.")
+    return _backend(chosen)
+
+
+def assume_device(device: str | Device) -> AbstractContextManager[None]:
+    """Within this context, ops choose as they would on that GPU, for `explain`, lowering or export."""
+    return _device(device_named(device) if isinstance(device, str) else device)
+
+
+def use_store(path: str | os.PathLike[str]) -> AbstractContextManager[None]:
+    """Within this context, ops take their configs from the store at `path`, as it is now."""
+    return _store(_read_or_warn(path))
+
+
+def reload_store() -> None:
+    """Reads the default store again. A process otherwise reads it once."""
+    _store.set_global(_read_or_warn(default_path()))
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """`device` is None when there is no GPU to choose for."""
+
+    backend: str
+    device: Device | None
+    store: Store
+
+
+def current() -> Settings:
+    name = _backend.value
+    device = _device.value or local_gpu() or (None if name in ("auto", "xla") else DEVICES["h100"])
+    return Settings(name, device, _store.value or _default_store())
+
+
+@functools.cache
+def _default_store() -> Store:
+    return _read_or_warn(default_path())
+
+
+def _read_or_warn(path: str | os.PathLike[str]) -> Store:
+    try:
+        return Store.read(path)
+    except StoreError as error:
+        warnings.warn(f"{error} Until then, kernels use their default configs.", stacklevel=3)
+        return Store(Path(path), {})

@@ -1,0 +1,100 @@
+"""Example calls of an op. Tests, tuner and benchmark iterate over these, so a new op needs no edit to them."""
+
+import dataclasses
+import importlib
+import importlib.util
+import pkgutil
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from pallas_spec.views import View
+
+
+def normal(seed: int, shape: Sequence[int], dtype: Any = jnp.bfloat16, scale: float = 1.0) -> jax.Array:
+    return (jax.random.normal(jax.random.key(seed), tuple(shape), jnp.float32) * scale).astype(dtype)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Workload:
+    """One call of a public function.
+
+    Attributes:
+      name: Unique within its suite.
+      fn: Takes the arguments and returns an array or a tuple of arrays. It makes any views itself.
+      args: Builds the arguments, as arrays. It must work under `jax.eval_shape`.
+      grad: The arguments whose gradients belong to the work.
+      flops: The useful arithmetic, gradients included.
+      bytes: The least memory traffic that can do the work, gradients included.
+      peers: Other libraries' forms of `fn`, by name. They import what they need when called.
+      target: The speed aimed at, in words.
+    """
+
+    name: str
+    fn: Callable[..., Any]
+    args: Callable[[], tuple[Any, ...]]
+    grad: tuple[int, ...] = ()
+    flops: float = 0
+    bytes: float = 0
+    peers: Mapping[str, Callable[..., Any]] = dataclasses.field(default_factory=dict)
+    target: str = ""
+
+    def step(self, fn: Callable[..., Any] | None = None) -> Callable[..., Any]:
+        """The whole work for `fn` or a peer: `step(*inputs())` returns the result and the gradients."""
+        forward = fn or self.fn
+        if not self.grad:
+            return forward
+
+        def with_gradients(*inputs: Any) -> Any:
+            *args, cotangent = inputs
+
+            def of_wanted(*wanted: Any) -> Any:
+                given = dict(zip(self.grad, wanted))
+                return forward(*(given.get(i, x) for i, x in enumerate(args)))
+
+            result, pullback = jax.vjp(of_wanted, *(args[i] for i in self.grad))
+            return result, pullback(jax.tree.map(lambda c, x: c.astype(x.dtype), cotangent, result))
+
+        return with_gradients
+
+    def inputs(self) -> tuple[Any, ...]:
+        """The arguments, and with `grad` a random cotangent after them."""
+        args = self.args()
+        if not self.grad:
+            return args
+        results, tree = jax.tree.flatten(jax.eval_shape(self.fn, *args), lambda x: isinstance(x, View))
+        return *args, tree.unflatten([normal(100 + i, x.shape, x.dtype) for i, x in enumerate(results)])
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Suite:
+    """The workloads of one public function.
+
+    Attributes:
+      name: What `--op` calls it.
+      dims: What the numbers in `--shapes` mean, such as "MxKxN".
+      build: `build(*numbers, dtype=dtype)` is the typical call at that shape.
+      small: Calls that reach each path of the kernels and are small enough to interpret.
+      board: Calls at real sizes, which are lowered, compiled and benchmarked.
+      example: Typical numbers for `dims`, for messages and as the centre of random shapes.
+    """
+
+    name: str
+    dims: str
+    example: tuple[int, ...]
+    build: Callable[..., Workload]
+    small: Sequence[Workload]
+    board: Sequence[Workload]
+
+
+def suites(*families: str) -> dict[str, Suite]:
+    """The `SUITES` in the `cases` module of each folder under `pallas_spec.kernels`, or of those named."""
+    package = importlib.import_module("pallas_spec.kernels")
+    found = families or [
+        m.name for m in pkgutil.iter_modules(package.__path__) if m.ispkg and m.name != "layers"
+    ]
+    modules = [f"{package.__name__}.{family}.cases" for family in found]
+    present = filter(importlib.util.find_spec, modules)
+    return {suite.name: suite for name in present for suite in importlib.import_module(name).SUITES}
