@@ -1,0 +1,22 @@
+import os
+import shutil
+import tempfile
+
+os.environ["PALLAS_SPEC_STORE"] = os.path.join(tempfile.mkdtemp(), "store.json")  # Never the user's own.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+if not shutil.which("nvidia-smi"):
+    os.environ.setdefault("JAX_PLATFORMS", "cpu")
+
+import hypothesis
+import jax
+import pytest
+
+jax.config.update("jax_num_cpu_devices", 8)
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(params=["xla", "mosaic"])
+def backend(request):
+    return request.param

@@ -1,0 +1,125 @@
+"""Lowers and compiles kernels for a GPU that is not there.
+
+`python -m harness.compiler DEVICE [FAMILY ...]`, from tests/, prints what ptxas reports for the default
+config of every kernel on the board. The CUDA plugin keeps the first architecture that it sees, so each
+device takes a process of its own.
+"""
+
+import contextlib
+import dataclasses
+import importlib.util
+import os
+import pathlib
+import re
+import shutil
+import sys
+import tempfile
+from unittest import mock
+
+import jax
+from jax.experimental import topologies
+from jax.experimental.mosaic.gpu import core, utils
+
+import pallas_spec as ps
+from pallas_spec.device import DEVICES
+from pallas_spec.launch import Launch
+from pallas_spec.workload import suites
+
+AVAILABLE = bool(importlib.util.find_spec("jax_cuda13_plugin") and shutil.which("ptxas"))
+
+_TARGET = """
+platform_name: "CUDA" device_description_str: "{d.name}"
+gpu_device_info {{
+  cuda_compute_capability {{ major: {d.capability[0]} minor: {d.capability[1]} }}
+  threads_per_block_limit: 1024 threads_per_warp: 32 threads_per_core_limit: 2048
+  shared_memory_per_block: 49152 shared_memory_per_block_optin: {d.smem_bytes}
+  shared_memory_per_core: {d.smem_bytes}
+  block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+  registers_per_core_limit: 65536 registers_per_block_limit: 65536 core_count: {d.sms} fpus_per_core: 128
+  memory_bandwidth: {d.bandwidth:.0f} l2_cache_size: {d.l2_bytes} clock_rate_ghz: 1.98
+  device_memory_size: 84978434048
+}}"""
+
+
+@contextlib.contextmanager
+def target(device):
+    """Without a GPU, Mosaic assumes an H100. Anything else takes two private hooks."""
+    gpu = DEVICES[device]
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(ps.assume_device(gpu))
+        if gpu.capability != (9, 0):
+            jax.clear_caches()  # The architecture is in no cache key.
+            stack.callback(jax.clear_caches)
+            stack.enter_context(mock.patch.object(utils, "_infer_arch", lambda: gpu.capability))
+            stack.enter_context(mock.patch.object(core, "_SMEM_SIZE_BOUND", gpu.smem_bytes))
+        yield
+
+
+def lower(fn, *args, device="h100"):
+    """`args` may be ShapeDtypeStructs."""
+    with target(device):
+        return jax.jit(fn).trace(*args).lower(lowering_platforms=("cuda",))
+
+
+@dataclasses.dataclass(frozen=True)
+class Compiled:
+    """What ptxas made of one Mosaic kernel."""
+
+    registers: int
+    spill_bytes: int
+    serialized_wgmma: bool
+    ptx: str = dataclasses.field(repr=False)
+
+
+def compile_for(fn, *args, device="h100"):
+    """The executable, and a `Compiled` for each kernel that this process had not compiled before."""
+    jax.devices()  # Loads the plugin.
+    config = _TARGET.format(d=DEVICES[device])
+    gpu = topologies.get_topology_desc("gpu", "cuda", target_config=config, topology="1x1x1").devices[0]
+    sharding = jax.sharding.SingleDeviceSharding(gpu)
+    specs = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args)
+    with tempfile.TemporaryDirectory() as out, target(device):
+        dump = dict(MOSAIC_GPU_DUMP_TO=out, MOSAIC_GPU_DUMP_PTX="1", MOSAIC_GPU_DUMP_PTXAS="1")
+        with mock.patch.dict(os.environ, dump):
+            executable = jax.jit(fn).lower(*specs).compile()
+        logs = sorted(pathlib.Path(out).glob("*.ptxas"))
+        return executable, [_read(log.read_text(), log.with_suffix(".ptx").read_text()) for log in logs]
+
+
+def _read(log, ptx):
+    number = lambda pattern: int(re.search(pattern, log)[1])
+    return Compiled(
+        number(r"Used (\d+) registers"), number(r"(\d+) bytes spill stores"), "serialized" in log, ptx
+    )
+
+
+def kernel_calls(workload, device="h100"):
+    """The calls of a workload that a kernel serves by default on that device."""
+    with ps.assume_device(device):
+        calls = ps.explain(workload.step(), *jax.eval_shape(workload.inputs))
+    return [call for call in calls if call.choice.kernel]
+
+
+def launch_of(call, config=None):
+    """The call by itself, as a function of `call.problem.operands`."""
+    return Launch(call.problem, dataclasses.replace(call.choice, config=config or call.config))
+
+
+def main(device, *families):
+    seen, faults = set(), 0
+    for suite in suites(*families).values():
+        for call in (call for workload in suite.board for call in kernel_calls(workload, device)):
+            if call.backend != "mosaic" or call.problem in seen:
+                continue
+            seen.add(call.problem)
+            for kernel in compile_for(launch_of(call), *call.problem.operands, device=device)[1]:
+                print(call.key, call.config, kernel, sep="\n    ", flush=True)
+                faults += kernel.spill_bytes > 0 or kernel.serialized_wgmma
+    print(f"{len(seen)} calls, {faults} with spills or serialized wgmma")
+    return faults or not seen
+
+
+if __name__ == "__main__":
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    jax.config.update("jax_platforms", "cpu")
+    sys.exit(main(*sys.argv[1:]))

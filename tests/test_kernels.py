@@ -1,0 +1,56 @@
+"""Checks that hold for every op, driven by the suites in each family's `cases` module."""
+
+import jax
+import pytest
+
+import pallas_spec as ps
+from harness import assert_accurate, compiler
+from pallas_spec.workload import suites
+
+
+def cases(kind):
+    return [pytest.param(w, id=f"{s.name}-{w.name}") for s in suites().values() for w in getattr(s, kind)]
+
+
+@pytest.mark.parametrize("workload", cases("small"))
+def test_kernels_match_float64(workload):
+    assert_accurate("mosaic", workload.step(), *workload.inputs())
+
+
+@pytest.mark.parametrize("workload", cases("small"))
+def test_automatic_choice_matches_float64(workload):
+    """With no GPU this checks each backward op's reference against JAX's own gradient."""
+    assert_accurate("auto", workload.step(), *workload.inputs())
+
+
+_lowered = set()
+
+
+@pytest.mark.lowering
+@pytest.mark.parametrize("workload", cases("board"))
+def test_every_seed_lowers(workload):
+    calls = compiler.kernel_calls(workload)
+    assert calls, "XLA serves the whole workload"
+    for call in calls:
+        for config in call.choice.kernel.seeds(call.problem):
+            if call.backend == "mosaic" and (call.problem, config) not in _lowered:
+                _lowered.add((call.problem, config))
+                lowered = compiler.lower(compiler.launch_of(call, config), *call.problem.operands)
+                assert "mosaic_gpu" in lowered.as_text()
+
+
+@pytest.mark.skipif(not compiler.AVAILABLE, reason="needs the CUDA plugin and ptxas")
+@pytest.mark.parametrize("workload", cases("board"))
+def test_defaults_neither_spill_nor_serialize(workload):
+    for call in compiler.kernel_calls(workload):
+        if call.backend == "mosaic":
+            for kernel in compiler.compile_for(compiler.launch_of(call), *call.problem.operands)[1]:
+                assert (kernel.spill_bytes, kernel.serialized_wgmma) == (0, False), call
+
+
+@pytest.mark.parametrize("suite", suites().values(), ids=list(suites()))
+def test_example_shape_reaches_a_kernel(suite):
+    workload = suite.build(*suite.example, dtype=jax.numpy.bfloat16)
+    with ps.assume_device("h100"):
+        calls = ps.explain(workload.step(), *jax.eval_shape(workload.inputs))
+    assert any(call.backend == "mosaic" for call in calls), calls
