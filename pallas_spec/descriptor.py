@@ -16,7 +16,7 @@ from pallas_spec.notes import copied
 from pallas_spec.views import Operand, View, view
 from pallas_spec.window import Window
 
-type Access = Literal["wgmma", "tma", "direct"]
+type Access = Literal["wgmma", "swizzled", "tma", "direct"]
 
 SWIZZLES = (128, 64, 32)  # Bytes in a swizzled row, fastest first.
 TILE_ROWS = 8
@@ -35,11 +35,14 @@ class TensorDesc:
     Args:
       x: An array or a view.
       block: A block's extent in each dimension. None takes one index and drops the dimension.
-      access: "wgmma" for TMA copies in the tensor cores' swizzled tiling, "tma" for plain TMA copies,
-        "direct" for loads straight from global memory, which the kernel must keep in bounds. The
-        default is "wgmma" for a two-dimensional block that allows it, and otherwise "tma".
+      access: "wgmma" for TMA copies in the tensor cores' swizzled tiling, "swizzled" for TMA copies
+        of blocks one swizzle wide, which start at any row and which registers read and write without bank
+        conflicts, "tma" for plain TMA copies, "direct" for loads straight from global memory, which the
+        kernel must keep in bounds. The default is "wgmma" for a two-dimensional block that allows it,
+        and otherwise "tma".
       masked: Dimensions in which the kernel masks or discards whatever lies past the view's end.
         In all others, TMA reads zeros there.
+      max_swizzle: A bound in bytes, for the operands of one wgmma, which need the same swizzle.
     """
 
     def __init__(
@@ -48,8 +51,9 @@ class TensorDesc:
         block: Sequence[int | None],
         access: Access | None = None,
         masked: Sequence[int] = (),
+        max_swizzle: int = SWIZZLES[0],
     ) -> None:
-        self.view, self.block = view(x), tuple(block)
+        self.view, self.block, self.max_swizzle = view(x), tuple(block), max_swizzle
         if len(self.block) != self.view.ndim or any(n is not None and n < 1 for n in self.block):
             raise ValueError(
                 f"A block needs a positive extent or None for each dimension of shape {self.view.shape}, "
@@ -63,8 +67,8 @@ class TensorDesc:
             raise ValueError(f"A block needs at least one dimension that is not None, but got {self.block}.")
         tileable = len(self.dims) == 2 and all(n * self.dtype.itemsize % 32 == 0 for n in self.tile_shape)
         self.access = access or ("wgmma" if tileable else "tma")
-        if self.access not in ("wgmma", "tma", "direct"):
-            raise ValueError(f'access is "wgmma", "tma" or "direct", but got {access!r}.')
+        if self.access not in ("wgmma", "swizzled", "tma", "direct"):
+            raise ValueError(f'access is "wgmma", "swizzled", "tma" or "direct", but got {access!r}.')
         if self.access == "wgmma" and len(self.dims) < 2:
             raise ValueError(f"wgmma needs a block of two dimensions, but got {self.block}.")
         self._leaves: tuple[Any, Any] | None = None
@@ -104,16 +108,22 @@ class TensorDesc:
     @functools.cached_property
     def swizzle(self) -> int | None:
         """The widest swizzle, in bytes, that divides the block's rows and the base's."""
+        if self.access == "swizzled":
+            return self.stored_shape[-1] * self.dtype.itemsize
         if self.access != "wgmma" or self.window is None or self.window.axes[self.order[-1]] is None:
             return None
         axis = self.window.axes[self.order[-1]]
         row = math.gcd(self.stored_shape[-1], self.window.storage[axis], self.window.starts[axis])
-        return next((s for s in SWIZZLES if row * self.dtype.itemsize % s == 0), None)
+        return next(
+            (s for s in SWIZZLES if math.gcd(row * self.dtype.itemsize, self.max_swizzle) % s == 0), None
+        )
 
     @property
     def transforms(self) -> tuple[Any, ...]:
         if self.swizzle is None:
             return ()
+        if self.access == "swizzled":
+            return (plgpu.SwizzleTransform(self.swizzle),)
         tiling = (TILE_ROWS, self.swizzle // self.dtype.itemsize)
         return plgpu.TilingTransform(tiling), plgpu.SwizzleTransform(self.swizzle)
 
@@ -148,7 +158,9 @@ class TensorDesc:
         row = math.gcd(window.storage[-1] if len(window.storage) > 1 else 0, window.starts[-1])
         if row * self.dtype.itemsize % TMA_ALIGNMENT:
             return f"its rows do not start at multiples of {TMA_ALIGNMENT} bytes"
-        if self.access == "tma":
+        if self.access == "swizzled" and self.swizzle not in SWIZZLES:
+            return f"a block's contiguous dimension is {self.swizzle} bytes, which is no swizzle"
+        if self.access != "wgmma":
             return None
         if self.swizzle is None:
             return f"its rows are no multiple of {SWIZZLES[-1]} bytes, the narrowest swizzle"
@@ -173,7 +185,7 @@ class TensorDesc:
         source = source[tuple(slice(1 if r else None) for r in repeated)]
         shape, last = list(source.shape), self.dims[-1]
         if self.access != "direct":
-            widest = math.gcd(self.tile_shape[-1] * self.dtype.itemsize, SWIZZLES[0])
+            widest = math.gcd(self.tile_shape[-1] * self.dtype.itemsize, self.max_swizzle)
             width = widest if self.access == "wgmma" else TMA_ALIGNMENT
             shape[last] = round_up(shape[last], max(width // self.dtype.itemsize, 1))
         if self.access == "wgmma":
@@ -182,7 +194,7 @@ class TensorDesc:
         copy = copied(source.transpose(order), self.obstacle, [shape[d] for d in order])
         copy = copy.transpose([order.index(d) for d in range(len(shape))])
         copy = copy.broadcast_to([old if r else new for r, old, new in zip(repeated, self.shape, shape)])
-        return TensorDesc(copy, self.block, self.access, self.masked)
+        return TensorDesc(copy, self.block, self.access, self.masked, self.max_swizzle)
 
     def smem(self, *leading: int) -> Any:
         """Shared memory for a `leading` array of blocks, each of `stored_shape`."""
@@ -196,6 +208,12 @@ class TensorDesc:
     def ref(self) -> Any:
         """The operand that `block_spec` indexes: the reshaped base, which is a ref inside a kernel."""
         return self.tree_flatten()[0][0]
+
+    @property
+    def valid(self) -> Any:
+        """Whether the view's traced indices are in range, or None if it has none. Addressing clamps them."""
+        picks = self.tree_flatten()[0][1]
+        return None if picks is None else picks[picks.shape[0] - 1] != 0
 
     def at(self, *indices: Any) -> Any:
         """Inside a kernel, the block with these block indices, as the source or target of a copy."""
@@ -231,7 +249,7 @@ class TensorDesc:
 
     def _picks(self) -> list[Any]:
         picks = self.tree_flatten()[0][1]
-        return [] if picks is None else [picks[i] for i in range(picks.shape[0])]
+        return [] if picks is None else [picks[i] for i in range(picks.shape[0] - 1)]
 
     def _positions(self, starts: Sequence[Any], picks: Sequence[Any] | None = None) -> tuple[Any, ...]:
         moves = self._per_axis([*starts, *(self._picks() if picks is None else picks)], 0)
@@ -248,10 +266,12 @@ class TensorDesc:
         self._require_addressable()
         source = self.view
         base = jax.ShapeDtypeStruct(source.base.shape, source.dtype)
-        static = jax.tree.structure(source), base, self.block, self.access, self.masked
+        static = jax.tree.structure(source), base, self.block, self.access, self.masked, self.max_swizzle
         if self._leaves is not None:
             return self._leaves, static
-        picks = jnp.stack([pick.clamped for pick in source.picks]) if source.picks else None
+        picks = None
+        if (valid := source.valid) is not None:
+            picks = jnp.stack([*(pick.clamped for pick in source.picks), valid.astype(jnp.int32)])
         return (source.base.reshape(self.window.storage), picks), static
 
     @classmethod

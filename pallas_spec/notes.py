@@ -18,6 +18,11 @@ def named_jit[F: Callable[..., Any]](name: str, fn: F) -> Callable[..., Any]:
     return jax.jit(wrapper)
 
 
+def before_kernel(reason: str, fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn`, reported as a copy that the next kernel call needs."""
+    return named_jit(BEFORE + reason, fn)
+
+
 def after_kernel(reason: str, fn: Callable[..., Any]) -> Callable[..., Any]:
     """`fn`, reported as an extra pass over the results of the kernel call that precedes it."""
     return named_jit(AFTER + reason, fn)
@@ -27,8 +32,8 @@ def copied(x: Operand, reason: str, shape: Sequence[int] | None = None) -> View:
     """A contiguous copy of `x`, padded with zeros at the end of each dimension to `shape`."""
     x = view(x)
     padding = [(0, new - old) for old, new in zip(x.shape, shape or x.shape)]
-    name = f"{BEFORE}copy of {x.dtype.name}{list(x.shape)}, because {reason}"
-    return view(named_jit(name, lambda x: jnp.pad(x.materialize(), padding))(x))
+    text = f"copy of {x.dtype.name}{list(x.shape)}, because {reason}"
+    return view(before_kernel(text, lambda x: jnp.pad(x.materialize(), padding))(x))
 
 
 def reshaped(x: Operand, shape: Sequence[int]) -> View:
