@@ -169,19 +169,15 @@ def _atomic_store(self, eqn, token, args):
     ), []
 
 
+@cb.fail_on_exception
+def _overwrite(*, token, thread, acc, value):
+    """Not race-checked: registers are private, and each block reuses the last one's keys."""
+    cb._get_shared_memory().store_buffer_content(*_locate(acc, ()), np.array(value), thread)
+    return token
+
+
 def _acc_store(self, eqn, token, args):
-    token, _ = cb.call_swap(
-        token=_call(self, _retire, token, keep=0),
-        result_shape_and_dtype=eqn.invars[1].aval,
-        mesh_location=self.mesh_location,
-        thread=self.thread,
-        allocation_key_as_array=args[0],
-        transforms=(),
-        val=args[1],
-        mask=None,
-        source_info=eqn.source_info,
-    )
-    return token, [args[0]]
+    return _call(self, _overwrite, _call(self, _retire, token, keep=0), acc=args[0], value=args[1]), [args[0]]
 
 
 def _mma(self, eqn, token, args):
