@@ -1,0 +1,257 @@
+"""`attention`: checks its arguments and reduces its many ways of masking to the few that the ops take."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from pallas_spec.dtypes import require_floats, require_integers, wide
+from pallas_spec.kernels.flash.ops import attention_forward
+from pallas_spec.static import entry
+from pallas_spec.views import Operand, View, materialize, view
+
+_FAR = 2**29  # Past any sequence, yet safe to add three times in int32.
+
+
+def attention(
+    query: Operand,
+    key: Operand,
+    value: Operand,
+    bias: Operand | None = None,
+    mask: Operand | None = None,
+    *,
+    scale: ArrayLike | None = None,
+    is_causal: bool | Array = False,
+    query_seq_lengths: Any = None,
+    key_value_seq_lengths: Any = None,
+    local_window_size: Any = None,
+    segment_ids: Operand | tuple[Operand, Operand] | None = None,
+    q_offset: Any = None,
+    soft_cap: float | None = None,
+    sinks: Operand | None = None,
+    return_residual: bool = False,
+    deterministic: bool = False,
+    config: Mapping[str, Any] | None = None,
+) -> Any:
+    """Scaled dot-product attention, as `jax.nn.dot_product_attention`, that skips what is masked.
+
+    A query sees a key if every given mask allows it. One that sees none gives zeros, and zero gradients.
+
+    Args:
+      query: [B, T, N, H], or [T, N, H] with no batch in any argument.
+      key: [B, S, K, H], where K divides N.
+      value: [B, S, K, V].
+      bias: Added to the logits, after the soft cap. Broadcasts to [B, N, T, S].
+      mask: True where a query may see a key. Broadcasts to [B, N, T, S].
+      scale: Multiplies the scores. The default is 1 / sqrt(H).
+      is_causal: Query i sees keys up to `q_offset + i`.
+      query_seq_lengths: [B]. Queries from there on see nothing.
+      key_value_seq_lengths: [B]. Keys from there on are hidden.
+      local_window_size: (left, right), or one number for both: the keys seen on each side of a query.
+      segment_ids: Integers [B, T], or a pair ([B, T], [B, S]). A query sees keys with an equal id.
+      q_offset: The position of the first query among the keys: one integer, or [B].
+      soft_cap: Turns each scaled score x into `soft_cap * tanh(x / soft_cap)`.
+      sinks: [N]. One more logit for each head, whose share of the softmax is dropped.
+      return_residual: Also return the logsumexp [B, T, N], which is float32 and differentiable.
+      deterministic: Sum the gradients in a fixed order, which takes a second pass.
+      config: Values for the forward kernel's config, in place of the tuned ones.
+
+    Returns:
+      [B, T, N, V] in the query's dtype, and the logsumexp if it is asked for.
+    """
+    if isinstance(scale, jax.core.Tracer):  # The kernels' own scale is a constant.
+        require_floats("attention", query=query)
+        _require_shape("scale", scale, ())
+        query, scale = (materialize(query).astype(wide(query.dtype)) * scale).astype(query.dtype), 1.0
+    out, lse = _attention(
+        query,
+        key,
+        value,
+        bias,
+        mask,
+        is_causal if isinstance(is_causal, jax.core.Tracer) else bool(is_causal) or None,
+        *map(_clipped, (query_seq_lengths, key_value_seq_lengths, q_offset)),
+        _window(local_window_size),
+        segment_ids,
+        sinks,
+        scale=scale,
+        soft_cap=soft_cap,
+        deterministic=deterministic,
+        config=config,
+    )
+    return (out, lse) if return_residual else out
+
+
+@entry("scale", "soft_cap", "deterministic", "config")
+def _attention(
+    query: Operand,
+    key: Operand,
+    value: Operand,
+    bias: Operand | None,
+    mask: Operand | None,
+    is_causal: Any,
+    q_lengths: Any,
+    kv_lengths: Any,
+    q_offset: Any,
+    window: Any,
+    segment_ids: Any,
+    sinks: Operand | None,
+    *,
+    scale: Any,
+    soft_cap: float | None,
+    deterministic: bool,
+    config: Mapping[str, Any] | None,
+) -> tuple[Array, Array]:
+    q, k, v = _heads(query, key, value)
+    batch, length, heads, size = q.shape
+    scores = (batch, heads, length, k.shape[1])
+    require_floats("attention", bias=bias, sinks=sinks)
+    if mask is not None and view(mask).dtype != jnp.bool_:
+        raise TypeError(
+            f"attention: `mask` must be bool, but got {mask.dtype}. Pass `mask != 0`, or an additive mask "
+            f"as `bias`."
+        )
+    if sinks is not None:
+        _require_shape("sinks", sinks, (heads,))
+    if soft_cap is not None and not 0 < soft_cap < math.inf:
+        raise ValueError(
+            f"attention: `soft_cap` must be positive and finite, but got {soft_cap}. Or pass None."
+        )
+    if np.ndim(scale):
+        raise ValueError(f"attention: `scale` must be one number, but got {scale}. Scale the query instead.")
+
+    parts = {"causal": is_causal, "window": window, "offset": q_offset}
+    out, lse = attention_forward(
+        q,
+        k,
+        v,
+        _broadcastable("bias", bias, scores),
+        _broadcastable("mask", mask, scores),
+        _bounds(batch, is_causal, q_lengths, kv_lengths, q_offset, window),
+        *_segments(segment_ids, scores),
+        sinks,
+        scale=1 / math.sqrt(max(size, 1)) if scale is None else float(scale),
+        soft_cap=soft_cap and float(soft_cap),
+        deterministic=bool(deterministic),
+        pattern="+".join(name for name, part in parts.items() if part is not None) or "plain",
+        config=config,
+    )
+    lse = lse.sum(axis=2).swapaxes(1, 2)
+    return (out, lse) if query.ndim == 4 else (out[0], lse[0])
+
+
+def _heads(query: Operand, key: Operand, value: Operand) -> tuple[View, View, View]:
+    require_floats("attention", query=query, key=key, value=value)
+    if not query.dtype == key.dtype == value.dtype:
+        raise TypeError(
+            f"attention: query, key and value need one dtype, but got {query.dtype}, {key.dtype} and "
+            f"{value.dtype}. Cast them with astype."
+        )
+    got = f"got query {query.shape}, key {key.shape} and value {value.shape}"
+    if {query.ndim, key.ndim, value.ndim} - {3, 4}:
+        raise ValueError(
+            f"attention: operands are [batch, tokens, heads, size] or [tokens, heads, size], but {got}. "
+            f"Merge further batch dimensions, or use vmap."
+        )
+    q, k, v = (view(x) if x.ndim == 4 else view(x)[None] for x in (query, key, value))
+    if k.shape[:3] != v.shape[:3] or (q.shape[0], q.shape[3]) != (k.shape[0], k.shape[3]):
+        raise ValueError(
+            f"attention: the shapes must be [B, T, N, H], [B, S, K, H] and [B, S, K, V], but {got}. "
+            f"Pass a heads-first array as ps.view(x).transpose(0, 2, 1, 3)."
+        )
+    if k.shape[2] == 0 or q.shape[2] % k.shape[2]:
+        raise ValueError(
+            f"attention: the query heads must be a multiple of the key heads, but {got}. "
+            f"Heads are the last dimension but one."
+        )
+    return q, k, v
+
+
+def _broadcastable(name: str, x: Operand | None, scores: tuple[int, ...]) -> View | None:
+    if x is None:
+        return None
+    if x.ndim > 4 or any(n not in (1, full) for n, full in zip(x.shape[::-1], scores[::-1])):
+        raise ValueError(
+            f"attention: `{name}` must broadcast to [batch, heads, queries, keys] = {scores}, but got "
+            f"{x.shape}. Give it a dimension of 1 for each that it lacks."
+        )
+    x = view(x)[(None,) * (4 - x.ndim)]
+    return x[tuple(slice(1) if isinstance(s, int) and s == 0 else slice(None) for s in x.strides)]
+
+
+def _clipped(x: Any) -> Any:
+    """Host integers as int32, which jit would wrap around or refuse if they were large."""
+    x = materialize(x)
+    if x is None or any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(x)):
+        return x if x is None else jnp.asarray(x)
+    x = np.asarray(x)
+    return np.minimum(x, np.int64(_FAR)).clip(-_FAR).astype(np.int32) if x.dtype.kind in "iu" else x
+
+
+def _window(size: Any) -> tuple[Any, ...] | None:
+    if size is None:
+        return None
+    sides = tuple(size) if isinstance(size, Sequence) or np.ndim(size) else (size, size)
+    if len(sides) != 2 or any(side is None or np.ndim(side) for side in sides):
+        raise ValueError(
+            f"attention: `local_window_size` is one integer or a pair (left, right), but got {size}. "
+            f"For a side with no limit, pass the sequence's length."
+        )
+    return tuple(map(_clipped, sides))
+
+
+def _bounds(batch: int, is_causal: Any, q_lengths: Any, kv_lengths: Any, q_offset: Any, window: Any) -> Any:
+    def checked(name: str, x: Any, default: int, *shapes: tuple[int, ...]) -> Array:
+        if x is None:
+            return jnp.int32(default)
+        require_integers("attention", **{name: x})
+        _require_shape(name, x, *shapes)
+        if x.dtype.itemsize >= 4:
+            x = jnp.clip(x, None if jnp.issubdtype(x.dtype, jnp.unsignedinteger) else -_FAR, _FAR)
+        return x.astype(jnp.int32)
+
+    lengths = [(batch,), ()] if batch == 1 else [(batch,)]
+    q_limit = checked("query_seq_lengths", q_lengths, _FAR, *lengths)
+    kv_limit = checked("key_value_seq_lengths", kv_lengths, _FAR, *lengths)
+    offset = checked("q_offset", q_offset, 0, (), (batch,))
+    left, right = (checked("local_window_size", side, 2 * _FAR, ()) for side in window or (None, None))
+    if is_causal is not None:
+        _require_shape("is_causal", is_causal, ())
+        right = jnp.where(is_causal, jnp.minimum(right, 0), right)
+    if all(x is None for x in (is_causal, q_lengths, kv_lengths, window)):
+        return None
+    columns = (q_limit, kv_limit, offset - left, offset + right)
+    return jnp.stack(jnp.broadcast_arrays(*columns, jnp.zeros(batch, jnp.int32))[:4], axis=1)
+
+
+def _segments(ids: Any, scores: tuple[int, ...]) -> tuple[Any, Any]:
+    if ids is None:
+        return None, None
+    batch, _, length, keys = scores
+    pair = tuple(ids) if isinstance(ids, tuple | list) else (ids, ids)
+    if len(pair) != 2 or (length != keys and not isinstance(ids, tuple | list)):
+        raise ValueError(
+            f"attention: `segment_ids` is one array if queries and keys are equally many, and otherwise a "
+            f"pair, but got {jax.tree.map(jnp.shape, ids)} for {length} queries and {keys} keys. "
+            f"Pass (query_ids, key_ids)."
+        )
+    for x, count in zip(pair, (length, keys)):
+        require_integers("attention", segment_ids=x)
+        if x.dtype.itemsize > 4:
+            raise TypeError(
+                f"attention: `segment_ids` must fit 32 bits, but got {x.dtype}. Cast it to int32."
+            )
+        _require_shape("segment_ids", x, (batch, count), (1, count), (count,))
+    q_ids, kv_ids = (jnp.broadcast_to(materialize(x).astype(jnp.int32), (batch, x.shape[-1])) for x in pair)
+    return q_ids, kv_ids
+
+
+def _require_shape(name: str, x: Any, *shapes: tuple[int, ...]) -> None:
+    if x.shape not in shapes:
+        allowed = " or ".join(map(str, dict.fromkeys(shapes)))
+        raise ValueError(f"attention: `{name}` must have shape {allowed}, but got {x.shape}. Reshape it.")

@@ -1,0 +1,201 @@
+"""The attention forward kernel for Hopper, after FlashAttention-3.
+
+Persistent thread blocks take tiles of queries, 64 to a warpgroup. Each step starts two matmuls, this
+block's scores and the previous block's weights times its values, and computes the softmax while the
+second runs. Warpgroups also take turns to start their matmuls, so one's softmax covers another's.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_spec.descriptor import TensorDesc, round_up
+from pallas_spec.kernels.flash import scrub, softmax, tiles
+from pallas_spec.kernels.flash.launch import launch, product
+from pallas_spec.kernels.flash.plan import Visibility
+from pallas_spec.kernels.flash.reference import non_finite_rows
+from pallas_spec.kernels.flash.walk import WARPGROUP_ROWS, Item, Walk, balanced
+from pallas_spec.kernels.ring import Ring
+from pallas_spec.op import Config, Problem
+from pallas_spec.views import View, materialize
+
+STAGING_BYTES = 16384  # For each warpgroup's output.
+
+
+class Operands(NamedTuple):
+    walk: Walk
+    q: TensorDesc
+    k: TensorDesc
+    v: TensorDesc
+    bias: tiles.Bias
+    sinks: Any
+    dirty: Any
+
+
+class Scratch(NamedTuple):
+    queries: Ring
+    keys: Ring  # And the bias.
+    values: Ring
+    staging: Any
+    turns: Any
+
+
+def run(problem: Problem, config: Config, q: View, k: View, v: View, bias: View | None, *rest: Any) -> Any:
+    mask, bounds, q_ids, kv_ids, sinks = map(materialize, rest)
+    batch, length, heads, _ = q.shape
+    group, warpgroups = heads // k.shape[2], config.block_q // WARPGROUP_ROWS
+    visibility = Visibility(batch, length, k.shape[1], bounds, q_ids, kv_ids, mask)
+    order = balanced(heads, group, config.band, problem.device.sms if config.persistent else None)
+    v_tiles = tiles.head_tiles(v, config.block_k)
+    operands = Operands(
+        Walk.plan(visibility, config.block_q, config.block_k, order),
+        tiles.head_tiles(q, config.block_q),
+        tiles.head_tiles(k, config.block_k),
+        v_tiles,
+        tiles.Bias.of(bias, length, config.block_q, config.block_k),
+        None if sinks is None else sinks.astype(jnp.float32),
+        scrub.dirty_blocks(visibility, lambda: non_finite_rows(v.materialize()), v_tiles),
+    )
+    swizzle = tiles.shared_swizzle(operands.q, operands.k, operands.v)
+
+    def ring(desc: TensorDesc, stages: int, *more: Any) -> Ring:
+        buffer = tiles.wgmma_smem((stages, *desc.tile_shape), desc.dtype, swizzle)
+        return Ring.scratch([buffer, *more], stages, readers=warpgroups, teams=scrub.TEAMS)
+
+    scratch = Scratch(
+        ring(operands.q, config.q_stages),
+        ring(operands.k, config.stages, *operands.bias.buffers(config.stages)),
+        ring(operands.v, config.stages),
+        tiles.staging_smem(warpgroups, [tiles.width_of(v)], q.dtype, STAGING_BYTES),
+        plgpu.Barrier(num_barriers=warpgroups) if config.take_turns else None,
+    )
+    parts = 1 if bias is None else 2
+    results = (
+        jax.ShapeDtypeStruct((batch, length, heads, tiles.width_of(v)), q.dtype),
+        jax.ShapeDtypeStruct((batch, heads, parts, round_up(length, config.block_q)), jnp.float32),
+    )
+    out, lse = launch(
+        "attention_forward",
+        functools.partial(_produce, group, swizzle),
+        functools.partial(_consume, problem.options["scale"], problem.options["soft_cap"]),
+        operands,
+        results,
+        scratch,
+        warpgroups=warpgroups,
+        lanes=operands.walk.lanes,
+    )
+    return out[..., : v.shape[3]], lse[..., :length]
+
+
+def _produce(group: int, swizzle: int, x: Operands, smem: Scratch) -> None:
+    def repair(k: Any, *rest: Any) -> None:
+        scrub.scrub(rest[-1], swizzle, witness=k)
+
+    def tile(item: Item, items_done: Array, steps_done: Array) -> Array:
+        kv_head = lax.div(item.head, jnp.int32(group))
+        scrub.fill([(smem.queries, [x.q.at(item.batch, item.tile, item.head, 0)])], items_done, None, repair)
+
+        @pl.loop(0, item.steps)
+        def _(step: Array) -> None:
+            block, _ = x.walk.block(item, step)
+            k, v = (desc.at(item.batch, block, kv_head, 0) for desc in (x.k, x.v))
+            bias = x.bias.sources(item.batch, item.head, item.tile, block)
+            dirty = None if x.dirty is None else x.dirty[item.batch, kv_head, block]
+            scrub.fill([(smem.keys, [k, *bias]), (smem.values, [v])], steps_done + step, dirty, repair)
+
+        return item.steps
+
+    items, steps = x.walk.run(tile)
+    for ring, count in ((smem.queries, items), (smem.keys, steps), (smem.values, steps)):
+        ring.drain(count)
+
+
+def _consume(
+    scale: float, soft_cap: float | None, warpgroup: Array, x: Operands, results: Any, smem: Scratch
+) -> None:
+    out_ref, lse_ref = results
+    warpgroups, dtype = x.walk.tile_rows // WARPGROUP_ROWS, out_ref.dtype
+    scores_type = plgpu.ACC((WARPGROUP_ROWS, x.walk.block_columns), jnp.float32)
+    out_type = plgpu.ACC((WARPGROUP_ROWS, out_ref.shape[3]), jnp.float32)
+    # The factor that is left for the softmax to apply, where that is free.
+    late_scale = None if x.bias.present else soft_cap or (scale if scale > 0 else None)
+
+    def await_turn() -> None:
+        if smem.turns is not None:
+            plgpu.barrier_wait(smem.turns.at[warpgroup])
+
+    def pass_turn() -> None:
+        if smem.turns is not None:
+            plgpu.barrier_arrive(smem.turns.at[lax.rem(warpgroup + 1, jnp.int32(warpgroups))])
+
+    def tile(item: Item, items_done: Array, steps_done: Array) -> Array:
+        rows = x.walk.rows(item, warpgroup * WARPGROUP_ROWS)
+        q = smem.queries.wait(items_done)[0].at[rows.within_tile]
+
+        def weigh(step: Array, state: softmax.State, scores: Array, bias: Any) -> Any:
+            block, needs_masking = x.walk.block(item, step)
+            if soft_cap:
+                scores = softmax.tanh(scores, scale / soft_cap)
+            if late_scale is None:
+                scores *= soft_cap or scale
+            if x.bias.present:
+                scores += x.bias.read(x.walk, rows, item.head, block, bias)
+            if bias:
+                plgpu.commit_smem()  # Orders the reads above before the next copy into that slot.
+            smem.keys.release(steps_done + step)
+            smem.queries.release(items_done, predicate=step == item.steps - 1)
+            (scores,) = x.walk.hide(rows, item.head, block, needs_masking, -jnp.inf, scores)
+            return softmax.advance(state, scores, late_scale)
+
+        def first_step(scores: Any) -> Any:
+            k, *bias = smem.keys.wait(steps_done)
+            plgpu.wgmma(scores, q, k.transpose((1, 0)))
+            state, weights, decay = weigh(
+                jnp.int32(0), softmax.start(WARPGROUP_ROWS), product(scores, 0), bias
+            )
+            return state, weights.astype(dtype)
+
+        def all_steps(out: Any) -> Any:
+            def next_step(step: Array, carry: Any, scores: Any) -> Any:
+                state, weights = carry
+                k, *bias = smem.keys.wait(steps_done + step)
+                (v,) = smem.values.wait(steps_done + step - 1)
+                await_turn()
+                plgpu.wgmma(scores, q, k.transpose((1, 0)))
+                plgpu.wgmma(out, weights, v)
+                pass_turn()
+                # The barrier keeps the softmax above the wait for the second matmul.
+                state, weights, decay = lax.optimization_barrier(weigh(step, state, product(scores, 1), bias))
+                so_far = product(out, 0)
+                smem.values.release(steps_done + step - 1)
+                out[...] = so_far * softmax.along_rows(decay, out.shape)
+                return state, weights.astype(dtype)
+
+            state, weights = lax.fori_loop(
+                1,
+                item.steps,
+                lambda step, carry: pl.run_scoped(functools.partial(next_step, step, carry), scores_type),
+                pl.run_scoped(first_step, scores_type),
+            )
+            last = steps_done + item.steps - 1
+            plgpu.wgmma(out, weights, smem.values.wait(last)[0])
+            sink = None if x.sinks is None else jnp.full_like(state.top, x.sinks[item.head])
+            factor, top, log_total = softmax.finish(state, late_scale, sink)
+            total = product(out, 0)
+            smem.values.release(last)
+            return total * softmax.along_rows(factor, out.shape), top, log_total
+
+        out, top, log_total = pl.run_scoped(all_steps, out_type)
+        tiles.store(out, smem.staging.at[warpgroup], out_ref.at[item.batch, rows.slice, item.head])
+        for i, part in enumerate((top, log_total) if x.bias.present else (top + log_total,)):
+            lse_ref[item.batch, item.head, i, rows.slice] = part
+        return item.steps
+
+    pl.when(warpgroup == warpgroups - 1)(pass_turn)
+    x.walk.run(tile)
+    pl.when(warpgroup == 0)(await_turn)

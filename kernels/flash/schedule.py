@@ -1,0 +1,50 @@
+"""The order in which thread blocks take tiles: longest first, with tiles that read the same data together."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+Order = tuple[jax.Array, jax.Array, jax.Array]  # The batch, head and tile of each item of work.
+
+
+def longest_first(steps: jax.Array, heads: int, share: int, band: int, lanes: int) -> Order:
+    """Thread block i of `lanes` takes items i, i + lanes and so on.
+
+    Sorting single tiles would balance best, but then no two running blocks would stream the same data,
+    and every step would come from DRAM. So bands of adjacent tiles are sorted, and stay together.
+
+    Args:
+        steps: [batch, tiles], the length of each tile's work.
+        heads: How many items each tile makes.
+        share: How many consecutive heads stream the same data.
+        band: Tiles in a band.
+        lanes: Thread blocks.
+    """
+    tiles, count = steps.shape[1], steps.size
+    steps = steps.ravel()
+    index = lax.iota(jnp.int32, count)
+    band_steps = jnp.pad(steps, (0, -count % band)).reshape(-1, band).sum(axis=1)
+    *_, ranked = lax.sort((-jnp.repeat(band_steps, band)[:count], index // band, -steps, index), num_keys=4)
+
+    # Every other round runs backwards, so that a lane's long items are offset by short ones.
+    turn, lane = jnp.divmod(lax.iota(jnp.int32, count * heads), lanes)
+    backwards = ((count * heads - 1) // lanes - turn) % 2 == 1
+    position = turn * lanes + jnp.where(backwards, lanes - 1 - lane, lane)
+
+    which_band, within = jnp.divmod(position, band * heads)
+    within, member = jnp.divmod(within, share)
+    group, rank = jnp.divmod(within, jnp.minimum(band, count - which_band * band))
+    batch, tile = jnp.divmod(ranked[which_band * band + rank], tiles)
+    return batch, group * share + member, tile
+
+
+def by_owner(shape: tuple[int, int, int], shared: tuple[bool, bool]) -> tuple[Order, int]:
+    """An order and a number of lanes under which one lane takes all items that add into one tile.
+
+    `shape` is (batch, heads, tiles), and `shared` tells whether the batch and the heads are summed over.
+    """
+    summed = [axis for axis in range(2) if shared[axis]]
+    kept = [axis for axis in range(3) if axis not in summed]
+    indices = [lax.broadcasted_iota(jnp.int32, shape, axis).transpose(*summed, *kept) for axis in range(3)]
+    batch, head, tile = (index.ravel() for index in indices)
+    return (batch, head, tile), indices[0][(0,) * len(summed)].size

@@ -1,0 +1,186 @@
+"""How a Mosaic GPU kernel follows a plan: which tile comes next, which block, and what to hide in it."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_spec.kernels.flash import schedule
+from pallas_spec.kernels.flash.plan import WORD_BITS, Visibility, pad_to
+from pallas_spec.kernels.flash.softmax import COLUMN, ROW, TILE, along_columns, along_rows
+
+WARPGROUP_ROWS = 64
+LANE_AXIS = "lane"
+
+
+class Item(NamedTuple):
+    """One tile of rows for one head. The rest is as in `plan.Tiles`, but `steps` is never 0."""
+
+    batch: Array
+    head: Array
+    tile: Array
+    first: Array
+    steps: Array
+    clear_lo: Array
+    clear_hi: Array
+    mixed: Array
+
+
+class Rows(NamedTuple):
+    """The rows of an item that one warpgroup computes."""
+
+    item: Item
+    start: Array
+    offset: Any  # Within the tile.
+    limits: tuple[Array, ...]
+
+    @property
+    def slice(self) -> Any:
+        return pl.ds(pl.multiple_of(self.start, WARPGROUP_ROWS), WARPGROUP_ROWS)
+
+    @property
+    def within_tile(self) -> Any:
+        return pl.ds(self.offset, WARPGROUP_ROWS)
+
+
+def static() -> Any:
+    return dataclasses.field(metadata={"static": True})
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Walk:
+    """Built outside a kernel and passed to it. Its methods are for the body, where the arrays are refs."""
+
+    items: Any
+    intervals: Any  # None where nothing is ever hidden.
+    row_ids: Any
+    column_ids: Any
+    entries: Any
+    words: Any
+    tile_rows: int = static()
+    block_columns: int = static()
+    lanes: int = static()
+
+    @classmethod
+    def plan(
+        cls,
+        visibility: Visibility,
+        tile_rows: int,
+        block_columns: int,
+        order: Callable[[Array], tuple[schedule.Order, int]],
+        fan: int = 1,
+    ) -> "Walk":
+        """`order` takes the steps of each tile, [batch, tiles]. An item spans `fan` heads of a mask."""
+        tiles = visibility.tiles(tile_rows, block_columns)
+        steps, entries, words = tiles.steps[:, None], None, None
+        if visibility.mask is not None:
+            steps, entries = visibility.block_lists(tile_rows, block_columns, fan)
+            words = visibility.mask_words(tile_rows, block_columns)
+        (batch, head, tile), lanes = order(steps.sum(axis=1))
+        first, _, clear_lo, clear_hi, mixed = (x[batch, tile] for x in tiles)
+        # A tile that sees nothing takes one step and hides all of it, which spares the kernels a branch.
+        steps = jnp.maximum(steps[batch, head % steps.shape[1], tile], 1)
+        item = Item(batch, head, tile, first, steps, clear_lo, clear_hi, mixed)
+        items = jnp.stack(item, axis=1, dtype=jnp.int32)
+
+        intervals = row_ids = column_ids = None
+        if visibility.hides_anything or visibility.columns % block_columns or visibility.rows % tile_rows:
+            intervals = pad_to(jnp.stack(visibility.intervals()[:2], axis=1), 2, tile_rows)
+        if visibility.row_ids is not None and visibility.column_ids is not None:
+            row_ids = pad_to(visibility.row_ids, 1, tile_rows)
+            column_ids = pad_to(visibility.column_ids, 1, block_columns)
+        return cls(items, intervals, row_ids, column_ids, entries, words, tile_rows, block_columns, lanes)
+
+    def run(self, body: Callable[[Item, Array, Array], Array]) -> tuple[Array, Array]:
+        """Calls `body(item, items_done, steps_done)`, which returns its steps. Returns both totals."""
+        lane = lax.axis_index(LANE_AXIS)
+
+        def one(turn: Array, steps_done: Array) -> Array:
+            item = Item(*(self.items[turn * self.lanes + lane, i] for i in range(len(Item._fields))))
+            return steps_done + body(item, turn, steps_done)
+
+        zero = jnp.int32(0)
+        if self.lanes == self.items.shape[0]:
+            return jnp.int32(1), one(zero, zero)
+        turns = lax.div(self.items.shape[0] - lane + self.lanes - 1, jnp.int32(self.lanes))
+        return turns, lax.fori_loop(zero, turns, one, zero)
+
+    def block(self, item: Item, step: Array) -> tuple[Array, Array]:
+        """The block that an item visits at `step`, and whether it needs masking."""
+        if self.entries is None:
+            block = item.first + step
+            return block, (block < item.clear_lo) | (block >= item.clear_hi)
+        entry = self.entries[*broadcast_index(self.entries, item.batch, item.head), item.tile, step]
+        return entry >> 1, (entry & 1) == 1
+
+    def rows(self, item: Item, offset: Array | int) -> Rows:
+        rows = Rows(item, item.tile * self.tile_rows + offset, offset, ())
+        if self.intervals is None:
+            return rows
+        limits = (load(self.intervals.at[item.batch, i, rows.slice], ROW) for i in range(2))
+        return rows._replace(limits=tuple(limits))
+
+    def columns(self, block: Array) -> Any:
+        return pl.ds(pl.multiple_of(block * self.block_columns, self.block_columns), self.block_columns)
+
+    def hide(self, rows: Rows, head: Array, block: Array, needed: Array, fill: float, *tiles: Array) -> Any:
+        """Returns `tiles` with `fill` wherever a row does not see a column."""
+        if self.intervals is None:
+            return tiles
+        shape, batch = (WARPGROUP_ROWS, self.block_columns), rows.item.batch
+
+        def keep(visible: Array, tiles: Any) -> Any:
+            return tuple(jnp.where(visible, tile, fill) for tile in tiles)
+
+        def by_segment(*tiles: Array) -> Any:
+            mine = along_rows(load(self.row_ids.at[batch, rows.slice], ROW), shape)
+            theirs = along_columns(load(self.column_ids.at[batch, self.columns(block)], COLUMN), shape)
+            return keep(mine == theirs, tiles)
+
+        def masked(*tiles: Array) -> Any:
+            column = plgpu.broadcasted_iota(jnp.int32, shape, 1, layout=TILE)
+            lo, hi = (along_rows(limit - block * self.block_columns, shape) for limit in rows.limits)
+            tiles = keep((column >= lo) & (column < hi), tiles)
+            if self.words is not None:
+                tiles = keep(self._mask_bits(rows, head, block), tiles)
+            if self.row_ids is None:
+                return tiles
+            return lax.cond(rows.item.mixed == 1, by_segment, lambda *tiles: tiles, *tiles)
+
+        return lax.cond(needed, masked, lambda *tiles: tiles, *tiles)
+
+    def _mask_bits(self, rows: Rows, head: Array, block: Array) -> Array:
+        count, shape = self.block_columns // WORD_BITS, (WARPGROUP_ROWS, WORD_BITS)
+
+        def word(i: int) -> Array:
+            ref = self.words.at[broadcast_index(self.words, rows.item.batch, head, block * count + i)]
+            bits = ref[0] if ref.shape[0] == 1 else along_rows(load(ref.at[rows.slice], ROW), shape)
+            return bits & (1 << plgpu.broadcasted_iota(jnp.int32, shape, 1, layout=TILE))
+
+        return jnp.concatenate([word(i) for i in range(count)], axis=1) != 0
+
+
+def balanced(heads: int, share: int, band: int, lanes: int | None) -> Callable[[Array], Any]:
+    """The usual order for `Walk.plan`. With no `lanes` each item has a thread block, as SMs fall free."""
+    return functools.partial(_balanced, heads, share, band, lanes)
+
+
+def _balanced(heads: int, share: int, band: int, lanes: int | None, steps: Array) -> Any:
+    lanes = min(lanes or steps.size * heads, steps.size * heads)
+    return schedule.longest_first(steps, heads, share, band, lanes), lanes
+
+
+def broadcast_index(array: Any, *indices: Any) -> tuple[Any, ...]:
+    """Leading indices into an array whose dimensions of size 1 are broadcast."""
+    return tuple(0 if size == 1 else index for size, index in zip(array.shape, indices, strict=False))
+
+
+def load(ref: Any, layout: Any) -> Array:
+    return plgpu.load(ref, layout=layout, optimized=False)
