@@ -51,18 +51,14 @@ class Ring:
                 plgpu.Barrier(num_arrivals=readers, num_barriers=stages),
                 stages,
             )
-        empty = plgpu.ClusterBarrier(
-            collective_axes=(cluster,), num_arrivals=readers, num_barriers=stages
-        )
+        empty = plgpu.ClusterBarrier(collective_axes=(cluster,), num_arrivals=readers, num_barriers=stages)
         return cls(tuple(buffers), full, empty, stages)
 
     def acquire(self, step: jax.Array, team: Any = 0) -> tuple[list[Any], Any]:
         """Producer: waits until the step's slot is free. Returns its tiles and the barrier for the copies."""
         slot = self._slot(step)
         pl.when(step >= self.stages)(lambda: plgpu.barrier_wait(self.empty.at[slot]))
-        return [buffer.at[slot] for buffer in self.buffers], self.full.at[
-            team * self.stages + slot
-        ]
+        return [buffer.at[slot] for buffer in self.buffers], self.full.at[team * self.stages + slot]
 
     def drain(self, steps: jax.Array) -> None:
         """Producer: waits for the last releases, so that no block exits while its cluster still signals it."""

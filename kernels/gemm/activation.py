@@ -1,0 +1,219 @@
+"""Turns an activation into a straight-line program that a kernel's epilogue can run.
+
+The callable is traced afresh on each call and compared by what it computes. So equal lambdas share one
+compilation and one tuning, and a closure over a changed number does not reuse a stale kernel.
+"""
+
+import dataclasses
+import functools
+import hashlib
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend import core
+
+Function = Callable[[jax.Array], jax.Array]
+
+
+def _logistic(x: jax.Array) -> jax.Array:
+    """Two special-function instructions, where an IEEE division would branch on every element."""
+    root = lax.rsqrt(1 + jnp.exp2(x * -math.log2(math.e)))
+    return root * root
+
+
+def _near_zero(x: jax.Array, series: Sequence[float], variable: jax.Array, elsewhere: jax.Array) -> jax.Array:
+    """x * polynomial(variable) where `elsewhere` would cancel and lose its relative accuracy."""
+    polynomial = functools.reduce(lambda total, term: total * variable + term, series[::-1])
+    return jnp.where(jnp.abs(x) < 0.25, x * polynomial, elsewhere)
+
+
+def _tanh(x: jax.Array) -> jax.Array:
+    """The hardware's own tanh has only 11 good bits."""
+    return _near_zero(x, (1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835), x * x, 1 - 2 * _logistic(-2 * x))
+
+
+def _expm1(x: jax.Array) -> jax.Array:
+    return _near_zero(x, [1 / math.factorial(n) for n in range(1, 8)], x, jnp.exp(x) - 1)
+
+
+def _log1p(x: jax.Array) -> jax.Array:
+    return _near_zero(x, [(-1) ** n / (n + 1) for n in range(11)], x, jnp.log(1 + x))
+
+
+def _tanh_gelu(x: jax.Array) -> jax.Array:
+    return x * jax.nn.sigmoid(x * (math.sqrt(8 / math.pi) + math.sqrt(8 / math.pi) * 0.044715 * (x * x)))
+
+
+# What each elementwise primitive becomes in a kernel.
+_RULES: dict[str, Callable[..., Any]] = {
+    **{
+        name: getattr(lax, name)
+        for name in "add sub mul div neg abs max min clamp sign square integer_pow sqrt rsqrt exp exp2 erf"
+        " eq ne lt le gt ge select_n".split()
+    },
+    "add_any": lax.add,
+    "and": lax.bitwise_and,
+    "or": lax.bitwise_or,
+    "not": lax.bitwise_not,
+    "convert_element_type": lax.convert_element_type,
+    "erfc": lambda x: 1 - lax.erf(x),
+    "expm1": _expm1,
+    "log1p": _log1p,
+    "logistic": _logistic,
+    "one_minus_square": lambda x: (1 + x) * (1 - x),
+    "tanh": _tanh,
+}
+_PARAMETERS = {"integer_pow": "y", "convert_element_type": "new_dtype"}
+_IDENTITIES = ("broadcast_in_dim", "copy", "copy_p", "stop_gradient", "name")
+_CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr"}
+_DTYPES = ("float32", "bfloat16", "float16", "bool")
+
+
+class NotFusable(Exception):
+    """The message says why the activation has to run after the kernel."""
+
+
+@dataclasses.dataclass(frozen=True)
+class _Program:
+    """Value 0 is the input, and step i defines value i + 1 from (operation, arguments, parameter)."""
+
+    steps: tuple[tuple[str, tuple[int, ...], Any], ...]
+    results: tuple[int, ...]
+
+    @classmethod
+    def trace(cls, fn: Callable[[jax.Array], Any], shape: tuple[int, ...]) -> "_Program":
+        steps: dict[tuple[str, tuple[int, ...], Any], int] = {}
+
+        def emit(operation: str, arguments: Sequence[int], parameter: Any) -> int:
+            return steps.setdefault((operation, tuple(arguments), parameter), len(steps) + 1)
+
+        def constant(value: Any, dtype: Any) -> int:
+            if isinstance(value, jax.core.Tracer):
+                raise NotFusable("it closes over a traced value")
+            if np.ndim(value):
+                raise NotFusable(f"it closes over an array of shape {np.shape(value)}")
+            return emit("constant", (), (float(value).hex(), dtype.name))
+
+        def inline(closed: Any, arguments: Sequence[int]) -> list[int]:
+            values = dict(zip(closed.jaxpr.invars, arguments, strict=True))
+            for var, value in zip(closed.jaxpr.constvars, closed.consts, strict=True):
+                values[var] = constant(value, var.aval.dtype)
+
+            def read(atom: Any) -> int:
+                return constant(atom.val, atom.aval.dtype) if isinstance(atom, core.Literal) else values[atom]
+
+            for eqn in closed.jaxpr.eqns:
+                name, inputs, out = (
+                    eqn.primitive.name,
+                    [read(atom) for atom in eqn.invars],
+                    eqn.outvars[0].aval,
+                )
+                if name in _CALLS:
+                    inputs = inline(eqn.params[_CALLS[name]], inputs)
+                elif out.shape not in ((), shape) or name not in (
+                    *_RULES,
+                    *_IDENTITIES,
+                ):
+                    raise NotFusable(f"it uses {name}, which an epilogue cannot compute element by element")
+                elif out.dtype.name not in _DTYPES:
+                    raise NotFusable(f"it computes in {out.dtype.name}")
+                elif name in _RULES:
+                    inputs = [emit(name, inputs, eqn.params.get(_PARAMETERS.get(name)))]
+                values.update(zip(eqn.outvars, inputs, strict=True))
+            return [read(atom) for atom in closed.jaxpr.outvars]
+
+        # The lambda is new each time, which keeps JAX from serving a closure's earlier trace.
+        closed = jax.make_jaxpr(lambda x: fn(x))(jax.ShapeDtypeStruct(shape, jnp.float32))
+        if any((out.shape, out.dtype) != (shape, jnp.float32) for out in closed.out_avals):
+            raise NotFusable("it changes the shape or dtype of its input")
+        results = inline(closed, [0])
+        return cls(tuple(steps), tuple(results))
+
+    def __call__(self, x: jax.Array) -> list[jax.Array]:
+        values = [x]
+        for operation, arguments, parameter in self.steps:
+            if operation == "constant":
+                values.append(lax.full(x.shape, float.fromhex(parameter[0]), parameter[1]))
+            else:
+                extra = () if parameter is None else (parameter,)
+                values.append(_RULES[operation](*(values[i] for i in arguments), *extra))
+        return [values[i] for i in self.results]
+
+
+def with_slope(fn: Function, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """An elementwise function's value and derivative."""
+    return jax.jvp(fn, (x,), (jnp.ones_like(x),))
+
+
+@dataclasses.dataclass(frozen=True)
+class Activation:
+    """An elementwise callable: `fn` for plain JAX, and two programs for kernels."""
+
+    name: str
+    value: _Program
+    value_and_slope: _Program
+    fn: Function = dataclasses.field(compare=False)
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __call__(self, x: jax.Array, *, slope: bool, fused: bool) -> Sequence[jax.Array]:
+        """The value, and with `slope` the derivative after it. `fused` picks the form for kernels."""
+        if fused:
+            return self.value_and_slope(x) if slope else self.value(x)
+        return with_slope(self.fn, x) if slope else (self.fn(x),)
+
+    def instructions(self, slope: bool) -> int:
+        """About how many issue slots one element takes, for the cost model."""
+        slow = {
+            "logistic": 10,
+            "tanh": 20,
+            "erf": 24,
+            "erfc": 25,
+            "expm1": 16,
+            "log1p": 20,
+            "div": 12,
+        }
+        steps = (self.value_and_slope if slope else self.value).steps
+        return sum(slow.get(operation, 1) for operation, _, _ in steps if operation != "constant")
+
+
+_NAMES: dict[Function, str] = {
+    jax.nn.relu: "relu",
+    jax.nn.silu: "silu",
+    jax.nn.gelu: "gelu",
+    functools.partial(jax.nn.gelu, approximate=False): "exact_gelu",
+    jnp.tanh: "tanh",
+}
+
+
+def _compile(fn: Function, shape: tuple[int, ...]) -> Activation:
+    value = _Program.trace(fn, shape)
+    both = _Program.trace(functools.partial(with_slope, fn), shape)
+    return Activation(f"custom_{hashlib.sha256(repr(both).encode()).hexdigest()[:8]}", value, both, fn)
+
+
+@functools.cache
+def _well_known(fn: Function) -> tuple[Activation, Activation]:
+    """A usual activation as it traces, and under its name in its cheapest form."""
+    cheapest = _compile(_tanh_gelu if fn is jax.nn.gelu else fn, (1,))
+    return _compile(fn, (1,)), dataclasses.replace(cheapest, name=_NAMES[fn], fn=fn)
+
+
+def fuse(fn: Function, shape: tuple[int, ...], dtype: Any) -> Activation:
+    """Compiles `fn` for a product of this shape and input dtype, or raises `NotFusable`."""
+    if not callable(fn):
+        raise TypeError(f"`activation` must be a function, but got {fn!r}. Pass one such as jax.nn.silu.")
+    if any(fn is known for known in _NAMES):
+        return _well_known(fn)[1]
+    if dtype == jnp.float64:
+        raise NotFusable("epilogues compute in float32")
+    activation = _compile(fn, shape)
+    if _Program.trace(fn, (2, *(n + 1 for n in shape))) != activation.value:
+        raise NotFusable("it depends on the shape of its input")
+    return next((named for traced, named in map(_well_known, _NAMES) if traced == activation), activation)

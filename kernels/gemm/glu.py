@@ -1,0 +1,195 @@
+"""`gated_linear_unit`: both products share one pass over `x`, and the gate is their epilogue."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from pallas_spec import Context, Op, View, entry, view
+from pallas_spec.dtypes import wide
+from pallas_spec.kernels.gemm.activation import Activation, Function, NotFusable, fuse
+from pallas_spec.kernels.gemm.epilogue import Epilogue
+from pallas_spec.kernels.gemm.dense import gradient_of, matmul
+from pallas_spec.kernels.gemm.operands import (
+    Layout,
+    batch_names,
+    broadcast_dims,
+    resolved_precision,
+    result_dtype,
+    same_floats,
+    wide_product,
+)
+from pallas_spec.kernels.gemm.product import Product, mosaic_kernel
+from pallas_spec.notes import after_kernel
+from pallas_spec.views import Operand
+
+# Up to this width, multiplying again costs less than the 14 bytes an element that saving the derivatives
+# and passing over them would move: 4 * width flops, at about 220 flops to the byte on an H100.
+RECOMPUTED_WIDTH = 768
+
+
+def gated_linear_unit(
+    x: Operand,
+    w_gate: Operand,
+    w_up: Operand,
+    *,
+    activation: Function = jax.nn.silu,
+    precision: Any = None,
+    config: Mapping[str, Any] | None = None,
+) -> jax.Array:
+    """`activation(x @ w_gate) * (x @ w_up)`, computed in float32 and rounded once.
+
+    Args:
+      x: [..., k], an array or a view.
+      w_gate: [k, n], or with leading dimensions that broadcast as in `jnp.matmul`.
+      w_up: Of the same shape. The two may be views of one array.
+      activation: Any function. An elementwise one is fused; `ps.explain` says when one is not, and why.
+      precision: For float32 operands, in place of `jax.default_matmul_precision`.
+      config: Fields of the forward kernel's config, in place of the tuned or the modelled choice.
+    """
+    x, w_gate, w_up = same_floats("gated_linear_unit", x=x, w_gate=w_gate, w_up=w_up)
+    if w_gate.shape != w_up.shape:
+        raise ValueError(
+            f"gated_linear_unit: `w_gate` and `w_up` need one shape, but got {w_gate.shape} and {w_up.shape}."
+        )
+    layout = Layout.of("gated_linear_unit", x, w_gate)
+    precision = resolved_precision(precision, x.dtype)
+    try:
+        fused = fuse(activation, layout.shape, x.dtype)
+    except NotFusable as reason:
+        gate, up = (
+            matmul(x, w, out_dtype=wide(x.dtype), precision=precision, config=config) for w in (w_gate, w_up)
+        )
+        finish = lambda gate, up: (activation(gate) * up).astype(x.dtype)
+        return after_kernel(f"the activation, because {reason}", finish)(gate, up)
+    return _gated_linear_unit(x, w_gate, w_up, fused, layout, precision, config)
+
+
+@entry("activation", "layout", "precision", "config")
+def _gated_linear_unit(
+    x: View, w_gate: View, w_up: View, activation: Activation, layout: Layout, precision: Any, config: Any
+) -> jax.Array:
+    operands = layout.left(x), layout.right(w_gate), layout.right(w_up), None
+    options = {"activation": activation, "slopes": False, "precision": precision}
+    return GATED(*operands, batch_dims=len(layout.batch), config=config, **options).reshape(layout.shape)
+
+
+def _axes(batch_dims: int, **_: Any) -> str:
+    batch = batch_names(batch_dims)
+    return f"{batch} *m _k, {batch} _k n, {batch} _k n, {batch} *m n -> " + ", ".join([f"{batch} *m n"] * 3)
+
+
+def _epilogue(
+    dtype: Any, cotangent: View | None, activation: Activation, slopes: bool, fused: bool
+) -> Epilogue:
+    """The result; with `slopes` also its derivatives by gate and up; with a cotangent only their gradients."""
+
+    def results(gate: jax.Array, up: jax.Array, *scale: jax.Array) -> list[jax.Array]:
+        if not (slopes or scale):
+            return [activation(gate, slope=False, fused=fused)[0] * up]
+        value, slope = activation(gate, slope=True, fused=fused)
+        return [slope * up * scale[0], value * scale[0]] if scale else [value * up, slope * up, value]
+
+    if cotangent is not None:
+        return Epilogue(results, (dtype,) * 2, (cotangent,))
+    return Epilogue(results, (dtype,) * (3 if slopes else 1))
+
+
+def _reference(
+    x: jax.Array,
+    w_gate: jax.Array,
+    w_up: jax.Array,
+    cotangent: Any,
+    *,
+    activation: Activation,
+    slopes: bool,
+    precision: Any,
+    **_: Any,
+) -> Any:
+    epilogue = _epilogue(
+        x.dtype, None if cotangent is None else view(cotangent), activation, slopes, fused=False
+    )
+    results = epilogue.unfused([wide_product(x, w, precision) for w in (w_gate, w_up)])
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def _describe(
+    x: View,
+    w_gate: View,
+    w_up: View,
+    cotangent: View | None,
+    *,
+    activation: Activation,
+    slopes: bool,
+    **_: Any,
+) -> Product:
+    epilogue = _epilogue(x.dtype, cotangent, activation, slopes, fused=True)
+    count = len(epilogue.dtypes)
+    return Product(((x, w_gate, w_up),), epilogue, activation.instructions(count > 1) + count)
+
+
+def _forward(context: Context, x: View, w_gate: View, w_up: View, _: None) -> tuple[Any, Any]:
+    if x.shape[-1] <= RECOMPUTED_WIDTH:
+        return context.launch(x, w_gate, w_up, None), (x, w_gate, w_up, None)
+    result, *slopes = context.launch(x, w_gate, w_up, None, slopes=True)
+    return result, (x, w_gate, w_up, slopes)
+
+
+def _backward(context: Context, saved: Any, cotangent: jax.Array) -> Sequence[Any]:
+    x, w_gate, w_up, slopes = saved
+    if slopes is None:
+        d_gate, d_up = map(view, GATE_GRADIENTS(x, w_gate, w_up, cotangent, **context.options))
+    else:
+        d_gate, d_up = (view(cotangent * slope) for slope in slopes)
+    precision, dx = context.options["precision"], None
+    if context.wanted[0]:
+        summed = broadcast_dims(x, cotangent.shape[:-2])
+        out_dtype = result_dtype("gated_linear_unit", wide(x.dtype), x.dtype) if summed else None
+        dx = TWO_PRODUCTS(
+            d_gate, w_gate.mT, d_up, w_up.mT, batch_dims=x.ndim - 3, out_dtype=out_dtype, precision=precision
+        )
+        dx = dx.sum(summed, keepdims=True) if summed else dx
+    return (
+        dx,
+        gradient_of(w_gate, x.mT, d_gate, precision) if context.wanted[1] else None,
+        gradient_of(w_up, x.mT, d_up, precision) if context.wanted[2] else None,
+        None,
+    )
+
+
+def _two_axes(batch_dims: int, **_: Any) -> str:
+    batch = batch_names(batch_dims)
+    return f"{batch} m k, {batch} k n, {batch} m k, {batch} k n -> {batch} m n"
+
+
+def _two_reference(
+    a: jax.Array, b: jax.Array, c: jax.Array, d: jax.Array, *, out_dtype: Any, precision: Any, **_: Any
+) -> jax.Array:
+    return jnp.astype(wide_product(a, b, precision) + wide_product(c, d, precision), out_dtype or a.dtype)
+
+
+def _two_describe(a: View, b: View, c: View, d: View, *, out_dtype: Any, **_: Any) -> Product:
+    return Product(((a, b), (c, d)), Epilogue.plain(out_dtype or a.dtype))
+
+
+_KERNEL = mosaic_kernel(_describe)
+GATED = Op(
+    name="gated_linear_unit",
+    reference=_reference,
+    axes=_axes,
+    kernels=(_KERNEL,),
+    bucketed=("m",),
+    forward=_forward,
+    backward=_backward,
+)
+GATE_GRADIENTS = Op(
+    name="gated_linear_unit_backward", reference=_reference, axes=_axes, kernels=(_KERNEL,), bucketed=("m",)
+)
+TWO_PRODUCTS = Op(
+    name="gated_linear_unit_input_gradient",
+    reference=_two_reference,
+    axes=_two_axes,
+    kernels=(mosaic_kernel(_two_describe),),
+    bucketed=("m",),
+)

@@ -1,0 +1,117 @@
+"""The checks and the broadcasting that the public functions share, and the names of their dimensions."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_spec import View, view
+from pallas_spec.dtypes import FLOATS, require_floats, wide
+from pallas_spec.views import Operand
+
+
+def same_floats(op: str, **operands: Operand) -> list[View]:
+    views = [view(x) for x in operands.values()]
+    require_floats(op, **operands)
+    if len({x.dtype for x in views}) > 1:
+        found = " and ".join(f"`{name}` is {x.dtype}" for name, x in operands.items())
+        raise TypeError(f"{op} multiplies operands of one dtype, but {found}. Cast one with astype.")
+    return views
+
+
+def result_dtype(op: str, out_dtype: Any, dtype: Any) -> str | None:
+    """`out_dtype` as a static option, which is None for the operands' own `dtype`."""
+    if out_dtype is None:
+        return None
+    out_dtype = jax.dtypes.canonicalize_dtype(out_dtype)
+    if out_dtype not in FLOATS or (out_dtype == jnp.float64 != dtype):
+        raise TypeError(f"{op}: `out_dtype` must be bfloat16, float16 or float32, but got {out_dtype}.")
+    return None if out_dtype == dtype else out_dtype.name
+
+
+def resolved_precision(precision: Any, dtype: Any) -> str | None:
+    """The precision of float32 products, fixed now: the backward pass is traced outside the caller's context."""
+    if isinstance(precision, lax.Precision):
+        precision = precision.name.lower()
+    elif isinstance(precision, lax.DotAlgorithmPreset):
+        precision = precision.name
+    elif precision is not None and not isinstance(precision, str):
+        raise TypeError(f"`precision` is one name or lax.Precision for both operands, but got {precision!r}.")
+    precision = precision or jax.config.jax_default_matmul_precision or "default"
+    if precision not in lax.DotAlgorithmPreset.__members__:
+        lax.Precision(precision)  # Raises for an unknown name.
+    return precision if dtype == jnp.float32 else None
+
+
+def wide_product(a: jax.Array, b: jax.Array, precision: str | None, dtype: Any = None) -> jax.Array:
+    """a @ b, summed in float32 or wider. Asking for the operands' own `dtype` keeps XLA to one kernel."""
+    result = a.dtype if dtype == a.dtype else wide(a.dtype)
+    return jnp.matmul(a, b, precision=precision, preferred_element_type=result)
+
+
+def batch_names(batch_dims: int) -> str:
+    return " ".join(f"batch{d}" for d in range(batch_dims + 1))
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """How `a @ b` is put to an op: [1, *batch, *rows, k] @ [1, *batch, k, n], where an extent of 1 broadcasts.
+
+    vmap folds its axis into the leading 1. Dimensions that only `a` has count as rows where memory allows,
+    so that they share tiles and one weight gradient.
+    """
+
+    batch: tuple[int, ...]
+    rows: tuple[int, ...]
+    columns: int
+    shape: tuple[int, ...]  # Of the result, as `jnp.matmul` has it.
+
+    @classmethod
+    def of(cls, op: str, a: View, b: View) -> "Layout":
+        if not a.ndim or not b.ndim or a.shape[-1] != b.shape[max(b.ndim - 2, 0)]:
+            raise ValueError(
+                f"{op} multiplies [..., m, k] by [..., k, n], but got {a.shape} and {b.shape}. "
+                f"For a weight stored as [n, k], pass ps.view(w).mT."
+            )
+        try:
+            batch = jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        except ValueError:
+            raise ValueError(
+                f"{op}: batch dimensions must be equal or 1, but got {a.shape[:-2]} and {b.shape[:-2]}."
+            ) from None
+        columns = b.shape[-1:] if b.ndim > 1 else ()
+        shape = (*batch, *a.shape[-2:-1], *columns)
+        left, right = _padded(a.shape[:-1], len(batch) + 1), _padded(b.shape[:-2], len(batch))
+        kept = next(
+            d
+            for d in range(len(batch) + 1)
+            if all(n == 1 for n in right[d:])
+            and a.try_reshape((*left[:d], math.prod(left[d:]), a.shape[-1])) is not None
+        )
+        return cls(batch[:kept], left[kept:], math.prod(columns), shape)
+
+    def left(self, a: View) -> View:
+        return a.reshape(_padded(a.shape, len(self.batch) + len(self.rows) + 2))
+
+    def right(self, b: View) -> View:
+        batch = _padded(b.shape[:-2], len(self.batch) + len(self.rows))[: len(self.batch) + 1]
+        return b.reshape(*batch, b.shape[max(b.ndim - 2, 0)], self.columns)
+
+    def like_result(self, x: View) -> View:
+        return x.broadcast_to(self.shape).reshape(1, *self.batch, *self.rows, self.columns)
+
+
+def _padded(shape: tuple[int, ...], rank: int) -> tuple[int, ...]:
+    return (1,) * (rank - len(shape)) + shape
+
+
+def broadcast_dims(x: View, batch: tuple[int, ...]) -> tuple[int, ...]:
+    """The batch dimensions over which the gradient of `x` is summed."""
+    return tuple(d for d, n in enumerate(batch) if x.shape[d] != n)
+
+
+def is_transposed(x: View) -> bool:
+    return x.strides[-2] == 1 != x.strides[-1] and x.shape[-2] > 1

@@ -1,0 +1,218 @@
+"""Which tiles a kernel computes, and in what order.
+
+A schedule is a pytree whose tables become refs in the kernel. `count()` tiles are dealt to the clusters
+in turn, and `tile(index)` describes one; `limit` is a static bound on the count.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_spec.kernels.gemm.tiling import Tiling
+
+
+class Tile(NamedTuple):
+    """Flat indices into the operands' and the result's leading axes, the corner, and the contraction."""
+
+    batch: Any
+    out: Any
+    row: Any
+    column: Any
+    depth: Any
+    steps: Any
+    owned_rows: tuple[Any, Any] | None = None  # The only rows to store, if the tile holds others.
+    owned_depth: tuple[Any, Any] | None = None  # The only part of the contraction to add up.
+
+
+def _static() -> Any:
+    return dataclasses.field(metadata={"static": True})
+
+
+def _divmod(a: Any, b: Any) -> tuple[jax.Array, jax.Array]:
+    return lax.div(jnp.int32(a), jnp.int32(b)), lax.rem(jnp.int32(a), jnp.int32(b))
+
+
+def unravel(index: Any, shape: Sequence[int]) -> list[Any]:
+    position: list[Any] = []
+    for dim, extent in enumerate(shape):
+        part = _divmod(index, math.prod(shape[dim + 1 :]))[0]
+        position.append(0 if extent == 1 else _divmod(part, extent)[1])
+    return position
+
+
+def _banded(index: jax.Array, rows: Any, columns: int, tiling: Tiling) -> tuple[jax.Array, jax.Array]:
+    """Snakes through bands of tile rows, so that the tiles of one wave share operands in the L2 cache."""
+    band = 1 << (pl.cdiv(tiling.band, tiling.span[0]) - 1).bit_length()
+    return plgpu.planar_snake(index, (rows, columns), 0, band)
+
+
+def _grid(m: int, n: int, tiling: Tiling) -> tuple[int, int]:
+    return pl.cdiv(m, tiling.span[0]), pl.cdiv(n, tiling.span[1])
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Dense:
+    """[batch, m, k] @ [batch, k, n]. Split s of batch b goes to result s * batch + b."""
+
+    batch: int = _static()
+    m: int = _static()
+    k: int = _static()
+    n: int = _static()
+    block_k: int = _static()
+    tiling: Tiling = _static()
+    masked: bool = _static()  # Whether the last step would take in a slice's neighbours.
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.tiling.splits * self.batch, self.m, self.n
+
+    @property
+    def limit(self) -> int:
+        rows, columns = _grid(self.m, self.n, self.tiling)
+        return self.shape[0] * rows * columns
+
+    def count(self) -> Any:
+        return self.limit
+
+    def tile(self, index: jax.Array) -> Tile:
+        rows, columns = _grid(self.m, self.n, self.tiling)
+        out, index = _divmod(index, rows * columns)
+        i, j = _banded(index, rows, columns, self.tiling)
+        batch, first, steps = out, 0, pl.cdiv(self.k, self.block_k)
+        if (splits := self.tiling.splits) > 1:
+            split, batch = _divmod(out, self.batch)
+            first, last = (_divmod(s * steps, splits)[0] for s in (split, split + 1))
+            steps = last - first
+        row, column = i * self.tiling.span[0], j * self.tiling.span[1]
+        owned = (0, self.k) if self.masked else None
+        return Tile(batch, out, row, column, first * self.block_k, steps, owned_depth=owned)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class RaggedRows:
+    """[m, k] @ [groups, k, n]. Each group's tiles start at its own first row, rounded down to `alignment`.
+
+    The rows after the last group are one more group, of no steps, which stores zeros.
+    """
+
+    strips: (
+        Any  # For each strip of tiles: group, first row, the group's start and stop, and all strips' count.
+    )
+    groups: int = _static()
+    m: int = _static()
+    steps: int = _static()
+    n: int = _static()
+    alignment: int = _static()
+    tiling: Tiling = _static()
+
+    @classmethod
+    def of(cls, sizes: jax.Array, m: int, steps: int, n: int, alignment: int, tiling: Tiling) -> "RaggedRows":
+        """Masked sums stand in for cumsum and gather, so that XLA builds the table in a few small fusions."""
+        groups, height = sizes.shape[0], tiling.span[0]
+        starts = _sums_before(sizes, groups + 1)
+        stops = jnp.append(starts[1:], jnp.int32(m))
+        firsts = starts - starts % alignment
+        counts = jnp.where(stops > starts, (stops - firsts + height - 1) // height, 0)
+        before = _sums_before(counts, groups + 1)
+        most = (m + min(groups + 1, m) * (height + alignment - 2)) // height
+        strip = jnp.arange(most, dtype=jnp.int32)[:, None] - before
+        fields = (jnp.arange(groups + 1, dtype=jnp.int32), firsts + strip * height, starts, stops)
+        inside = (strip >= 0) & (strip < counts)
+        columns = [jnp.where(inside, field, 0) for field in fields] + [jnp.broadcast_to(counts, inside.shape)]
+        return cls(
+            jnp.stack(columns, axis=1).sum(-1, dtype=jnp.int32), groups, m, steps, n, alignment, tiling
+        )
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return 1, self.m, self.n
+
+    @property
+    def limit(self) -> int:
+        return self.strips.shape[0] * pl.cdiv(self.n, self.tiling.span[1])
+
+    def count(self) -> Any:
+        return self.strips[0, 4] * pl.cdiv(self.n, self.tiling.span[1])
+
+    def tile(self, index: jax.Array) -> Tile:
+        strip, j = _banded(index, self.strips[0, 4], pl.cdiv(self.n, self.tiling.span[1]), self.tiling)
+        group, row, start, stop = (self.strips[strip, field] for field in range(4))
+        steps = jnp.where(group < self.groups, jnp.int32(self.steps), 0)
+        group = jnp.minimum(group, self.groups - 1)
+        row = pl.multiple_of(row, self.alignment)
+        return Tile(group, 0, row, j * self.tiling.span[1], 0, steps, owned_rows=(start, stop))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class RaggedDepth:
+    """[m, k] @ [k, n] -> [groups, m, n], where each group contracts its own range of k.
+
+    The largest groups go first, so that dealing tiles in turn gives every SM about the same work.
+    """
+
+    groups: Any  # Group, start and stop, by decreasing size.
+    m: int = _static()
+    n: int = _static()
+    block_k: int = _static()
+    alignment: int = _static()
+    tiling: Tiling = _static()
+
+    @classmethod
+    def of(
+        cls, sizes: jax.Array, m: int, n: int, block_k: int, alignment: int, tiling: Tiling
+    ) -> "RaggedDepth":
+        order = jnp.arange(sizes.shape[0], dtype=jnp.int32)
+        starts = _sums_before(sizes, sizes.shape[0])
+        ahead = (sizes > sizes[:, None]) | ((sizes == sizes[:, None]) & (order < order[:, None]))
+        placed = ahead.sum(-1, dtype=jnp.int32) == order[:, None, None]
+        table = jnp.where(placed, jnp.stack([order, starts, starts + sizes]), 0).sum(-1, dtype=jnp.int32)
+        return cls(table, m, n, block_k, alignment, tiling)
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.groups.shape[0], self.m, self.n
+
+    @property
+    def limit(self) -> int:
+        rows, columns = _grid(self.m, self.n, self.tiling)
+        return self.shape[0] * rows * columns
+
+    def count(self) -> Any:
+        return self.limit
+
+    def tile(self, index: jax.Array) -> Tile:
+        rows, columns = _grid(self.m, self.n, self.tiling)
+        place, index = _divmod(index, rows * columns)
+        i, j = _banded(index, rows, columns, self.tiling)
+        group, start, stop = (self.groups[place, field] for field in range(3))
+        first = _divmod(start, self.alignment)[0] * self.alignment
+        steps = jnp.where(stop > start, _divmod(stop - first + self.block_k - 1, self.block_k)[0], 0)
+        row, column = i * self.tiling.span[0], j * self.tiling.span[1]
+        return Tile(0, group, row, column, first, steps, owned_depth=(start, stop))
+
+
+def checked_sizes(sizes: jax.Array, total: int) -> tuple[jax.Array, jax.Array]:
+    """Whether the groups fit into `total`, after the sizes as int32, which are all zero if they do not."""
+    sizes = sizes.astype(jnp.promote_types(sizes.dtype, jnp.int32))
+    small = jnp.clip(sizes, 0, total).astype(jnp.int32)
+    # Every partial sum is checked, as the whole one may overflow.
+    valid = jnp.all((sizes == small) & (_sums_before(small, small.shape[0]) <= total - small))
+    return jnp.where(valid, small, 0), valid
+
+
+def _sums_before(values: jax.Array, count: int) -> jax.Array:
+    earlier = jnp.arange(values.shape[0]) < jnp.arange(count)[:, None]
+    return jnp.where(earlier, values, 0).sum(-1, dtype=jnp.int32)
+
+
+Schedule = Dense | RaggedRows | RaggedDepth
