@@ -158,19 +158,23 @@ def _consume(
             state, weights, decay = weigh(
                 jnp.int32(0), softmax.start(WARPGROUP_ROWS), product(scores, 0), bias
             )
+            smem.values.wait(steps_done)
             return state, weights.astype(dtype)
+
+        def values(step: Array) -> Any:
+            return smem.values.buffers[0].at[lax.rem(steps_done + step, jnp.int32(smem.values.stages))]
 
         def all_steps(out: Any) -> Any:
             def next_step(step: Array, carry: Any, scores: Any) -> Any:
                 state, weights = carry
                 k, *bias = smem.keys.wait(steps_done + step)
-                (v,) = smem.values.wait(steps_done + step - 1)
                 await_turn()
                 plgpu.wgmma(scores, q, k.transpose((1, 0)))
-                plgpu.wgmma(out, weights, v)
+                plgpu.wgmma(out, weights, values(step - 1))
                 pass_turn()
-                # The barrier keeps the softmax above the wait for the second matmul.
                 state, weights, decay = lax.optimization_barrier(weigh(step, state, product(scores, 1), bias))
+                # This wait is a branch. Without one here, ptxas waits for the matmul before the softmax.
+                smem.values.wait(steps_done + step)
                 so_far = product(out, 0)
                 smem.values.release(steps_done + step - 1)
                 out[...] = so_far * softmax.along_rows(decay, out.shape)
@@ -182,12 +186,11 @@ def _consume(
                 lambda step, carry: pl.run_scoped(functools.partial(next_step, step, carry), scores_type),
                 pl.run_scoped(first_step, scores_type),
             )
-            last = steps_done + item.steps - 1
-            plgpu.wgmma(out, weights, smem.values.wait(last)[0])
+            plgpu.wgmma(out, weights, values(item.steps - 1))
             sink = None if x.sinks is None else jnp.full_like(state.top, x.sinks[item.head])
             factor, top, log_total = softmax.finish(state, late_scale, sink)
             total = product(out, 0)
-            smem.values.release(last)
+            smem.values.release(steps_done + item.steps - 1)
             return total * softmax.along_rows(factor, out.shape), top, log_total
 
         out, top, log_total = pl.run_scoped(all_steps, out_type)

@@ -93,11 +93,11 @@ attention_backward = _op(
     "attention_backward",
     f"{_GRADIENT_OPERANDS} -> {_Q}, {_K}, {_V}",
     reference=_qkv_gradients,
-    kernels=(),
+    kernels=(mosaic.BACKWARD,),
 )
 attention_bias_backward = _op(
     "attention_bias_backward",
     f"{_GRADIENT_OPERANDS} -> {_SCORES}",
     reference=_bias_gradient,
-    kernels=(),
+    kernels=(mosaic.BIAS_BACKWARD,),
 )

@@ -48,10 +48,13 @@ def wgmma_smem(shape: Sequence[int], dtype: Any, swizzle: int) -> Any:
     return plgpu.SMEM(tuple(shape), dtype, transforms=(tiling, plgpu.SwizzleTransform(swizzle)))
 
 
-def staging_smem(warpgroups: int, widths: Sequence[int], dtype: Any, budget: int) -> Any:
-    """Room for `store` of values of these widths: at most `budget` bytes for each warpgroup."""
+def staging_smem(warpgroups: int, widths: Sequence[int], dtype: Any, budget: int, divisor: int = 0) -> Any:
+    """Room for `store` of values of these widths: at most `budget` bytes for each warpgroup.
+
+    Each copy's width also divides `divisor`.
+    """
     size = jnp.dtype(dtype).itemsize
-    swizzle = math.gcd(SWIZZLES[0], *(width * size for width in widths))
+    swizzle = math.gcd(SWIZZLES[0], divisor * size, *(width * size for width in widths))
     chunks = min(max(widths) * size, budget // WARPGROUP_ROWS) // swizzle
     shape = (warpgroups, chunks, WARPGROUP_ROWS, swizzle // size)
     return plgpu.SMEM(shape, dtype, transforms=(plgpu.SwizzleTransform(swizzle),))

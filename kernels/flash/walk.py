@@ -145,26 +145,41 @@ class Walk:
             return keep(mine == theirs, tiles)
 
         def masked(*tiles: Array) -> Any:
-            column = plgpu.broadcasted_iota(jnp.int32, shape, 1, layout=TILE)
-            lo, hi = (along_rows(limit - block * self.block_columns, shape) for limit in rows.limits)
-            tiles = keep((column >= lo) & (column < hi), tiles)
+            tiles = keep(self._in_interval(rows, block), tiles)
             if self.words is not None:
-                tiles = keep(self._mask_bits(rows, head, block), tiles)
+                tiles = keep(self._in_mask(rows, head, block), tiles)
             if self.row_ids is None:
                 return tiles
             return lax.cond(rows.item.mixed == 1, by_segment, lambda *tiles: tiles, *tiles)
 
         return lax.cond(needed, masked, lambda *tiles: tiles, *tiles)
 
-    def _mask_bits(self, rows: Rows, head: Array, block: Array) -> Array:
-        count, shape = self.block_columns // WORD_BITS, (WARPGROUP_ROWS, WORD_BITS)
+    def _column_parts(self) -> tuple[Array, Array]:
+        """Each element's column as 8 * octet + place. The octet is a constant of its register.
 
-        def word(i: int) -> Array:
+        A thread holds two places of two rows, so what depends on no octet is computed just four times.
+        """
+        column = plgpu.broadcasted_iota(jnp.int32, (WARPGROUP_ROWS, self.block_columns), 1, layout=TILE)
+        return column >> 3, column & 7
+
+    def _in_interval(self, rows: Rows, block: Array) -> Array:
+        octet, place = self._column_parts()
+
+        def first_octet_from(limit: Array) -> Array:
+            limit = jnp.clip(limit - block * self.block_columns, 0, self.block_columns)
+            return (along_rows(limit + 7, place.shape) - place) >> 3
+
+        lo, hi = map(first_octet_from, rows.limits)
+        return ((1 << hi) - (1 << lo)) & (1 << octet) != 0
+
+    def _in_mask(self, rows: Rows, head: Array, block: Array) -> Array:
+        octet, place = self._column_parts()
+        count, bits = self.block_columns // WORD_BITS, jnp.zeros_like(place)
+        for i in range(count):
             ref = self.words.at[broadcast_index(self.words, rows.item.batch, head, block * count + i)]
-            bits = ref[0] if ref.shape[0] == 1 else along_rows(load(ref.at[rows.slice], ROW), shape)
-            return bits & (1 << plgpu.broadcasted_iota(jnp.int32, shape, 1, layout=TILE))
-
-        return jnp.concatenate([word(i) for i in range(count)], axis=1) != 0
+            word = ref[0] if ref.shape[0] == 1 else along_rows(load(ref.at[rows.slice], ROW), place.shape)
+            bits = jnp.where(octet >> 2 == i, word, bits)
+        return (bits >> place) & (1 << 8 * (octet & 3)) != 0
 
 
 def balanced(heads: int, share: int, band: int, lanes: int | None) -> Callable[[Array], Any]:
