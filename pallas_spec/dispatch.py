@@ -1,5 +1,6 @@
 """The path of every op call: shard_map, gradient, vmap, choice of kernel, launch."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -7,18 +8,23 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.sharding import AxisType
 
 from pallas_spec import settings, sharding
-from pallas_spec.batching import batchable
+from pallas_spec.batching import foldable
+from pallas_spec.device import DEVICES
 from pallas_spec.gradient import with_gradient, without_gradient
 from pallas_spec.launch import Launch, vary, varying_axes
 from pallas_spec.notes import named_jit, reshaped
-from pallas_spec.op import Op
+from pallas_spec.op import Op, Problem
+from pallas_spec.selection import Choice, choose
 from pallas_spec.static import Static
 from pallas_spec.views import Operand, View, view
 
 type Explicit = Mapping[str, Any] | None
+
+LOOP_BYTES = 2**23  # An example this large takes about as long to read as a kernel takes to launch.
 
 
 def dispatch(op: Op, operands: Sequence[Operand | None], options: Mapping[str, Any], config: Explicit) -> Any:
@@ -30,8 +36,9 @@ def _dispatch(op: Op, static: Static[tuple[Mapping[str, Any], Explicit]], *opera
     options, config = static.value
     views = _views(operands)
     op.axes_for(options).check(op.name, views)
-    local = functools.partial(_merged, op, functools.partial(_differentiable, op, config, settings.current()))
-    if sharding.mesh_with(AxisType.Explicit, views) is None:
+    local = functools.partial(_merged, op, _Layers(op, config, settings.current()).differentiable)
+    mesh = sharding.mesh_with(AxisType.Explicit, views)
+    if mesh is None or mesh.manual_axes:  # JAX cannot differentiate one shard_map inside another.
         return local(*views, **options)
     return sharding.per_shard(op, local, views, options, _result_shapes(op, views, options))
 
@@ -65,31 +72,61 @@ def _merged(op: Op, call: Callable[..., Any], /, *operands: Operand | None, **op
     return axes.map_outputs(restore, result) if starred else result
 
 
-def _differentiable(
-    op: Op, config: Explicit, now: settings.Settings, /, *views: View | None, **options: Any
-) -> Any:
-    views = vary(views, varying_axes(views))
-    if now.backend == "xla":
-        return Launch.plan(op, views, options, config, now)(*views)
-    return with_gradient(op, functools.partial(_batchable, op, config, now), views, options)
+@dataclasses.dataclass(frozen=True)
+class _Layers:
+    """The steps of one call that follow shard_map, outermost first."""
 
+    op: Op
+    config: Explicit
+    now: settings.Settings
 
-def _batchable(
-    op: Op, config: Explicit, now: settings.Settings, /, *operands: Operand | None, **options: Any
-) -> Any:
-    plan = lambda *views: Launch.plan(op, views, options, config, now)
+    def differentiable(self, /, *views: View | None, **options: Any) -> Any:
+        views = vary(views, varying_axes(views))
+        if self.now.backend == "xla":
+            return self.plan(views, options)(*views)
+        call = lambda *views: with_gradient(self.op, self.primal, views, options)
+        if self.op.backward is None:
+            return call(*views)
+        separately = lambda one, stacks: jax.vmap(lambda slices: call(*one(slices)))(stacks)
+        return foldable(self.op.axes_for(options), call, separately, views)
 
-    def launch(*views: View | None) -> Any:
-        whole = plan(*views)
-        if whole.choice.kernel is None or sharding.mesh_with(AxisType.Auto, views) is None:
-            return whole(*views)
+    def primal(self, /, *operands: Operand | None, **options: Any) -> Any:
+        def call(*views: View | None) -> Any:
+            return foldable(
+                self.op.axes_for(options), lambda *views: self.launch(views, options), separately, views
+            )
 
+        def separately(one: Callable[..., Any], stacks: Sequence[Any]) -> Any:
+            example = one([jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in stacks])
+            launch = self.plan(example, options)
+            if launch.choice.kernel is not None and len(stacks[0]):
+                small = sum(x.nbytes for x in example if x is not None) < LOOP_BYTES
+                if self.now.backend != "auto" or not (small or sharding.mesh_with(AxisType.Auto, stacks)):
+                    return lax.map(lambda slices: call(*one(slices)), stacks)
+                launch = Launch(launch.problem, Choice(None, "vmap would launch a kernel for each example"))
+            return jax.vmap(lambda slices: launch(*one(slices)))(stacks)
+
+        return without_gradient(self.op, call)(*_views(operands))
+
+    def launch(self, views: Sequence[View | None], options: Mapping[str, Any]) -> Any:
         def on_shard(*shards: Operand | None, **options: Any) -> Any:
-            return Launch.plan(op, _views(shards), options, config, now)(*_views(shards))
+            views = vary(_views(shards), varying_axes(shards))
+            return self.plan(views, options)(*views)
 
-        results = _result_shapes(op, views, options)
-        return named_jit(
-            whole.name, lambda *views: sharding.partitioned(op, on_shard, views, options, results)
-        )(*views)
+        if sharding.is_split(views):  # Over explicit axes that vmap or a caller's shard_map has left.
+            return sharding.per_shard(
+                self.op, on_shard, views, options, _result_shapes(self.op, views, options)
+            )
+        whole, mesh = self.plan(views, options), sharding.mesh_with(AxisType.Auto, views)
+        if whole.choice.kernel is None or mesh is None:
+            return whole(*views)
+        if mesh.manual_axes and self.now.backend == "auto":
+            reason = "under a shard_map over only some Auto axes, XLA would gather a kernel's operands"
+            return Launch(whole.problem, Choice(None, reason))(*views)
+        results = _result_shapes(self.op, views, options)
+        spread = lambda *views: sharding.partitioned(self.op, on_shard, views, options, results)
+        return named_jit(whole.name, spread)(*views)
 
-    return without_gradient(op, batchable(op.axes_for(options), plan, launch))(*_views(operands))
+    def plan(self, views: Sequence[View | None], options: Mapping[str, Any]) -> Launch:
+        problem = Problem.of(self.op, views, options, self.now.device or DEVICES["h100"])
+        return Launch(problem, choose(problem, self.config, self.now), portable=self.now.backend == "auto")

@@ -75,7 +75,7 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
 
     def flat(*arrays: Any) -> Any:
         rest = iter(arrays)
-        args, kwargs = tree.unflatten([next(rest) if t else x for x, t in zip(leaves, traced)])
+        args, kwargs = jax.tree.unflatten(tree, [next(rest) if t else x for x, t in zip(leaves, traced)])
         return fn(*args, **kwargs)
 
     jaxpr = jax.make_jaxpr(flat)(*(x for x, t in zip(leaves, traced) if t))

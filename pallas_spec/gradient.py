@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
@@ -66,7 +65,7 @@ def with_gradient(
         )
 
     def fwd(*primals: CustomVJPPrimal) -> tuple[Any, Any]:
-        views = tree.unflatten([primal.value for primal in primals])
+        views = jax.tree.unflatten(tree, [primal.value for primal in primals])
         wanted = tuple(
             i is not None and primals[i].perturbed and jnp.issubdtype(x.dtype, jnp.floating)
             for i, x in zip(bases, views)
@@ -87,7 +86,7 @@ def with_gradient(
                 (out[i],) = pullback(vary(materialize(gradient).astype(dtype), axes))
         return tuple(out)
 
-    call = jax.custom_vjp(lambda *leaves: launch(*tree.unflatten(leaves), **options))
+    call = jax.custom_vjp(lambda *leaves: launch(*jax.tree.unflatten(tree, leaves), **options))
     call.defvjp(fwd, bwd, symbolic_zeros=True)
     return call(*(_reverse_only(op, x) if i in bases else x for i, x in enumerate(leaves)))
 
@@ -99,6 +98,4 @@ def _to_base(x: View) -> Callable[..., Any]:
 def _instantiate(cotangent: Any) -> Any:
     if not isinstance(cotangent, SymbolicZero):
         return cotangent
-    if cotangent.dtype == jax.dtypes.float0:
-        return np.zeros(cotangent.shape, cotangent.dtype)
-    return vary(jnp.zeros(cotangent.shape, cotangent.dtype), cotangent.aval.manual_axis_type.varying)
+    return ad.zeros_like_aval(cotangent.aval)

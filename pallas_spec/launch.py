@@ -5,18 +5,16 @@ import functools
 import itertools
 import threading
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_spec.device import DEVICES
 from pallas_spec.notes import after_kernel, named_jit
-from pallas_spec.op import Op, Problem
-from pallas_spec.selection import Choice, choose
-from pallas_spec.settings import Settings
+from pallas_spec.op import Problem
+from pallas_spec.selection import Choice
 from pallas_spec.views import View, poison
 
 
@@ -27,18 +25,6 @@ class Launch:
     problem: Problem
     choice: Choice
     portable: bool = False
-
-    @classmethod
-    def plan(
-        cls,
-        op: Op,
-        operands: Sequence[View | None],
-        options: Mapping[str, Any],
-        config: Mapping[str, Any] | None,
-        settings: Settings,
-    ) -> "Launch":
-        problem = Problem.of(op, operands, options, settings.device or DEVICES["h100"])
-        return cls(problem, choose(problem, config, settings), settings.backend == "auto")
 
     def __call__(self, *operands: View | None) -> Any:
         return _jitted(self)(*operands)
@@ -81,7 +67,7 @@ def _jitted(launch: Launch) -> Callable[..., Any]:
 
 
 def _poisoned(result: Any, operands: Sequence[View | None]) -> Any:
-    checks = [x.valid for x in operands if x is not None and x.picks]
+    checks: list[Any] = [x.valid for x in operands if x is not None and x.picks]
     if not checks:
         return result
     valid = functools.reduce(jnp.logical_and, checks)

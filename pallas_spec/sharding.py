@@ -16,14 +16,17 @@ from pallas_spec.views import View, contiguous_strides, view
 type Split = dict[str, tuple[Any, ...]]  # A dimension's name, and the mesh axes that it is split over.
 
 
-def mesh_with(kind: AxisType, operands: Sequence[View | None]) -> Any:
+def mesh_with(kind: AxisType, operands: Sequence[Any]) -> Any:
     """The operands' mesh, if it has several devices along axes of this kind."""
     meshes = [jax.typeof(x).sharding.mesh for x in jax.tree.leaves(operands)]
-    for mesh in (*meshes, jax.sharding.get_abstract_mesh()):
-        sizes = [n for n, t in zip(mesh.axis_sizes, mesh.axis_types) if t == kind]
-        if sizes and (kind == AxisType.Explicit or math.prod(sizes) > 1):
-            return mesh
-    return None
+    mesh = next((m for m in (jax.sharding.get_abstract_mesh(), *meshes) if not m.empty), None)
+    sizes = [n for n, t in zip(mesh.axis_sizes, mesh.axis_types) if t == kind] if mesh else []
+    return mesh if sizes and (kind == AxisType.Explicit or math.prod(sizes) > 1) else None
+
+
+def is_split(operands: Sequence[View | None]) -> bool:
+    """Whether any operand is split over an explicit axis."""
+    return any(any(jax.typeof(x).sharding.spec) for x in jax.tree.leaves(operands))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -177,7 +180,9 @@ def per_shard(
         mesh=mesh,
         in_specs=jax.tree.map(lambda x: jax.typeof(x).sharding.spec, tuple(placed)),
         out_specs=plan.result_specs(),
-        axis_names=set(mesh.explicit_axes),
+        axis_names=set(
+            mesh.explicit_axes if mesh.auto_axes or mesh.manual_axes else ()
+        ),  # Empty means all that vmap has left.
     )(*placed)
 
 
@@ -197,7 +202,7 @@ def partitioned(
 
     axes = op.axes_for(options)
     leaves, tree = jax.tree.flatten(tuple(x and _aligned(x) for x in operands))
-    wholes = tree.unflatten([jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves])
+    wholes = jax.tree.unflatten(tree, [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves])
     flat_results, result_tree = jax.tree.flatten(results)
 
     def per_leaf(of_base: Callable[[View, Names], Any], of_scalar: Any) -> list[Any]:
@@ -209,7 +214,7 @@ def partitioned(
         ]
 
     def partition(mesh: Any, shapes: Sequence[Any], _: Any) -> tuple[Any, ...]:
-        shardings = [x and x.base.sharding for x in tree.unflatten(shapes)]
+        shardings = [x and x.base.sharding for x in jax.tree.unflatten(tree, shapes)]
         plan = Plan.resolve(op, axes, wholes, options, results, shardings, mesh)
         for x, names in zip(wholes, axes.inputs):
             if x is not None and not plan.follows(x, names):
@@ -217,7 +222,9 @@ def partitioned(
                     plan, split={k: v for k, v in plan.split.items() if k not in names}
                 )
         on_mesh = lambda specs: tuple(NamedSharding(mesh, spec) for spec in specs)
-        run = lambda *leaves: tuple(jax.tree.leaves(plan.run_shard(launch, wholes, tree.unflatten(leaves))))
+        run = lambda *leaves: tuple(
+            jax.tree.leaves(plan.run_shard(launch, wholes, jax.tree.unflatten(tree, leaves)))
+        )
         outputs = on_mesh(jax.tree.leaves(plan.result_specs()))
         return mesh, run, outputs, on_mesh(per_leaf(plan.base_spec, PartitionSpec()))
 
@@ -235,10 +242,10 @@ def partitioned(
     outputs = axes.map_outputs(lambda x, names: " ".join(map(factor, names, x.shape)), results)
     rule = f"{', '.join(per_leaf(base_factors, ''))} -> {', '.join(jax.tree.leaves(outputs))}"
     call = custom_partitioning(
-        lambda *leaves: tuple(jax.tree.leaves(launch(*tree.unflatten(leaves), **options)))
+        lambda *leaves: tuple(jax.tree.leaves(launch(*jax.tree.unflatten(tree, leaves), **options)))
     )
     call.def_partition(partition, sharding_rule=rule)
-    return result_tree.unflatten(call(*leaves)[: len(flat_results)])
+    return jax.tree.unflatten(result_tree, call(*leaves)[: len(flat_results)])
 
 
 def _aligned(x: View) -> View:

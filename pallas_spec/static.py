@@ -2,14 +2,14 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
 
-def tag(value: Any) -> Hashable:
+def tag(value: Any) -> tuple[Any, ...]:
     """A key that tells 2 from 2.0 and 0.0 from -0.0, and under which NaN equals NaN."""
     kind = type(value)
     if kind in (int, bool, str) or value is None:

@@ -282,7 +282,7 @@ class View:
                 at += pick.clamped.astype(dtype) * pick.stride
             for d, stride in enumerate(self.strides):
                 at += lax.broadcasted_iota(dtype, self.shape, d) * jnp.asarray(value_of(stride), dtype)
-            return base.ravel().at[at].get(mode="fill", fill_value=poison(base.dtype).item())
+            return base.ravel().at[at].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
     def _with(self, shape: Sequence[int], strides: Sequence[Step]) -> View:
         return View(self.base, tuple(shape), tuple(strides), self.offset, self.picks)
@@ -291,7 +291,7 @@ class View:
 type Operand = jax.Array | np.ndarray | View
 
 
-def view(x: Operand) -> View:
+def view(x: Operand | jax.ShapeDtypeStruct) -> View:
     """All of `x`, as a view."""
     if isinstance(x, View):
         return x

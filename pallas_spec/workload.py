@@ -65,7 +65,9 @@ class Workload:
         if not self.grad:
             return args
         results, tree = jax.tree.flatten(jax.eval_shape(self.fn, *args), lambda x: isinstance(x, View))
-        return *args, tree.unflatten([normal(100 + i, x.shape, x.dtype) for i, x in enumerate(results)])
+        return *args, jax.tree.unflatten(
+            tree, [normal(100 + i, x.shape, x.dtype) for i, x in enumerate(results)]
+        )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -61,6 +61,19 @@ def test_vmap_is_one_launch_over_more_rows():
     assert (call.count, call.problem.operands[0].shape) == (1, (15, 8))
 
 
+def test_grad_of_vmap_holds_no_weight_gradient_for_each_example():
+    with ps.assume_device("h100"):
+        calls = ps.explain(grads(jax.vmap(jax.vmap(scale, (0, None)), (0, None))), X, W)
+    assert [(c.backend, c.count, c.problem.operands[0].shape) for c in calls] == [("mosaic", 1, (15, 8))] * 2
+
+
+def test_small_examples_that_cannot_fold_go_to_xla():
+    with ps.assume_device("h100"):
+        forward, backward = ps.explain(jax.vmap(grads(scale), (0, None)), X, W)
+    assert (forward.backend, backward.backend) == ("mosaic", "xla")
+    assert "for each example" in backward.reason
+
+
 @pytest.mark.parametrize(
     "derive",
     [

@@ -15,10 +15,10 @@ X, W = jnp.arange(8 * 4 * 16.0).reshape(8, 4, 16) / 500, jnp.arange(16.0) / 16
 step = lambda f: jax.jit(jax.value_and_grad(lambda x, w: jnp.sin(f(x, w)).sum(), (0, 1)))
 
 
-def check(mesh, ours, plain, specs, args=(X, W)):
+def check(mesh, ours, plain, specs, args=(X, W), backend="mosaic"):
     """The collectives that `ours` needs, after comparing its value and gradients."""
     want = step(plain)(*args)
-    with jax.set_mesh(mesh), ps.backend("mosaic"):
+    with jax.set_mesh(mesh), ps.backend(backend), ps.assume_device("h100"):
         placed = [jax.device_put(np.asarray(x), NamedSharding(mesh, spec)) for x, spec in zip(args, specs)]
         compiled = step(ours).lower(*placed).compile()
         got = compiled(*placed)
@@ -81,7 +81,8 @@ def test_inside_a_shard_map_over_some_axes(mesh):
     ours = jax.shard_map(
         scale, mesh=mesh, in_specs=(P("data"), P()), out_specs=P("data"), axis_names={"data"}
     )
-    assert set(check(mesh, ours, jnp.multiply, (P("data", None, "model"), P("model")))) == {"all-reduce"}
+    found = check(mesh, ours, jnp.multiply, (P("data", None, "model"), P("model")), backend="auto")
+    assert set(found) == {"all-reduce"}
 
 
 def test_eager_calls_without_set_mesh(mesh, backend):
