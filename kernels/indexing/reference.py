@@ -1,0 +1,117 @@
+"""Gather and scatter in plain JAX: the definition that the kernels are held to, and the xla backend."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pallas_spec.dtypes import wide
+from pallas_spec.kernels.indexing.runs import Runs, live_lanes, write_runs
+from pallas_spec.scatter_desc import Chunks
+from pallas_spec.views import poison
+
+_READ = lax.GatherDimensionNumbers(offset_dims=(1,), collapsed_slice_dims=(), start_index_map=(0,))
+_WRITE = lax.ScatterDimensionNumbers(
+    update_window_dims=(1,), inserted_window_dims=(), scatter_dims_to_operand_dims=(0,)
+)
+
+
+def sum_dtype(dtype: Any) -> Any:
+    return wide(dtype) if jnp.issubdtype(dtype, jnp.floating) else dtype
+
+
+def gather(
+    flat: Array,
+    offsets: Array,
+    mask: Array | None,
+    *,
+    chunk: int,
+    stride: int,
+    fill: Any = 0,
+    deterministic: bool = False,
+) -> Array:
+    chunks = Chunks(flat.size, chunk, stride)
+    live = live_lanes(chunks, offsets, mask)
+    if chunks.count == 0 or chunk == 0:
+        rows = jnp.zeros((offsets.size, chunk), flat.dtype)
+    elif deterministic:
+        rows = _read_with_ordered_gradient(chunks, flat, offsets, live)
+    else:  # XLA fuses the casts away. They make the gradient sum wide.
+        rows = _read(chunks, flat.astype(sum_dtype(flat.dtype)), offsets, live).astype(flat.dtype)
+    rows = jnp.where(live[:, None], rows, poison(flat.dtype))
+    return rows if mask is None else jnp.where(mask[:, None], rows, jnp.asarray(fill, flat.dtype))
+
+
+def scatter(
+    flat: Array,
+    offsets: Array,
+    mask: Array | None,
+    values: Array,
+    *,
+    stride: int,
+    mode: str,
+    deterministic: bool = False,
+) -> Array:
+    chunks = Chunks(flat.size, values.shape[1], stride)
+    if mode == "set":
+        return write_runs(_set, flat, chunks, offsets, mask, values)
+    if deterministic or sum_dtype(flat.dtype) != flat.dtype or chunks.count == 0:
+        return write_runs(functools.partial(_add, deterministic), flat, chunks, offsets, mask, values)
+    with chunks.arithmetic():
+        starts = _starts(chunks, offsets, live_lanes(chunks, offsets, mask), chunks.size)
+        return lax.scatter_add(flat, starts, values.astype(flat.dtype), _WRITE, mode="drop")
+
+
+def _starts(chunks: Chunks, offsets: Array, live: Array, otherwise: int) -> Array:
+    return jnp.where(live, chunks.start(offsets), otherwise)[:, None]
+
+
+def _read(chunks: Chunks, flat: Array, offsets: Array, live: Array) -> Array:
+    with chunks.arithmetic():
+        starts = _starts(chunks, offsets, live, 0)
+        return lax.gather(flat, starts, _READ, (chunks.chunk,), mode="promise_in_bounds")
+
+
+_read_with_ordered_gradient = jax.custom_jvp(_read, nondiff_argnums=(0,))
+
+
+@_read_with_ordered_gradient.defjvp
+def _read_jvp(chunks: Chunks, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """The tangent is written as the transpose of an ordered sum, so reverse mode gives that sum."""
+    flat, offsets, live = primals
+    rows = _read_with_ordered_gradient(chunks, *primals)
+    add = functools.partial(
+        scatter, jnp.zeros_like(flat), offsets, live, stride=chunks.stride, mode="add", deterministic=True
+    )
+    return rows, jax.vjp(add, jnp.zeros_like(rows))[1](tangents[0])[0]
+
+
+def _store(flat: Array, runs: Runs, rows: Array) -> Array:
+    """Writes the row at the end of each run."""
+    starts = _starts(runs.chunks, runs.keys, runs.ends, runs.chunks.size)
+    return lax.scatter(flat, starts, rows.astype(flat.dtype), _WRITE, unique_indices=True, mode="drop")
+
+
+def _sorted(runs: Runs, values: Array) -> Array:
+    return values.at[runs.order].get(unique_indices=True, mode="promise_in_bounds")
+
+
+def _set(flat: Array, runs: Runs, values: Array) -> Array:
+    return _store(flat, runs, _sorted(runs, values))
+
+
+def _add(ordered: bool, flat: Array, runs: Runs, values: Array) -> Array:
+    """Sums each run wide and rounds once. Only the rows that are written are widened."""
+    rows = _sorted(runs, values).astype(sum_dtype(flat.dtype))
+    if ordered:
+
+        def join(left: Any, right: Any) -> tuple[Array, Array]:
+            return right[0], jnp.where((left[0] == right[0])[:, None], left[1], 0) + right[1]
+
+        _, sums = lax.associative_scan(join, (runs.keys, rows))
+    else:
+        run = jnp.cumsum(runs.ends, dtype=jnp.int32) - runs.ends
+        sums = jnp.zeros_like(rows).at[run].add(rows, indices_are_sorted=True)[run]
+    return _store(flat, runs, _read(runs.chunks, flat, runs.keys, runs.ends) + sums)

@@ -1,0 +1,86 @@
+"""The order in which writers visit lanes. Every backend sorts them, and so needs no atomics."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_spec.scatter_desc import INT32_MAX, Chunks
+
+
+def live_lanes(chunks: Chunks, offsets: jax.Array, mask: jax.Array | None) -> jax.Array:
+    return chunks.inside(offsets) if mask is None else chunks.inside(offsets) & mask
+
+
+def sort_keys(chunks: Chunks, offsets: jax.Array, mask: jax.Array | None) -> jax.Array:
+    """The offsets, with `chunks.count` for the lanes that write nothing, so that those sort last."""
+    keys = offsets.astype(jnp.int64 if chunks.count > INT32_MAX else jnp.int32)
+    return jnp.where(live_lanes(chunks, offsets, mask), keys, chunks.count)
+
+
+@dataclasses.dataclass(frozen=True)
+class Runs:
+    """Lanes sorted by key. Equal keys keep their order and form a run. Different keys share no element."""
+
+    chunks: Chunks
+    keys: jax.Array
+    order: jax.Array  # The lane that each key came from.
+
+    @classmethod
+    def of(cls, chunks: Chunks, keys: jax.Array) -> "Runs":
+        return cls(chunks, *lax.sort((keys, lax.iota(jnp.int32, keys.size)), num_keys=1, is_stable=True))
+
+    @property
+    def ends(self) -> jax.Array:
+        """Marks the last lane of each run that writes."""
+        return self.keys != jnp.append(self.keys[1:], jnp.full(1, self.chunks.count, self.keys.dtype))
+
+
+type Writer = Callable[[jax.Array, Runs, jax.Array], jax.Array]  # (flat, runs, values) -> updated flat
+
+
+def write_runs(
+    write: Writer,
+    flat: jax.Array,
+    chunks: Chunks,
+    offsets: jax.Array,
+    mask: jax.Array | None,
+    values: jax.Array,
+) -> jax.Array:
+    """Calls `write` with chunks that either coincide or are disjoint.
+
+    Only a stride below the chunk size lets two chunks share a part of their elements. If at run time two
+    do, all are cut into units that cannot, which takes a sort of as many keys as there are units.
+    """
+    if chunks.count == 0 or values.size == 0:
+        return flat
+    with chunks.arithmetic():
+        keys = sort_keys(chunks, offsets, mask)
+        runs = Runs.of(chunks, keys)
+        if chunks.stride >= chunks.chunk or keys.size == 1:
+            return write(flat, runs, values)
+
+        def write_units(flat: jax.Array) -> jax.Array:
+            unit = math.gcd(chunks.stride, chunks.chunk)
+            units, parts = Chunks(chunks.size, unit, unit), chunks.chunk // unit
+            cut = (chunks.start(keys) // unit)[:, None] + lax.iota(jnp.int32, parts)[None]
+            unit_keys = sort_keys(units, cut, (keys < chunks.count)[:, None])
+            return write(flat, Runs.of(units, unit_keys.ravel()), values.reshape(-1, unit))
+
+        gaps = jnp.diff(runs.keys)
+        crossing = (gaps > 0) & (gaps < -(-chunks.chunk // chunks.stride)) & (runs.keys[1:] < chunks.count)
+        return lax.cond(crossing.any(), write_units, lambda flat: write(flat, runs, values), flat)
+
+
+def survivors(chunks: Chunks, offsets: jax.Array, mask: jax.Array | None) -> jax.Array:
+    """bool [lanes, chunk]: the values that a scatter in "set" mode leaves in the array."""
+
+    def mark(_: jax.Array, runs: Runs, values: jax.Array) -> jax.Array:
+        won = jnp.zeros_like(runs.ends).at[runs.order].set(runs.ends, unique_indices=True)
+        return jnp.broadcast_to(won[:, None], values.shape).ravel()
+
+    none = jnp.zeros_like(offsets, bool, shape=(offsets.size, chunks.chunk))
+    return write_runs(mark, none.ravel(), chunks, offsets, mask, none).reshape(none.shape)
