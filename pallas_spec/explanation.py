@@ -82,21 +82,24 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
     return _collect(list(_walk(jaxpr.jaxpr, 1)))
 
 
-def _walk(jaxpr: Any, count: int, inside: bool = False) -> Iterator[tuple[Launch | str, int]]:
-    """Launches and notes in program order, with how often each runs. A launch follows its own notes."""
+def _walk(jaxpr: Any, count: int, inside: Launch | None = None) -> Iterator[tuple[Launch | str, int]]:
+    """Launches and notes in program order, with how often each runs. A launch follows its copies."""
     for eqn in jaxpr.eqns:
         name = eqn.params.get("name") if eqn.primitive.name == "jit" else None
-        launch = None if inside else LAUNCHES.get(name or "")
+        launch = LAUNCHES.get(name or "")
+        if launch == inside:  # Under Auto axes, a launch holds itself once more.
+            launch = None
         repeats = eqn.params["length"] if eqn.primitive.name == "scan" else 1
         within = [
             found
             for inner in core.jaxprs_in_params(eqn.params)
-            for found in _walk(inner, count * repeats, inside or launch is not None)
+            for found in _walk(inner, count * repeats, launch or inside)
         ]
         if launch is not None:
-            yield from (found for found in within if str(found[0]).startswith(BEFORE))
+            notes = [] if any(isinstance(item, Launch) for item, _ in within) else within
+            yield from (found for found in notes if str(found[0]).startswith(BEFORE))
             yield launch, count
-            yield from (found for found in within if str(found[0]).startswith(AFTER))
+            yield from (found for found in within if found not in notes or str(found[0]).startswith(AFTER))
         elif name and name.startswith((BEFORE, AFTER)):
             yield name, count
         else:
