@@ -3,8 +3,11 @@
 from pallas_spec.descriptor import TensorDesc
 from pallas_spec.device import Device
 from pallas_spec.explanation import explain
+from pallas_spec.host import accessor
 from pallas_spec.op import Config, Context, Kernel, Op, Problem
+from pallas_spec.scatter_desc import ScatterDesc
 from pallas_spec.settings import assume_device, backend, reload_store, use_store
+from pallas_spec.specialization import specialize
 from pallas_spec.static import entry
 from pallas_spec.views import View, as_strided, view
 from pallas_spec.workload import Suite, Workload
@@ -16,16 +19,19 @@ __all__ = [
     "Kernel",
     "Op",
     "Problem",
+    "ScatterDesc",
     "Suite",
     "TensorDesc",
     "View",
     "Workload",
+    "accessor",
     "as_strided",
     "assume_device",
     "backend",
     "entry",
     "explain",
     "reload_store",
+    "specialize",
     "use_store",
     "view",
 ]

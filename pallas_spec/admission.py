@@ -1,0 +1,124 @@
+"""Which calls of a specialized function get a variant of their own, and which share the general one."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from pallas_spec.binding import Bound, Constant, Form, relax_views, split_constant
+from pallas_spec.views import View
+
+WORTHWHILE = 0.8  # An automatic variant is kept if it does at most this share of the general one's work.
+
+
+class Admission:
+    """`apply(bound, values)` calls the function."""
+
+    def __init__(self, name: str, apply: Callable[..., Any], limit: int, automatic: bool) -> None:
+        if not isinstance(limit, int) or limit < 0:
+            raise ValueError(f"max_variants is an integer from 0, but got {limit!r}.")
+        self._name, self._apply, self._limit, self._automatic = name, apply, limit, automatic
+        self._bounds: dict[Any, Bound] = {}
+        self._kept: dict[
+            Any, bool
+        ] = {}  # By constants and shapes. Those that were tried and dropped count too.
+        self._seen: set[tuple[str, Any]] = set()  # The values of each constant that have a variant.
+        self._failures: dict[tuple[str, Any], Exception | None] = {}
+        self.full = limit == 0
+
+    def bind(self, form: Form, values: list[Any]) -> list[Any]:
+        """jit's arguments for a call: a `Bound`, and what is left for run time."""
+        key, rest = self._split(form, form.constants, values, False)
+        if (self.full or self._automatic) and not self._admits(key, rest, form, values):
+            return self._general(form, values)
+        return [self._bounds.get(key) or self._intern(key, form, values), *rest]
+
+    def record(self, bound: Bound, values: Sequence[Any]) -> None:
+        """Counts a variant that has been traced."""
+        if not bound.general:
+            self._decide(_identity(bound.key, values), True)
+            self._seen |= {(bound.form.names[i], part) for i, part in bound.key[2:]}
+
+    def _decide(self, identity: Any, kept: bool) -> None:
+        self._kept[identity] = kept
+        self.full = len(self._kept) >= self._limit
+
+    def _split(
+        self, form: Form, places: Sequence[int], values: list[Any], general: bool
+    ) -> tuple[Any, list[Any]]:
+        key, rest = (form.identity, general), values.copy()
+        for i in places:
+            part, rest[i] = split_constant(form.names[i], values[i], self._automatic)
+            key += ((i, part),)  # type: ignore[assignment]
+        return key, rest
+
+    def _make(self, key: Any, form: Form, values: Sequence[Any]) -> Bound:
+        return Bound(key, form, {i: Constant(values[i], self._automatic) for i, _ in key[2:]}, general=key[1])
+
+    def _intern(self, key: Any, form: Form, values: Sequence[Any]) -> Bound:
+        return self._bounds.setdefault(key, self._make(key, form, values))
+
+    def _admits(self, key: Any, rest: list[Any], form: Form, values: list[Any]) -> bool:
+        identity = _identity(key, rest)
+        if identity not in self._kept and not self.full:
+            needed = any(self._is_new_and_untraceable(form, i, values) for i in form.constants)
+            own = [self._make(key, form, values), *rest]
+            self._decide(
+                identity, needed or self._work(own) <= WORTHWHILE * self._work(self._general(form, values))
+            )
+        return self._kept.get(identity, False)
+
+    def _work(self, call: Sequence[Any]) -> float:
+        """XLA's count of the operations and bytes in the optimized program."""
+        bound, *values = call
+        compiled = jax.jit(functools.partial(self._apply, bound)).lower(_abstract(values)).compile()
+        cost: Any = compiled.cost_analysis()
+        return sum(cost.get(name, 0) for name in ("flops", "transcendentals", "bytes accessed"))
+
+    def _general(self, form: Form, values: list[Any]) -> list[Any]:
+        """The general variant's call. What cannot be traced stays bound, if it has a variant already."""
+        pinned, general = [], values.copy()
+        for i, name in enumerate(form.names):
+            failure = self._failure(form, i, values)
+            if failure is None:
+                general[i] = relax_views(name, values[i], None)
+            elif i in form.constants and not self._is_new_and_untraceable(form, i, values):
+                pinned.append(i)
+            else:
+                raise TypeError(
+                    f"{self._name} has reached max_variants={self._limit}, and its general variant cannot take "
+                    f"`{name}` at run time ({type(failure).__name__}). Raise max_variants, or let the function "
+                    f"accept a traced `{name}`."
+                ) from failure
+        key, rest = self._split(form, pinned, general, True)
+        return [self._bounds.get(key) or self._intern(key, form, general), *rest]
+
+    def _is_new_and_untraceable(self, form: Form, i: int, values: list[Any]) -> bool:
+        if self._failure(form, i, values) is None:
+            return False
+        return (form.names[i], split_constant(form.names[i], values[i], self._automatic)[0]) not in self._seen
+
+    def _failure(self, form: Form, i: int, values: list[Any]) -> Exception | None:
+        """What tracing raises when value `i`, and no other, is left for run time."""
+        leaves = jax.tree.leaves(values[i], is_leaf=lambda x: isinstance(x, View))
+        kinds = form.names[i], tuple(map(type, leaves))
+        if kinds not in self._failures:
+            self._failures[kinds] = None
+            if i in form.constants or View in kinds[1]:
+                relaxed = [relax_views("", x, None) if j == i else x for j, x in enumerate(values)]
+                key, rest = self._split(form, [j for j in form.constants if j != i], relaxed, True)
+                try:
+                    jax.eval_shape(functools.partial(self._apply, self._make(key, form, relaxed)), rest)
+                except Exception as error:
+                    self._failures[kinds] = error
+        return self._failures[kinds]
+
+
+def _abstract(values: Any) -> Any:
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct.like(jax.typeof(x)), values)
+
+
+def _identity(key: Any, values: Sequence[Any]) -> Any:
+    leaves, tree = jax.tree.flatten(list(values))
+    return key, tree, *[(aval.shape, aval.dtype) for aval in map(jax.typeof, leaves)]
