@@ -154,7 +154,7 @@ class Specialized:
         return arguments
 
     def _apply(self, bound: Bound, values: Sequence[Any]) -> Any:
-        call = inspect.BoundArguments(self._full, self._arguments(bound, values))  # type: ignore[arg-type]
+        call = inspect.BoundArguments(self._full, self._arguments(bound, values))
         return self._fn(*call.args, **call.kwargs)
 
     def _trace(self, bound: Bound, values: Sequence[Any]) -> tuple[Any, Variant]:
@@ -204,9 +204,9 @@ def specialize(  # type: ignore[misc]
     if fn is None:
         return lambda fn: specialize(fn, constants, strides, buckets, max_variants, cut)
     names = None if constants == "auto" else {constants} if isinstance(constants, str) else set(constants)
-    declared = [dict(option or {}) for option in (strides, buckets, cut)]
+    declared: list[Any] = [dict(option or {}) for option in (strides, buckets, cut)]
     if isinstance(fn, Specialized):  # A second jit would hand the first one's constants to it as tracers.
         earlier, *options = fn._declared
         names = None if names is None or earlier is None else names | set(earlier)
-        fn, declared = fn._fn, [{**old, **new} for old, new in zip(options, declared)]  # type: ignore[dict-item]
+        fn, declared = fn._fn, [{**old, **new} for old, new in zip(options, declared)]
     return Specialized(fn, names, declared[0], declared[1], declared[2], max_variants)
