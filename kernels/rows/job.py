@@ -1,0 +1,121 @@
+"""What a row kernel reads and writes: all that the skeleton and the cost model need to know of an op."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+
+from pallas_spec import TensorDesc, View
+from pallas_spec.kernels.rows.tile import ACCESS_BYTES
+from pallas_spec.views import Operand, contiguous_strides, view
+
+
+def present[T](**values: T | None) -> dict[str, T]:
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def row_axes(signature: str) -> Callable[..., str]:
+    """An op's `axes`, from a signature in which `...` stands for the leading dimensions."""
+    return lambda nested, **_: signature.replace("...", "*outer rows" if nested else "*rows")
+
+
+def is_nested(*operands: Operand | None, trailing: int = 1) -> bool:
+    """Whether the last leading dimension must stay apart, as in `logits[:, :-1]`, to avoid a copy."""
+    views = [view(x) for x in operands if x is not None]
+    return any(x.size and x.try_reshape((-1, *x.shape[x.ndim - trailing :])) is None for x in views)
+
+
+def direct(x: View, *block: int) -> TensorDesc:
+    """`x` in blocks of its last dimensions, for loads straight into registers."""
+    return TensorDesc(x, (*[None] * (x.ndim - len(block)), *block), "direct")
+
+
+def obstacle(x: View) -> str | None:
+    """Why `x` must be copied before a row kernel reads it, or None."""
+    return direct(x, *x.shape[-2:]).obstacle
+
+
+def copy_first(*views: View) -> str | None:
+    """For `Kernel.slower`: a copy costs as much as the op, and XLA needs none."""
+    why = next(filter(None, map(obstacle, views)), None)
+    return why and f"a view would be copied first, because {why}"
+
+
+def addressing(x: View, dense: bool = False) -> tuple[int, ...]:
+    """The offset, the step of traced indices and the leading strides of `x`, or of a dense copy of it."""
+    if dense or obstacle(x):
+        x = View(x.base, x.shape, contiguous_strides(x.shape))
+    strides = (stride if n > 1 else 0 for n, stride in zip(x.shape[:-1], x.strides))
+    return x.offset, math.gcd(*(pick.stride for pick in x.picks)), *strides
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Job:
+    """Operands and results by name.
+
+    Attributes:
+      inputs: [..., width], all of one shape.
+      outputs: The dtypes of results of that shape.
+      parameters: [width].
+      row_inputs: [...], one value for each row.
+      row_outputs: float32 results of that shape.
+      column_sums: float32 results of shape [width], summed over all rows.
+      constants: Arrays of which only the first element is read.
+      kept: The inputs that several sweeps read, and so are worth keeping on chip.
+      live: The 32-bit values that are alive at once for each element in flight, as ptxas was seen to need.
+      approx_math: Whether the results are coarse enough for the hardware's approximate exponential.
+    """
+
+    inputs: Mapping[str, View]
+    outputs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    parameters: Mapping[str, View] = dataclasses.field(default_factory=dict)
+    row_inputs: Mapping[str, View] = dataclasses.field(default_factory=dict)
+    row_outputs: Sequence[str] = ()
+    column_sums: Sequence[str] = ()
+    constants: Mapping[str, View] = dataclasses.field(default_factory=dict)
+    kept: Sequence[str] = ()
+    live: float
+    approx_math: bool = False
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return next(iter(self.inputs.values())).shape
+
+    @property
+    def width(self) -> int:
+        return self.shape[-1]
+
+    @property
+    def read_bytes(self) -> int:
+        """For each element."""
+        return sum(x.dtype.itemsize for x in self.inputs.values())
+
+    @property
+    def written_bytes(self) -> int:
+        return sum(jnp.dtype(dtype).itemsize for dtype in self.outputs.values())
+
+    @property
+    def kept_bytes(self) -> int:
+        return sum(self.inputs[name].dtype.itemsize for name in self.kept)
+
+    @property
+    def widest_vector(self) -> int:
+        dtypes = (*(x.dtype for x in self.inputs.values()), *self.outputs.values())
+        return ACCESS_BYTES // max(jnp.dtype(dtype).itemsize for dtype in dtypes)
+
+    def addressings(self) -> list[tuple[int, ...]]:
+        """`addressing` for everything that is accessed in vectors."""
+        first = next(iter(self.inputs.values()))
+        outputs = [addressing(first, dense=True)] if self.outputs else []
+        return [*map(addressing, (*self.inputs.values(), *self.parameters.values())), *outputs]
+
+    def is_aligned(self, vector: int) -> bool:
+        """Whether every row starts and ends at a multiple of `vector` elements."""
+        return all(step % vector == 0 for steps in self.addressings() for step in (self.width, *steps))
+
+    def is_in_phase(self, vector: int) -> bool:
+        """Whether each row, though not aligned, is off by as much in every array."""
+        phases = {tuple(step % vector for step in steps) for steps in self.addressings()}
+        return len(phases) == 1 and phases.pop()[1] == 0 and not self.column_sums
