@@ -142,6 +142,8 @@ class Kernel:
       cost: A model's estimate in seconds, which only ranks configs. Ties keep the order of `space`.
       unsupported: Why no config can serve a problem, or None.
       slower: Why automatic selection should pass this kernel over until a tuning run says otherwise.
+        An empty text passes it over with no word in `explain`.
+      missing: What to install before it can run, or None.
       architectures: The major compute capabilities that it runs on. Empty means 8 and later.
       poisons: Whether `run` itself returns NaN when a view's traced index is out of range (`View.valid`).
         If not, that takes a pass over its results.
@@ -154,6 +156,7 @@ class Kernel:
     cost: Callable[[Problem, Config], float] = lambda *_: 0.0
     unsupported: Callable[[Problem], str | None] = _no_reason
     slower: Callable[[Problem], str | None] = _no_reason
+    missing: Callable[[], str | None] = _no_reason
     architectures: tuple[int, ...] = ()
     poisons: bool = False
 

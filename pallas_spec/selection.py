@@ -1,7 +1,7 @@
 """Which backend and config serve a call, and why."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -36,44 +36,25 @@ def choose(problem: Problem, explicit: Mapping[str, Any] | None, settings: Setti
         return Choice(None, "the shapes are symbolic")
     if any(x is not None and x.size == 0 for x in problem.operands):
         return Choice(None, "an operand is empty")
-    if settings.device is None and explicit is None:
-        return Choice(None, "there is no NVIDIA GPU")
 
     offered = [k for k in problem.op.kernels if not forced or k.backend == settings.backend]
-    passed = {k: why for k in offered if (why := k.refusal(problem) or _no_legal_config(k, problem))}
-    able = [k for k in offered if k not in passed]
-    if forced and not able:
-        why = "; ".join(passed.values()) or "it has no kernel there"
+    if forced and all(obstacle(k, problem) for k in offered):
+        why = "; ".join(dict.fromkeys(str(obstacle(k, problem)) for k in offered)) or "it has no kernel there"
         raise ValueError(
             f"The {settings.backend} backend cannot run {problem.key}: {why}. "
             f'Under ps.backend("auto"), another backend serves such calls.'
         )
-    if explicit is not None and able:
-        # Checked with no GPU too, so that a bad config fails where the model is written.
-        choice = _explicit(problem, able, explicit)
-        return choice if settings.device else Choice(None, "there is no NVIDIA GPU")
+    # Checked with no GPU too, so that a bad config fails where the model is written.
+    given = None if explicit is None else _explicit(problem, offered, explicit)
+    if settings.device is None:
+        return Choice(None, "there is no NVIDIA GPU")
     stores = (settings.store, store.shipped())
-    for source in stores:
-        if entry := source.entries.get(problem.tuning_key):
-            if entry.backend == "xla" and not forced:
-                return Choice(None, "it won the tuning run", source=str(source.path), tuned=True)
-            for kernel in _accepting(problem, able, entry):
-                reason = "forced" if forced else "it won the tuning run"
-                return Choice(kernel, reason, entry.config, str(source.path), tuned=True)
+    return given or _stored(problem, offered, stores, forced) or _untuned(problem, offered, stores, forced)
 
-    for kernel in able:
-        if why := kernel.slower(problem):
-            passed[kernel] = why
-    reasons = "; ".join(f"not {kernel.backend}: {why}" for kernel, why in passed.items())
-    best = next((k for k in able if k not in passed), able[0] if forced else None)
-    if best is None:
-        return Choice(None, reasons or "the op has no kernel")
-    reason = "forced" if forced else reasons or f"first choice on {problem.device.name}"
-    for source in stores:
-        for entry in source.nearest(problem.tuning_key):
-            for kernel in _accepting(problem, [best], entry):
-                return Choice(kernel, reason, entry.config, f"nearest entry in {source.path}")
-    return Choice(best, reason, best.seeds(problem)[0], "first seed")
+
+def obstacle(kernel: Kernel, problem: Problem) -> str | None:
+    """Why `kernel` cannot serve `problem` here, or None."""
+    return kernel.refusal(problem) or _no_legal_config(kernel, problem) or kernel.missing()
 
 
 def _no_legal_config(kernel: Kernel, problem: Problem) -> str | None:
@@ -83,20 +64,60 @@ def _no_legal_config(kernel: Kernel, problem: Problem) -> str | None:
     return f"no config is legal ({next(reasons, 'its space is empty')})"
 
 
-def _accepting(problem: Problem, kernels: Sequence[Kernel], entry: store.Entry) -> Iterator[Kernel]:
-    return (k for k in kernels if k.backend == entry.backend and k.objection(problem, entry.config) is None)
+def _accepts(kernel: Kernel, problem: Problem, entry: store.Entry) -> bool:
+    return kernel.backend == entry.backend and not (
+        obstacle(kernel, problem) or kernel.objection(problem, entry.config)
+    )
 
 
-def _explicit(problem: Problem, kernels: Sequence[Kernel], given: Mapping[str, Any]) -> Choice:
+def _stored(
+    problem: Problem, kernels: Sequence[Kernel], stores: Sequence[store.Store], forced: bool
+) -> Choice | None:
+    reason = "forced" if forced else "it won the tuning run"
+    for source in stores:
+        if entry := source.entries.get(problem.tuning_key):
+            kernel = next((k for k in kernels if _accepts(k, problem, entry)), None)
+            if kernel or (entry.backend == "xla" and not forced):
+                return Choice(kernel, reason, entry.config, str(source.path), tuned=True)
+    return None
+
+
+def _untuned(
+    problem: Problem, kernels: Sequence[Kernel], stores: Sequence[store.Store], forced: bool
+) -> Choice:
+    reasons = []
+    for best in kernels:
+        # What is installed is asked last, because that may import a compiler.
+        why = best.refusal(problem) or _no_legal_config(best, problem) or best.slower(problem)
+        if why is None and (why := best.missing()) is None:
+            break
+        reasons += [f"not {best.backend}: {why}"] if why else []
+    else:
+        if not forced:
+            return Choice(None, "; ".join(reasons) or "the op has no kernel for this call")
+        best = next(k for k in kernels if obstacle(k, problem) is None)
+    reason = "forced" if forced else "; ".join(reasons) or f"first choice on {problem.device.name}"
+    for source in stores:
+        for entry in source.nearest(problem.tuning_key):
+            if _accepts(best, problem, entry):
+                return Choice(best, reason, entry.config, f"nearest entry in {source.path}")
+    return Choice(best, reason, best.seeds(problem)[0], "first seed")
+
+
+def _explicit(problem: Problem, kernels: Sequence[Kernel], given: Mapping[str, Any]) -> Choice | None:
     """Fields that are left out take the values of the best-ranked config that agrees with the rest."""
     if not isinstance(given, Mapping):
         raise TypeError(f"config maps field names to values, but got {given!r}. Pass a dict.")
     objections = []
-    for kernel in kernels:
+    # A kernel that expects to be slower takes the config only if no other does.
+    usable = [k for k in kernels if k.refusal(problem) is None and k.ranked(problem)]
+    for kernel in sorted(usable, key=lambda k: k.slower(problem) is not None):
         ranked = kernel.ranked(problem)
         agreeing = (c for c in ranked if all(c.get(name) == value for name, value in given.items()))
         config = Config(next(agreeing, ranked[0]), **given)
-        if (why := kernel.objection(problem, config)) is None:
+        if (why := kernel.objection(problem, config) or kernel.missing()) is None:
             return Choice(kernel, "config= was given", config, "config=")
         objections.append(f"On {kernel.backend}, {why}; a config that works is {dict(ranked[0])}.")
+    if not usable:
+        return None
     raise ValueError(f"config={dict(given)} cannot run {problem.key}. {' '.join(objections)}")
