@@ -18,7 +18,8 @@ from pallas_spec.kernels.flash import schedule, scrub, sweep, tiles
 from pallas_spec.kernels.flash.plan import Visibility, pad_to
 from pallas_spec.kernels.flash.reference import non_finite_rows, sum_to, usable_logsumexp
 from pallas_spec.kernels.flash.softmax import LOG2E
-from pallas_spec.kernels.flash.sweep import Results, Sweep, Want
+from pallas_spec.kernels.flash.step import Sweep, Want
+from pallas_spec.kernels.flash.sweep import Results
 from pallas_spec.kernels.flash.walk import Walk, balanced
 from pallas_spec.op import Config, Problem
 from pallas_spec.views import View, materialize

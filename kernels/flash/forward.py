@@ -16,7 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_spec.descriptor import TensorDesc, round_up
 from pallas_spec.kernels.flash import scrub, softmax, tiles
-from pallas_spec.kernels.flash.launch import launch, product
+from pallas_spec.kernels.flash.launch import accumulator, launch, product
 from pallas_spec.kernels.flash.plan import Visibility
 from pallas_spec.kernels.flash.reference import non_finite_rows
 from pallas_spec.kernels.flash.walk import WARPGROUP_ROWS, Item, Walk, balanced
@@ -120,8 +120,7 @@ def _consume(
 ) -> None:
     out_ref, lse_ref = results
     warpgroups, dtype = x.walk.tile_rows // WARPGROUP_ROWS, out_ref.dtype
-    scores_type = plgpu.ACC((WARPGROUP_ROWS, x.walk.block_columns), jnp.float32)
-    out_type = plgpu.ACC((WARPGROUP_ROWS, out_ref.shape[3]), jnp.float32)
+    scores_type, out_type = accumulator(x.walk.block_columns), accumulator(out_ref.shape[3])
     # The factor that is left for the softmax to apply, where that is free.
     late_scale = None if x.bias.present else soft_cap or (scale if scale > 0 else None)
 
@@ -149,15 +148,13 @@ def _consume(
                 plgpu.commit_smem()  # Orders the reads above before the next copy into that slot.
             smem.keys.release(steps_done + step)
             smem.queries.release(items_done, predicate=step == item.steps - 1)
-            (scores,) = x.walk.hide(rows, item.head, block, needs_masking, -jnp.inf, scores)
+            scores = x.walk.hide(rows, item.head, block, needs_masking, -jnp.inf, lambda keep: keep(scores))
             return softmax.advance(state, scores, late_scale)
 
         def first_step(scores: Any) -> Any:
             k, *bias = smem.keys.wait(steps_done)
             plgpu.wgmma(scores, q, k.transpose((1, 0)))
-            state, weights, decay = weigh(
-                jnp.int32(0), softmax.start(WARPGROUP_ROWS), product(scores, 0), bias
-            )
+            state, weights, _ = weigh(jnp.int32(0), softmax.start(WARPGROUP_ROWS), product(scores, 0), bias)
             smem.values.wait(steps_done)
             return state, weights.astype(dtype)
 

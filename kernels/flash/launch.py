@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_spec.kernels.flash.walk import LANE_AXIS
+from pallas_spec.kernels.flash.walk import LANE_AXIS, WARPGROUP_ROWS
 
 # Computing warpgroups -> registers per thread for each of them, and for the loading one.
 REGISTERS = {1: (255, None), 2: (240, 24), 3: (160, 32)}
@@ -53,6 +54,10 @@ def launch(
         kernel_name=name,
         compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0),
     )(operands)[0]
+
+
+def accumulator(width: int) -> Any:
+    return plgpu.ACC((WARPGROUP_ROWS, width), jnp.float32)
 
 
 def product(acc: Any, pending: int) -> Array:

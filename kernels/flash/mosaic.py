@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from pallas_spec.descriptor import round_up
 from pallas_spec.kernels.flash import backward, forward, sweep, tiles
 from pallas_spec.kernels.flash.launch import REGISTERS
+from pallas_spec.kernels.flash.step import POOL_STAGING_BYTES, pool_share
 from pallas_spec.kernels.flash.walk import WARPGROUP_ROWS
 from pallas_spec.op import Config, Kernel, Problem
 
@@ -145,9 +146,17 @@ def _forward_cost(problem: Problem, config: Config) -> float:
 
 
 def _sweep_overflow(
-    problem: Problem, by_key: bool, rows: int, block: int, stages: int, held: int, *more: int, roles: int = 1
+    problem: Problem,
+    by_key: bool,
+    rows: int,
+    block: int,
+    stages: int,
+    held: int,
+    *more: int,
+    roles: int = 1,
+    live: int | None = None,
 ) -> str | None:
-    """`held` is the width of the results that a warpgroup keeps in registers."""
+    """`held` is the width of the results that a warpgroup keeps in registers, `live` that of its scores."""
     n, warpgroups = _Sizes.of(problem), roles * rows // WARPGROUP_ROWS
     buffers = (
         rows * n.both * 2,
@@ -156,7 +165,7 @@ def _sweep_overflow(
         warpgroups * sweep.STAGING_BYTES,
         *more,
     )
-    return _overflow(problem, warpgroups, held / 2 + block * (1 + n.score_registers / 8), buffers)
+    return _overflow(problem, warpgroups, held / 2 + (live or block) * 1.125, buffers)
 
 
 def _sweep_cycles(
@@ -202,12 +211,13 @@ def _backward_illegal(problem: Problem, config: Config) -> str | None:
         return "one pass has no use for dq_block_q and dq_block_k, which stay at 64"
     if config.block_k != 2 * WARPGROUP_ROWS:
         return f"one pass takes {2 * WARPGROUP_ROWS} keys at a time"
-    share = sweep.cross_share(config.block_q, n.width, 2, math.gcd(n.width, n.v_width, 64))
+    share = pool_share(config.block_q, n.width, math.gcd(n.width, n.v_width, 64))
     if config.block_q == WARPGROUP_ROWS and share == n.width:
         return "dq is too narrow to split between two warpgroups: use block_q=128"
     pooled = 2 * config.block_k * config.block_q * 2
-    staging = 2 * min(sweep.CROSS_STAGING_BYTES, WARPGROUP_ROWS * share * 4)
-    return _sweep_overflow(*by_key, n.both + max(share - config.block_q, 0), pooled, staging)
+    staging = 2 * min(POOL_STAGING_BYTES, WARPGROUP_ROWS * share * 4)
+    held = n.both + max(share - WARPGROUP_ROWS, 0)
+    return _sweep_overflow(*by_key, held, pooled, staging, live=WARPGROUP_ROWS)
 
 
 def _backward_cost(problem: Problem, config: Config) -> float:

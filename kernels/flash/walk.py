@@ -130,29 +130,35 @@ class Walk:
     def columns(self, block: Array) -> Any:
         return pl.ds(pl.multiple_of(block * self.block_columns, self.block_columns), self.block_columns)
 
-    def hide(self, rows: Rows, head: Array, block: Array, needed: Array, fill: float, *tiles: Array) -> Any:
-        """Returns `tiles` with `fill` wherever a row does not see a column."""
+    def hide(
+        self, rows: Rows, head: Array, block: Array, needed: Array, fill: float, compute: Callable[..., Any]
+    ) -> Any:
+        """Returns the tiles of `compute(keep)`, with `fill` wherever a row does not see a column.
+
+        `compute` must pass each through `keep`, and may narrow it afterwards. It is traced with and
+        without a mask, so that no tile of intermediate values has to stay in registers across a branch.
+        """
+        unmasked = functools.partial(compute, lambda tile: tile)
         if self.intervals is None:
-            return tiles
-        shape, batch = (WARPGROUP_ROWS, self.block_columns), rows.item.batch
+            return unmasked()
+        batch, shape = rows.item.batch, (WARPGROUP_ROWS, self.block_columns)
 
-        def keep(visible: Array, tiles: Any) -> Any:
-            return tuple(jnp.where(visible, tile, fill) for tile in tiles)
-
-        def by_segment(*tiles: Array) -> Any:
+        def by_segment(tiles: Any) -> Any:
             mine = along_rows(load(self.row_ids.at[batch, rows.slice], ROW), shape)
             theirs = along_columns(load(self.column_ids.at[batch, self.columns(block)], COLUMN), shape)
-            return keep(mine == theirs, tiles)
+            return jax.tree.map(lambda tile: jnp.where(mine == theirs, tile, fill), tiles)
 
-        def masked(*tiles: Array) -> Any:
-            tiles = keep(self._in_interval(rows, block), tiles)
+        def masked() -> Any:
+            visible = self._in_interval(rows, block)
             if self.words is not None:
-                tiles = keep(self._in_mask(rows, head, block), tiles)
+                visible &= self._in_mask(rows, head, block)
+            # The barrier stops LLVM from selecting after the narrowing, which takes twice as long.
+            tiles = compute(lambda tile: lax.optimization_barrier(jnp.where(visible, tile, fill)))
             if self.row_ids is None:
                 return tiles
-            return lax.cond(rows.item.mixed == 1, by_segment, lambda *tiles: tiles, *tiles)
+            return lax.cond(rows.item.mixed == 1, by_segment, lambda tiles: tiles, tiles)
 
-        return lax.cond(needed, masked, lambda *tiles: tiles, *tiles)
+        return lax.cond(needed, masked, unmasked)
 
     def _column_parts(self) -> tuple[Array, Array]:
         """Each element's column as 8 * octet + place. The octet is a constant of its register.
