@@ -51,7 +51,9 @@ def _store(*, token, thread, predicate, reduction_op, **kw):
         src, dst = (
             _locate(kw[f"{s}_allocation_key_as_array"], kw[f"{s}_transforms"]) for s in ("src", "dst")
         )
-        _add(dst, _read(src, thread), thread)
+        shape = tuple(cb._get_shared_memory().buffer_shape_and_dtype(dst[0]).shape)
+        if clipped := cb._clip_store_to_shape(dst[1], _read(src, thread), shape):  # As TMA does.
+            _add((dst[0], clipped[0]), clipped[1], thread)
     memory = cb._get_shared_memory()
     if memory.detect_races:  # Still a group for wait_smem_to_gmem to count.
         clock = memory.incr_clock(thread)
