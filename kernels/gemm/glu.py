@@ -1,5 +1,6 @@
 """`gated_linear_unit`: both products share one pass over `x`, and the gate is their epilogue."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -75,9 +76,11 @@ def _gated_linear_unit(
     return GATED(*operands, batch_dims=len(layout.batch), config=config, **options).reshape(layout.shape)
 
 
-def _axes(batch_dims: int, **_: Any) -> str:
+def _axes(results: int, *, batch_dims: int, **_: Any) -> str:
     batch = batch_names(batch_dims)
-    return f"{batch} *m _k, {batch} _k n, {batch} _k n, {batch} *m n -> " + ", ".join([f"{batch} *m n"] * 3)
+    return f"{batch} *m _k, {batch} _k n, {batch} _k n, {batch} *m n -> " + ", ".join(
+        [f"{batch} *m n"] * results
+    )
 
 
 def _epilogue(
@@ -177,14 +180,18 @@ _KERNEL = mosaic_kernel(_describe)
 GATED = Op(
     name="gated_linear_unit",
     reference=_reference,
-    axes=_axes,
+    axes=functools.partial(_axes, 3),
     kernels=(_KERNEL,),
     bucketed=("m",),
     forward=_forward,
     backward=_backward,
 )
 GATE_GRADIENTS = Op(
-    name="gated_linear_unit_backward", reference=_reference, axes=_axes, kernels=(_KERNEL,), bucketed=("m",)
+    name="gated_linear_unit_backward",
+    reference=_reference,
+    axes=functools.partial(_axes, 2),
+    kernels=(_KERNEL,),
+    bucketed=("m",),
 )
 TWO_PRODUCTS = Op(
     name="gated_linear_unit_input_gradient",

@@ -5,6 +5,7 @@ Each block has a producer warpgroup, which feeds a ring by TMA, and two consumer
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -43,10 +44,16 @@ def launch(
     )
     # Ping-pong consumers pass the tensor cores to each other; the others meet when they have masked a step.
     handshake = plgpu.Barrier(num_barriers=2) if tiling.ping_pong else plgpu.Barrier(num_arrivals=2)
-    total = epilogue.add_to and jax.new_ref(epilogue.add_to.materialize().reshape(schedule.shape))
 
     def body(
-        terms: Any, schedule: Any, operands: Any, *outputs: Any, ring: Ring, handshake: Any, staging: Any
+        total: Any,
+        terms: Any,
+        schedule: Any,
+        operands: Any,
+        *outputs: Any,
+        ring: Ring,
+        handshake: Any,
+        staging: Any,
     ) -> None:
         warpgroup = lax.axis_index("warpgroup")
         block = _Block(terms, schedule, ring, handshake, clusters)
@@ -57,27 +64,30 @@ def launch(
         pl.when(warpgroup == _PRODUCER)(block.produce)
         pl.when(warpgroup != _PRODUCER)(lambda: block.consume(warpgroup, share))
 
-    width = round_up(n, 8)  # TMA needs rows of a multiple of 16 bytes.
-    results = plgpu.kernel(
-        body,
-        out_type=[
-            jax.ShapeDtypeStruct((batch, m, width), dtype) for dtype in epilogue.dtypes if total is None
-        ],
-        scratch_types={
-            "ring": ring,
-            "handshake": handshake,
-            "staging": epilogue.scratch(tiling.share[1], staging_depth),
-        },
-        grid=(clusters,),
-        grid_names=("cluster",),
-        cluster=(2,) * (tiling.cluster_size - 1),
-        cluster_names=("pair",) * (tiling.cluster_size - 1),
-        num_threads=3,
-        thread_name="warpgroup",
-        kernel_name=name,
-        compiler_params=plgpu.CompilerParams(approx_math=True),
-    )(terms, schedule, epilogue.operands(tiling.share[1]))
-    return [result[..., :n] for result in results] if total is None else [jax.freeze(total)]
+    operands = epilogue.operands(tiling.share[1])
+    staging = epilogue.scratch(tiling.share[1], staging_depth)
+
+    def call(total: Any, out_type: Sequence[jax.ShapeDtypeStruct] = ()) -> Any:
+        return plgpu.kernel(
+            functools.partial(body, total),
+            out_type=out_type,
+            scratch_types={"ring": ring, "handshake": handshake, "staging": staging},
+            grid=(clusters,),
+            grid_names=("cluster",),
+            cluster=(2,) * (tiling.cluster_size - 1),
+            cluster_names=("pair",) * (tiling.cluster_size - 1),
+            num_threads=3,
+            thread_name="warpgroup",
+            kernel_name=name,
+            compiler_params=plgpu.CompilerParams(approx_math=True),
+        )(terms, schedule, operands)
+
+    if epilogue.add_to is not None:
+        return [
+            pl.run_state(lambda ref: call(ref) or None)(epilogue.add_to.materialize().reshape(batch, m, n))
+        ]
+    shape = (batch, m, round_up(n, 8))  # TMA needs rows of a multiple of 16 bytes.
+    return [x[..., :n] for x in call(None, [jax.ShapeDtypeStruct(shape, dtype) for dtype in epilogue.dtypes])]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -204,17 +214,21 @@ class _Block:
         @pl.when((start > 0) | (stop < self.block_k))
         def _() -> None:
             for index, (desc, buffer) in enumerate(zip(self.terms[0], tiles, strict=True)):
-                _zero_outside(buffer, int((index == 0) != desc.transposed), start, stop, part, parts)
+                _zero_outside(
+                    buffer, desc.swizzle, int((index == 0) != desc.transposed), start, stop, part, parts
+                )
             plgpu.commit_smem()
             if parts > 1:
                 plgpu.barrier_arrive(self.handshake)
                 plgpu.barrier_wait(self.handshake)
 
 
-def _zero_outside(buffer: Any, axis: int, start: jax.Array, stop: jax.Array, part: Any, parts: int) -> None:
+def _zero_outside(
+    buffer: Any, swizzle: Any, axis: int, start: jax.Array, stop: jax.Array, part: Any, parts: int
+) -> None:
     """Goes through every `parts`-th strip of 8 rows, leaving out those that lie within [start, stop)."""
-    vector = 8 // buffer.dtype.itemsize
-    tiling = plgpu.Tiling(((TILE_ROWS, 16 * vector), (2, 16 * vector), (vector,)))
+    width = swizzle // buffer.dtype.itemsize
+    tiling = plgpu.Tiling(((TILE_ROWS, width), (2, width), (width // 16,)))
     layout = plgpu.Layout.TILED(tiling, warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1)
 
     @pl.loop(jnp.int32(0), jnp.int32(buffer.shape[0] // TILE_ROWS // parts))
