@@ -1,6 +1,5 @@
 """`attention`: checks its arguments and reduces its many ways of masking to the few that the ops take."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from pallas_spec.dtypes import require_floats, require_integers, wide
+from pallas_spec.kernels.flash.checks import logit_options, require_shape
 from pallas_spec.kernels.flash.ops import attention_forward
 from pallas_spec.static import entry
 from pallas_spec.views import Operand, View, materialize, view
@@ -66,7 +66,7 @@ def attention(
     """
     if isinstance(scale, jax.core.Tracer):  # The kernels' own scale is a constant.
         require_floats("attention", query=query)
-        _require_shape("scale", scale, ())
+        require_shape("attention", "scale", scale, ())
         query, scale = (materialize(query).astype(wide(query.dtype)) * scale).astype(query.dtype), 1.0
     out, lse = _attention(
         query,
@@ -108,22 +108,14 @@ def _attention(
     config: Mapping[str, Any] | None,
 ) -> tuple[Array, Array]:
     q, k, v = _heads(query, key, value)
-    batch, length, heads, size = q.shape
+    batch, length, heads, _ = q.shape
     scores = (batch, heads, length, k.shape[1])
-    require_floats("attention", bias=bias, sinks=sinks)
+    require_floats("attention", bias=bias)
     if mask is not None and view(mask).dtype != jnp.bool_:
         raise TypeError(
             f"attention: `mask` must be bool, but got {mask.dtype}. Pass `mask != 0`, or an additive mask "
             f"as `bias`."
         )
-    if sinks is not None:
-        _require_shape("sinks", sinks, (heads,))
-    if soft_cap is not None and not 0 < soft_cap < math.inf:
-        raise ValueError(
-            f"attention: `soft_cap` must be positive and finite, but got {soft_cap}. Or pass None."
-        )
-    if np.ndim(scale):
-        raise ValueError(f"attention: `scale` must be one number, but got {scale}. Scale the query instead.")
 
     parts = {"causal": is_causal, "window": window, "offset": q_offset}
     out, lse = attention_forward(
@@ -135,8 +127,7 @@ def _attention(
         _bounds(batch, is_causal, q_lengths, kv_lengths, q_offset, window),
         *_segments(segment_ids, scores),
         sinks,
-        scale=1 / math.sqrt(max(size, 1)) if scale is None else float(scale),
-        soft_cap=soft_cap and float(soft_cap),
+        **logit_options("attention", q, k, scale, soft_cap, sinks),
         deterministic=bool(deterministic),
         pattern="+".join(name for name, part in parts.items() if part is not None) or "plain",
         config=config,
@@ -163,11 +154,6 @@ def _heads(query: Operand, key: Operand, value: Operand) -> tuple[View, View, Vi
         raise ValueError(
             f"attention: the shapes must be [B, T, N, H], [B, S, K, H] and [B, S, K, V], but {got}. "
             f"Pass a heads-first array as ps.view(x).transpose(0, 2, 1, 3)."
-        )
-    if k.shape[2] == 0 or q.shape[2] % k.shape[2]:
-        raise ValueError(
-            f"attention: the query heads must be a multiple of the key heads, but {got}. "
-            f"Heads are the last dimension but one."
         )
     return q, k, v
 
@@ -210,7 +196,7 @@ def _bounds(batch: int, is_causal: Any, q_lengths: Any, kv_lengths: Any, q_offse
         if x is None:
             return jnp.int32(default)
         require_integers("attention", **{name: x})
-        _require_shape(name, x, *shapes)
+        require_shape("attention", name, x, *shapes)
         if x.dtype.itemsize >= 4:
             x = jnp.clip(x, None if jnp.issubdtype(x.dtype, jnp.unsignedinteger) else -_FAR, _FAR)
         return x.astype(jnp.int32)
@@ -221,7 +207,7 @@ def _bounds(batch: int, is_causal: Any, q_lengths: Any, kv_lengths: Any, q_offse
     offset = checked("q_offset", q_offset, 0, (), (batch,))
     left, right = (checked("local_window_size", side, 2 * _FAR, ()) for side in window or (None, None))
     if is_causal is not None:
-        _require_shape("is_causal", is_causal, ())
+        require_shape("attention", "is_causal", is_causal, ())
         right = jnp.where(is_causal, jnp.minimum(right, 0), right)
     if all(x is None for x in (is_causal, q_lengths, kv_lengths, window)):
         return None
@@ -246,12 +232,6 @@ def _segments(ids: Any, scores: tuple[int, ...]) -> tuple[Any, Any]:
             raise TypeError(
                 f"attention: `segment_ids` must fit 32 bits, but got {x.dtype}. Cast it to int32."
             )
-        _require_shape("segment_ids", x, (batch, count), (1, count), (count,))
+        require_shape("attention", "segment_ids", x, (batch, count), (1, count), (count,))
     q_ids, kv_ids = (jnp.broadcast_to(materialize(x).astype(jnp.int32), (batch, x.shape[-1])) for x in pair)
     return q_ids, kv_ids
-
-
-def _require_shape(name: str, x: Any, *shapes: tuple[int, ...]) -> None:
-    if x.shape not in shapes:
-        allowed = " or ".join(map(str, dict.fromkeys(shapes)))
-        raise ValueError(f"attention: `{name}` must have shape {allowed}, but got {x.shape}. Reshape it.")

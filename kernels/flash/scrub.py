@@ -61,26 +61,27 @@ def fill(
                 plgpu.barrier_arrive(ring.full.at[step % ring.stages])
 
 
-def scrub(tile: Any, swizzle: int, witness: Any = None) -> None:
+def scrub(tile: Any, swizzle: int, witness: Any = None, rows: int = TILE_ROWS) -> None:
     """Zeroes whatever is not finite in `tile`, and turns the same rows of `witness` to NaN.
 
     The witness only enters scores, where the mask selects, so just those who see such a row get NaN.
+    It takes `rows` at a time: by default few, as a loading warpgroup has few registers.
     """
     width = swizzle // tile.dtype.itemsize
     tiling = plgpu.Tiling(((TILE_ROWS, width), (2, width), (width // 16,)))
     layout = plgpu.Layout.TILED(tiling, warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1)
 
-    @pl.loop(0, tile.shape[0] // TILE_ROWS)
-    def _(i: Array) -> None:  # A few rows at a time, as the loading warpgroup has few registers.
-        rows = pl.ds(i * TILE_ROWS, TILE_ROWS)
+    @pl.loop(0, tile.shape[0] // rows)
+    def _(i: Array) -> None:
+        these = pl.ds(i * rows, rows)
         marks = []
         for start in range(0, tile.shape[1], width):
-            part = tile.at[rows, pl.ds(start, width)]
+            part = tile.at[these, pl.ds(start, width)]
             x = load(part, layout).astype(jnp.float32)
             finite = jnp.abs(x) < math.inf
             part[...] = jnp.where(finite, x, 0.0).astype(tile.dtype)
             marks.append(jnp.where(finite, 0.0, jnp.float32(math.nan)).sum(axis=1))
         if witness is not None:
-            part = witness.at[rows, pl.ds(0, width)]
+            part = witness.at[these, pl.ds(0, width)]
             x = load(part, layout).astype(jnp.float32)
             part[...] = (x + along_rows(sum(marks[1:], marks[0]), x.shape)).astype(witness.dtype)
