@@ -104,6 +104,9 @@ class Piece:
         """True in the one given column of each row."""
         return self._iota() == self.spread(columns - self._start)
 
+    def is_before(self, column: int) -> jax.Array:
+        return self._iota() < column - self._start
+
     def _own(self, values: jax.Array, fill: float) -> jax.Array:
         """`values`, with `fill` in the columns that another piece accounts for."""
         span, cut, shift = self._span, self._rows.cut, self._rows.shift

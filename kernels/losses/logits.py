@@ -1,0 +1,254 @@
+"""`cross_entropy`, and the row ops that both losses are made of.
+
+Each takes logits, labels and the `numbers` of the classes (None for 0, 1, 2, ...). The last `padding`
+columns of the logits are no classes, and their gradient is left unspecified but finite.
+"""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.ad_checkpoint import checkpoint_name
+
+from pallas_spec import Context, Op, Problem, View, entry, view
+from pallas_spec.dtypes import require_floats, wide
+from pallas_spec.kernels.losses.objective import Objective, Statistics, axis_names, checked_labels, vocabulary
+from pallas_spec.kernels.rows.exponentials import LOWEST, add_exponentials
+from pallas_spec.kernels.rows.job import Job, is_nested, present, row_axes
+from pallas_spec.kernels.rows.skeleton import Arrays, Piece, Rows, row_kernel
+from pallas_spec.views import Operand
+
+STATISTICS_NAME = "cross_entropy_statistics"
+IGNORED = Statistics(0.0, 1.0, 0.0, 0.0)  # What an ignored token gets, whatever its logits hold.
+
+
+@entry("ignore_index", "label_smoothing", "z_loss", "soft_cap", "axis_name", "config")
+def cross_entropy(
+    logits: Operand,
+    labels: Operand,
+    *,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    soft_cap: float | None = None,
+    axis_name: Any = None,
+    config: Mapping[str, Any] | None = None,
+) -> jax.Array:
+    """The softmax cross entropy of each token, in float32.
+
+    Args:
+      logits: [..., classes], an array or a view.
+      labels: Integers, [...]. One that is neither a class nor `ignore_index` gives NaN.
+      ignore_index: Tokens with this label get loss 0 and gradient 0, even if their logits are NaN.
+      label_smoothing: The share of the target that is spread evenly over all classes.
+      z_loss: Adds `z_loss * logsumexp(logits) ** 2`.
+      soft_cap: Replaces the logits by `soft_cap * tanh(logits / soft_cap)` first.
+      axis_name: Inside your own `shard_map`, the mesh axis that the classes are split over.
+      config: Fields of the kernel's config, in place of the tuned or the modelled choice.
+    """
+    require_floats("cross_entropy", logits=logits)
+    if logits.ndim == 0:
+        raise ValueError("cross_entropy: `logits` is [..., classes], but got a scalar. Pass a vector.")
+    labels = checked_labels("cross_entropy", labels, logits.shape[:-1])
+    classes, numbers = vocabulary(logits, axis_name)
+    objective = Objective(classes, ignore_index, label_smoothing, z_loss, soft_cap)
+    options = {"objective": objective, "padding": 0, "nested": is_nested(logits)}
+    statistics = Statistics(*STATISTICS(logits, labels, numbers, config=config, **options))
+    if axis_name is not None:
+        statistics = statistics.across(axis_names(axis_name))
+    return objective.losses(checkpoint_name(statistics, STATISTICS_NAME), labels)
+
+
+def _unless_ignored(statistics: Statistics, labels: jax.Array, objective: Objective) -> Statistics:
+    ignored = labels == objective.ignore_index
+    return Statistics(*(x if x is None else jnp.where(ignored, y, x) for x, y in zip(statistics, IGNORED)))
+
+
+def _logit_slopes(
+    capped: Any, exponents: Any, is_label: Any, slopes: Statistics, objective: Objective
+) -> Any:
+    """The chain rule from the statistics back to the logits. `exponents` are `capped`, with padding hidden."""
+    result = slopes.total * jnp.exp(exponents - slopes.top)
+    result = jnp.where(is_label, result + slopes.picked, result)
+    result = result if slopes.plain is None else result + slopes.plain
+    return (
+        result if objective.soft_cap is None else result * (1 - jnp.square(capped * (1 / objective.soft_cap)))
+    )
+
+
+def _capped(logits: jax.Array, labels: jax.Array, objective: Objective) -> jax.Array:
+    hidden = jnp.where(labels[..., None] == objective.ignore_index, 0, logits)
+    return objective.capped(hidden.astype(wide(logits.dtype)))
+
+
+def _columns(logits: jax.Array) -> jax.Array:
+    return lax.broadcasted_iota(jnp.int32, logits.shape, logits.ndim - 1)
+
+
+def _is_label(logits: jax.Array, labels: jax.Array, numbers: jax.Array | None) -> jax.Array:
+    return _columns(logits) == (labels if numbers is None else labels - numbers[:1].sum())[..., None]
+
+
+def _unpadded(values: jax.Array, padding: int) -> jax.Array:
+    return jnp.where(_columns(values) < values.shape[-1] - padding, values, -jnp.inf) if padding else values
+
+
+def _statistics_reference(
+    logits: jax.Array, labels: jax.Array, numbers: Any, *, objective: Objective, padding: int, **_: Any
+) -> tuple[Any, ...]:
+    top = _unpadded(_capped(lax.stop_gradient(logits), labels, objective), padding).max(-1, initial=LOWEST)
+
+    @jax.checkpoint  # Its gradient would otherwise keep a float32 copy of the logits.
+    def sums(logits: jax.Array) -> tuple[Any, ...]:
+        capped = _capped(logits, labels, objective)
+        total = jnp.exp(_unpadded(capped, padding) - top[..., None]).sum(-1)
+        picked = jnp.where(_is_label(logits, labels, numbers), capped, 0).sum(-1)
+        return total, picked, capped.sum(-1) if objective.label_smoothing else None
+
+    return tuple(_unless_ignored(Statistics(top, *sums(logits)), labels, objective))
+
+
+def _gradient_reference(
+    logits: jax.Array,
+    labels: jax.Array,
+    numbers: Any,
+    *slopes: Any,
+    objective: Objective,
+    padding: int,
+    dtype: str,
+    **_: Any,
+) -> jax.Array:
+    capped = _capped(logits, labels, objective)
+    spread = jax.tree.map(lambda x: x[..., None], Statistics(*slopes))
+    is_label = _is_label(logits, labels, numbers)
+    result = _logit_slopes(capped, _unpadded(capped, padding), is_label, spread, objective)
+    return jnp.where(labels[..., None] == objective.ignore_index, 0, result).astype(dtype)
+
+
+def _fused_reference(logits: jax.Array, labels: jax.Array, weights: jax.Array, **options: Any) -> Any:
+    statistics = Statistics(*_statistics_reference(logits, labels, None, **options))
+    slopes = options["objective"].slopes(statistics, labels, weights.astype(statistics.top.dtype))
+    return _gradient_reference(logits, labels, None, *slopes, **options), *statistics
+
+
+def _job(logits: View, numbers: View | None, objective: Objective, live: float, **fields: Any) -> Job:
+    return Job(
+        inputs={"logits": logits},
+        constants=present(first=numbers),
+        live=live + (objective.soft_cap is not None),
+        # The hardware's tanh is good to 11 bits, which a cap of 30 would turn into an error of 0.01.
+        approx_math=logits.dtype.itemsize < 4 and objective.soft_cap is None,
+        **fields,
+    )
+
+
+def _describe_statistics(
+    logits: View, labels: View, numbers: View | None, *, objective: Objective, **_: Any
+) -> Job:
+    names = Statistics._fields[: 4 if objective.label_smoothing else 3]
+    return _job(logits, numbers, objective, 1.5, row_inputs={"labels": labels}, row_outputs=names)
+
+
+def _describe_gradient(
+    logits: View, labels: View, numbers: View | None, *slopes: Any, objective: Objective, dtype: str, **_: Any
+) -> Job:
+    row_inputs = present(labels=labels, **Statistics(*slopes)._asdict())
+    return _job(logits, numbers, objective, 1.5, row_inputs=row_inputs, outputs={"gradient": dtype})
+
+
+def _describe_fused(logits: View, labels: View, weights: View, *, dtype: str, **options: Any) -> Job:
+    job = _describe_statistics(logits, labels, None, **options)
+    row_inputs = {"labels": labels, "weights": weights}
+    return dataclasses.replace(job, row_inputs=row_inputs, outputs={"gradient": dtype}, kept=("logits",))
+
+
+def _read(rows: Rows, piece: Piece, objective: Objective, padding: int) -> tuple[jax.Array, ...]:
+    """A piece's capped logits, the same with the padding hidden, and where the labels are."""
+    capped = objective.capped(piece["logits"])
+    labels = rows["labels"] - rows["first"] if rows.cut.job.constants else rows["labels"]
+    exponents = jnp.where(piece.is_before(rows.width - padding), capped, -jnp.inf) if padding else capped
+    return capped, exponents, piece.is_column(labels)
+
+
+def _find_statistics(rows: Rows, *, objective: Objective, padding: int, **_: Any) -> Statistics:
+    def step(so_far: Statistics, piece: Piece) -> Statistics:
+        capped, exponents, is_label = _read(rows, piece, objective, padding)
+        picked = so_far.picked + piece.sum(jnp.where(is_label, capped, -0.0))
+        plain = so_far.plain + piece.sum(capped) if objective.label_smoothing else None
+        return Statistics(*add_exponentials(piece, exponents, so_far.top, so_far.total), picked, plain)
+
+    zeros = rows.full(0)
+    start = Statistics(rows.full(LOWEST), zeros, zeros, zeros if objective.label_smoothing else None)
+    statistics = _unless_ignored(rows.fold(step, start), rows["labels"], objective)
+    for name in rows.cut.job.row_outputs:
+        rows.put(name, getattr(statistics, name))
+    return statistics
+
+
+def _write_gradient(rows: Rows, slopes: Statistics, *, objective: Objective, padding: int, **_: Any) -> None:
+    def results(piece: Piece) -> Arrays:
+        spread = jax.tree.map(piece.spread, slopes)
+        gradient = _logit_slopes(*_read(rows, piece, objective, padding), spread, objective)  # type: ignore[call-arg]
+        return {"gradient": jnp.where(piece.spread(rows["labels"]) == objective.ignore_index, 0.0, gradient)}
+
+    rows.write(results)
+
+
+def _gradient_program(rows: Rows, **options: Any) -> None:
+    slopes = (rows[name] if name in rows.cut.job.row_inputs else None for name in Statistics._fields)
+    _write_gradient(rows, Statistics(*slopes), **options)
+
+
+def _fused_program(rows: Rows, **options: Any) -> None:
+    statistics = _find_statistics(rows, **options)
+    _write_gradient(rows, options["objective"].slopes(statistics, rows["labels"], rows["weights"]), **options)
+
+
+def _forward(context: Context, *operands: View | None) -> tuple[Any, Any]:
+    statistics = checkpoint_name(context.launch(*operands), STATISTICS_NAME)
+    return statistics, (*operands, statistics[0])
+
+
+def _backward(context: Context, saved: Any, cotangents: Any) -> Sequence[Any]:
+    return GRADIENT(*saved, *cotangents[1:], dtype=saved[0].dtype.name, **context.options), None, None
+
+
+def _across(launch: Callable[..., Any], split: Mapping[str, Any], *views: View | None, **options: Any) -> Any:
+    return tuple(Statistics(*launch(*views, **options)).across(split["vocab"]))
+
+
+def _sample(problem: Problem, views: Sequence[Any], rng: Any) -> Sequence[Any]:
+    logits, labels, *rest = views
+    return logits, view(jnp.asarray(rng.integers(0, logits.shape[-1], labels.shape), labels.dtype)), *rest
+
+
+STATISTICS = Op(
+    name="cross_entropy",
+    reference=_statistics_reference,
+    axes=row_axes("... vocab, ..., vocab -> ..., ..., ..., ..."),
+    bucketed=("rows",),
+    kernels=[row_kernel(_describe_statistics, _find_statistics, Statistics._fields)],
+    forward=_forward,
+    backward=_backward,
+    across=_across,
+    sample=_sample,
+)
+GRADIENT = Op(
+    name="cross_entropy_backward",
+    reference=_gradient_reference,
+    axes=row_axes("... vocab, ..., vocab, ..., ..., ..., ... -> ... vocab"),
+    bucketed=("rows",),
+    kernels=[row_kernel(_describe_gradient, _gradient_program, "gradient")],
+    sample=_sample,
+)
+FUSED = Op(
+    name="cross_entropy_with_gradient",
+    reference=_fused_reference,
+    axes=row_axes("... _vocab, ..., ... -> ... _vocab, ..., ..., ..., ..."),
+    bucketed=("rows",),
+    kernels=[row_kernel(_describe_fused, _fused_program, ("gradient", *Statistics._fields))],
+    sample=_sample,
+)

@@ -1,0 +1,126 @@
+"""Example calls of the norms, softmax and rope."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from pallas_spec import Suite, Workload, view
+from pallas_spec.kernels.rows import layer_norm, rms_norm, rope, softmax
+from pallas_spec.workload import normal
+
+NORM_SHAPES = ((32768, 4096), (131072, 576), (8192, 16384))
+VOCABULARY_SHAPES = ((4096, 32768), (8192, 50257), (4096, 131072))
+OF_COPY = "90% of copy"
+
+
+def case_name(*numbers: int, grad: bool) -> str:
+    return "x".join(map(str, numbers)) + "-grad" * grad
+
+
+def _tokamax_norm(x: jax.Array, scale: jax.Array, offset: jax.Array | None = None) -> jax.Array:
+    import tokamax
+
+    return tokamax.layer_norm(x, scale, offset, subtract_mean=offset is not None, implementation="triton")
+
+
+def _norm(
+    fn: Callable[..., Any], rows: int, width: int, dtype: Any = jnp.bfloat16, grad: bool = True
+) -> Workload:
+    count = 1 + (fn is layer_norm)
+    return Workload(
+        name=case_name(rows, width, grad=grad),
+        fn=fn,
+        args=lambda: (
+            normal(0, (rows, width), dtype),
+            *(normal(1 + i, (width,), dtype) for i in range(count)),
+        ),
+        grad=tuple(range(1 + count)) if grad else (),
+        bytes=(2 + 3 * grad) * rows * width * jnp.dtype(dtype).itemsize,
+        peers={"tokamax": _tokamax_norm},
+        target=OF_COPY + "; the backward 1.5x XLA" * grad,
+    )
+
+
+def _norm_suite(fn: Callable[..., Any], small: Workload) -> Suite:
+    return Suite(
+        name=fn.__name__,
+        dims="ROWSxWIDTH",
+        example=(8192, 4096),
+        build=functools.partial(_norm, fn),
+        small=[small],
+        board=[_norm(fn, *shape, grad=grad) for shape in NORM_SHAPES for grad in (False, True)],
+    )
+
+
+def _softmax(rows: int, width: int, dtype: Any = jnp.bfloat16, grad: bool = True) -> Workload:
+    return Workload(
+        name=case_name(rows, width, grad=grad),
+        fn=softmax,
+        args=lambda: (normal(0, (rows, width), dtype, 2.0),),
+        grad=(0,) if grad else (),
+        bytes=(2 + 3 * grad) * rows * width * jnp.dtype(dtype).itemsize,
+        target=f"{OF_COPY}; 2x XLA",
+    )
+
+
+def _rope(
+    tokens: int, heads: int, head_dim: int, dtype: Any = jnp.bfloat16, interleaved: bool = False
+) -> Workload:
+    if head_dim % 2:
+        raise ValueError(f"rope needs an even head_dim, but got {head_dim}.")
+    return Workload(
+        name=case_name(tokens, heads, head_dim, grad=False) + "-interleaved" * interleaved,
+        fn=functools.partial(rope, interleaved=interleaved),
+        args=lambda: (normal(0, (tokens, heads, head_dim), dtype), jnp.arange(tokens) % 4096),
+        bytes=2 * tokens * heads * head_dim * jnp.dtype(dtype).itemsize,
+        target=OF_COPY,
+    )
+
+
+SUITES = [
+    _norm_suite(
+        rms_norm,
+        Workload(
+            name="residual-ragged-rows",
+            fn=lambda x, residual, scale: rms_norm(
+                x, scale, residual=residual, config={"vector": 8, "lanes": 32}
+            ),
+            args=lambda: (normal(0, (13, 576)), normal(1, (13, 576)), normal(2, (576,), jnp.float32)),
+            grad=(0, 1, 2),
+        ),
+    ),
+    _norm_suite(layer_norm, _norm(layer_norm, 3, 1001, jnp.float32)),
+    Suite(
+        name="softmax",
+        dims="ROWSxWIDTH",
+        example=(2048, 32768),
+        build=_softmax,
+        small=[_softmax(3, 50257)],
+        board=[*(_softmax(*shape, grad=False) for shape in VOCABULARY_SHAPES), _softmax(4096, 32768)],
+    ),
+    Suite(
+        name="rope",
+        dims="TOKENSxHEADSxHEAD_DIM",
+        example=(8192, 32, 128),
+        build=_rope,
+        small=[
+            Workload(
+                name="heads-of-qkv",
+                fn=lambda qkv, at: rope(
+                    view(qkv)[:, :, :2], at, config={"vector": 8, "lanes": 4, "heads": 2}
+                ),
+                args=lambda: (normal(0, (2, 5, 4, 64)), 1000 * jnp.arange(10).reshape(2, 5)),
+                grad=(0,),
+            )
+        ],
+        board=[
+            _rope(32768, 32, 128),
+            _rope(131072, 9, 64),
+            _rope(8192, 128, 128),
+            _rope(32768, 32, 128, interleaved=True),
+        ],
+    ),
+]
