@@ -1,0 +1,135 @@
+"""The attention kernel behind the signature that Flax's attention layers call."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import linen, nnx
+from flax.nnx.nn import dtypes
+from jax import Array
+
+from pallas_spec import kernels
+from pallas_spec.dtypes import FLOATS, wide
+from pallas_spec.kernels.layers.dot import names_an_algorithm
+from pallas_spec.kernels.layers.fallback import served_by_xla
+
+
+def attention_fn(
+    query: Array,
+    key: Array,
+    value: Array,
+    bias: Array | None = None,
+    mask: Array | None = None,
+    broadcast_dropout: bool = True,
+    dropout_rng: Array | None = None,
+    dropout_rate: float = 0.0,
+    deterministic: bool = False,
+    dtype: Any = None,
+    precision: Any = None,
+    module: Any = None,
+    *,
+    is_causal: bool = False,
+    rope: nnx.RoPE | None = None,
+    input_positions: Array | None = None,
+    promote_dtype: Callable[..., Any] = dtypes.promote_dtype,
+    force_fp32_for_softmax: bool = False,
+    einsum_dot_general: Callable[..., Array] | None = None,
+    qk_attn_weights_einsum: Callable[..., Array] | None = None,
+    attn_weights_value_einsum: Callable[..., Array] | None = None,
+) -> Array:
+    """For `attention_fn=` in `nnx.MultiHeadAttention` and `linen.MultiHeadDotProductAttention`.
+
+    The parameters are those of Flax's `dot_product_attention`, in both its forms, and of
+    `nnx.dot_product_attention_with_rope`. Each has to be named, as Linen passes only those that it finds.
+    A query whose keys are all masked gives zeros, where Flax gives the mean of the masked values.
+    """
+    query, key, value = promote_dtype((query, key, value), dtype=dtype)
+    if not 0 <= dropout_rate <= 1:
+        raise ValueError(f"attention_fn: `dropout_rate` is from 0 to 1, but got {dropout_rate}.")
+    if (is_causal or rope) and mask is not None and query.shape[-3] == 1 < key.shape[-3]:
+        raise ValueError(
+            f"attention_fn: `is_causal` and `rope` need the query's place among the keys, but got one query "
+            f"and a cache of {key.shape[-3]}, for which Flax passes none. When decoding, leave `is_causal` "
+            f"to the cache's mask, and rotate keys before they are cached."
+        )
+    query, key = (_rotated(x, rope, input_positions) for x in (query, key))
+    mask = None if mask is None else jnp.asarray(mask, bool)
+    einsums = {
+        "einsum_dot_general": einsum_dot_general,
+        "qk_attn_weights_einsum": qk_attn_weights_einsum,
+        "attn_weights_value_einsum": attn_weights_value_einsum,
+    }
+    obstacles = {
+        "no kernel has dropout": dropout_rate > 0 and not deterministic,
+        "the attention weights are to be sown": module is not None,
+        "the layer has its own einsum": any(einsum is not None for einsum in einsums.values()),
+        f"no kernel follows precision={precision}": names_an_algorithm(precision)
+        or (precision is not None and query.dtype == jnp.float32),
+        f"no kernel takes {query.dtype}": query.dtype not in FLOATS,
+    }
+    if not any(obstacles.values()):
+        out = _attend(query, key, value, None if bias is None else _floats(bias), mask, is_causal)
+        return out.astype(wide(out.dtype)) if force_fp32_for_softmax else out
+
+    if is_causal:
+        causal = jnp.tri(query.shape[-3], key.shape[-3], dtype=bool)
+        mask = causal if mask is None else mask & causal
+    common = (
+        bias,
+        mask,
+        broadcast_dropout,
+        dropout_rng,
+        dropout_rate,
+        deterministic,
+        dtype,
+        precision,
+        module,
+    )
+    if isinstance(module, nnx.Module):
+        out = nnx.dot_product_attention(query, key, value, *common)
+    else:  # Unlike NNX's, this form always heeds `precision`. It has no grouped heads.
+        if (group := query.shape[-2] // key.shape[-2]) > 1:
+            key, value = (_repeat_heads(x, group) for x in (key, value))
+        out = linen.dot_product_attention(query, key, value, *common, force_fp32_for_softmax, **einsums)
+    if mask is not None:
+        sighted = jnp.atleast_2d(jnp.atleast_1d(mask).any(-1))
+        out = jnp.where(sighted.mT[..., None], out, 0)
+    return served_by_xla("attention_fn", next(why for why, holds in obstacles.items() if holds), out)
+
+
+def _floats(bias: Array) -> Array:
+    bias = jnp.asarray(bias)
+    return bias if bias.dtype in FLOATS else bias.astype(jnp.float32)
+
+
+def _repeat_heads(x: Array, group: int) -> Array:
+    """`jnp.repeat`, in a form that keeps an explicit sharding of the heads."""
+    *leading, heads, size = x.shape
+    return jnp.broadcast_to(x[..., None, :], (*leading, heads, group, size)).reshape(*leading, -1, size)
+
+
+def _rotated(x: Array, rope: nnx.RoPE | None, positions: Array | None) -> Array:
+    if rope is not None:
+        return kernels.rope(x, jnp.arange(x.shape[-3]) if positions is None else positions, theta=rope.theta)
+    if positions is not None:
+        raise ValueError(
+            "attention_fn: `input_positions` are for rotary embeddings, but got no `rope`. "
+            "Pass attention_fn=functools.partial(layers.attention_fn, rope=nnx.RoPE())."
+        )
+    return x
+
+
+def _attend(query: Array, key: Array, value: Array, bias: Any, mask: Any, is_causal: bool) -> Array:
+    """The kernel takes one batch dimension, into which vmap folds any others."""
+    if query.ndim <= 4:
+        return kernels.attention(query, key, value, bias, mask, is_causal=is_causal)
+
+    def split(x: Array | None) -> tuple[Array | None, int | None]:
+        if x is None or x.ndim < query.ndim:
+            return x, None
+        return (x[0], None) if len(x) == 1 else (x, 0)
+
+    (bias, bias_axis), (mask, mask_axis) = split(bias), split(mask)
+    mapped = jax.vmap(lambda *operands: _attend(*operands, is_causal), (0, 0, 0, bias_axis, mask_axis))
+    return mapped(query, key, value, bias, mask)

@@ -1,0 +1,77 @@
+"""`lax.dot_general` on the matmul kernel. Its operands are rearranged as views, not as copies."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pallas_spec import view
+from pallas_spec.dtypes import FLOATS
+from pallas_spec.kernels.gemm import matmul
+from pallas_spec.kernels.layers.fallback import served_by_xla
+from pallas_spec.notes import reshaped
+
+
+def dot_general(
+    lhs: Array,
+    rhs: Array,
+    dimension_numbers: lax.DotDimensionNumbers,
+    precision: Any = None,
+    preferred_element_type: Any = None,
+    *,
+    out_sharding: Any = None,
+) -> Array:
+    """`jax.lax.dot_general`, for the `dot_general` arguments of Flax's layers."""
+    lhs, rhs = jnp.asarray(lhs), jnp.asarray(rhs)
+    plain = functools.partial(
+        lax.dot_general,
+        dimension_numbers=dimension_numbers,
+        precision=precision,
+        preferred_element_type=preferred_element_type,
+        out_sharding=out_sharding,
+    )
+    wanted = jax.make_jaxpr(plain)(lhs, rhs).out_avals[0]  # JAX checks the call, and gives its type.
+    if reason := _obstacle(jax.typeof(lhs), jax.typeof(rhs), wanted, precision):
+        return served_by_xla("dot_general", reason, plain(lhs, rhs))
+
+    (lhs_summed, rhs_summed), (lhs_batch, rhs_batch) = dimension_numbers
+    rows, columns = _others(lhs, lhs_batch, lhs_summed), _others(rhs, rhs_batch, rhs_summed)
+    batch, leading = _extents(lhs, lhs_batch), _extents(lhs, rows) or [1]
+    depth, width = math.prod(_extents(lhs, lhs_summed)), math.prod(_extents(rhs, columns))
+    a = reshaped(view(lhs).transpose(*lhs_batch, *rows, *lhs_summed), (*batch, *leading, depth))
+    shared = [1] * (len(leading) - 1) if batch else []
+    b = reshaped(view(rhs).transpose(*rhs_batch, *rhs_summed, *columns), (*batch, *shared, depth, width))
+    product = matmul(a, b, out_dtype=wanted.dtype, precision=precision)
+    explicit = wanted.sharding.mesh.explicit_axes
+    return jnp.reshape(product, wanted.shape, out_sharding=wanted.sharding if explicit else None)
+
+
+def _others(x: Array, batch: Sequence[int], summed: Sequence[int]) -> list[int]:
+    return [d for d in range(x.ndim) if d not in (*batch, *summed)]
+
+
+def _extents(x: Array, dims: Sequence[int]) -> list[int]:
+    return [x.shape[d] for d in dims]
+
+
+def _obstacle(lhs: Any, rhs: Any, result: Any, precision: Any) -> str | None:
+    if lhs.dtype != rhs.dtype or lhs.dtype not in FLOATS or result.dtype not in FLOATS:
+        return f"no kernel multiplies {lhs.dtype} by {rhs.dtype} into {result.dtype}"
+    if result.dtype == jnp.float64 != lhs.dtype:
+        return "no kernel sums in float64"
+    if names_an_algorithm(precision):
+        return f"no kernel follows precision={precision}"
+    if any(x.sharding.spec.unreduced or x.sharding.spec.reduced for x in (lhs, rhs, result)):
+        return "a sharding has reduced or unreduced axes"
+    return None
+
+
+def names_an_algorithm(precision: Any) -> bool:
+    """Whether `precision` is more than one `lax.Precision`, and so may matter for 16-bit operands too."""
+    if isinstance(precision, str):
+        return precision in lax.DotAlgorithmPreset.__members__
+    return not (precision is None or isinstance(precision, lax.Precision))
