@@ -170,7 +170,7 @@ def _contiguous_run(x: View) -> tuple[int, list[tuple[int, Any]]]:
 
 
 def as_array(x: Any) -> Any:
-    """`x` as a JAX array. Host integers that do not fit stop at the dtype's end, and do not wrap into range."""
+    """`x` as a JAX array. Host integers that do not fit stop at the dtype's end and do not wrap."""
     x = materialize(x)
     if isinstance(x, jax.ShapeDtypeStruct):
         return x

@@ -8,6 +8,7 @@ import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
 from pallas_spec.kernels.flash import mosaic, reference
+from pallas_spec.kernels.paged import few_queries
 from pallas_spec.op import Context, Op, Problem
 from pallas_spec.views import View, view
 
@@ -85,7 +86,7 @@ attention_forward = _op(
     "attention",
     f"{_OPERANDS} -> {_OUT}, {_LSE}",
     reference=reference.forward,
-    kernels=(mosaic.FORWARD,),
+    kernels=(few_queries.KERNEL, mosaic.FORWARD,),
     forward=_forward,
     backward=_backward,
 )

@@ -1,4 +1,4 @@
-"""The Mosaic GPU kernels as the ops list them: what they take, their configs, and a model that ranks those."""
+"""The Mosaic GPU kernels as the ops list them: what they take, their configs, and how those rank."""
 
 import functools
 import math

@@ -56,7 +56,7 @@ def scatter(
 ) -> Array:
     chunks = Chunks(flat.size, values.shape[1], stride)
     if mode == "set":
-        return write_runs(_set, flat, chunks, offsets, mask, values)
+        return write_runs(set_runs, flat, chunks, offsets, mask, values)
     if deterministic or sum_dtype(flat.dtype) != flat.dtype or chunks.count == 0:
         return write_runs(functools.partial(_add, deterministic), flat, chunks, offsets, mask, values)
     with chunks.arithmetic():
@@ -98,7 +98,7 @@ def _sorted(runs: Runs, values: Array) -> Array:
     return values.at[runs.order].get(unique_indices=True, mode="promise_in_bounds")
 
 
-def _set(flat: Array, runs: Runs, values: Array) -> Array:
+def set_runs(flat: Array, runs: Runs, values: Array) -> Array:
     return _store(flat, runs, _sorted(runs, values))
 
 

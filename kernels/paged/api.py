@@ -1,0 +1,215 @@
+"""`paged_attention` and `append_pages`: the checks on their arguments."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from pallas_spec.dtypes import require_floats, require_integers
+from pallas_spec.kernels.flash.checks import logit_options, require_shape
+from pallas_spec.kernels.paged.append import append
+from pallas_spec.kernels.paged.ops import paged_attention_op
+from pallas_spec.scatter_desc import as_array
+from pallas_spec.static import entry
+from pallas_spec.views import Operand, View, view
+
+_FAR = 2**30  # Past any sequence or page.
+
+
+def paged_attention(
+    query: Operand,
+    key_pages: Operand,
+    value_pages: Operand,
+    page_table: Any,
+    lengths: Any,
+    *,
+    scale: float | None = None,
+    query_lengths: Any = None,
+    local_window_size: Any = None,
+    soft_cap: float | None = None,
+    sinks: Operand | None = None,
+    return_residual: bool = False,
+    config: Mapping[str, Any] | None = None,
+) -> Any:
+    """Causal attention of each sequence's last tokens to its keys and values in a paged cache.
+
+    Slots and table entries past a length, or before a window, may hold anything. A query that sees no key
+    gives zeros. One that sees a page that does not exist gives NaN, as do all of a sequence whose length or
+    query length is out of range.
+
+    Args:
+      query: [B, N, H], or [B, T, N, H] for several tokens of each sequence.
+      key_pages: [pages, page_size, K, H], where K divides N.
+      value_pages: [pages, page_size, K, V].
+      page_table: Integers [B, max_pages]. Token j is in page `page_table[b, j // page_size]`.
+      lengths: Integers [B]. The cached tokens of each sequence, the queries' own included.
+      scale: Multiplies the scores. The default is 1 / sqrt(H).
+      query_lengths: Integers [B]. Only so many of the T queries, the first ones, are tokens.
+      local_window_size: How many keys before its own a query sees. Of a pair, as `attention` takes it,
+        the second number has no effect.
+      soft_cap: Turns each scaled score x into `soft_cap * tanh(x / soft_cap)`.
+      sinks: [N]. One more logit for each head, whose share of the softmax is dropped.
+      return_residual: Also return the float32 logsumexp, [B, N] or [B, T, N].
+      config: Values for the kernel's config, in place of the tuned ones.
+
+    Returns:
+      [B, N, V] or [B, T, N, V] in the query's dtype, and the logsumexp if it is asked for.
+    """
+    if isinstance(local_window_size, Sequence) and len(local_window_size) == 2:
+        local_window_size = local_window_size[0]
+    integers = (
+        x if x is None else as_array(x) for x in (page_table, lengths, query_lengths, local_window_size)
+    )
+    out, lse = _paged_attention(
+        query, key_pages, value_pages, *integers, sinks, scale=scale, soft_cap=soft_cap, config=config
+    )
+    return (out, lse) if return_residual else out
+
+
+@entry("scale", "soft_cap", "config")
+def _paged_attention(
+    query: Operand,
+    key_pages: Operand,
+    value_pages: Operand,
+    page_table: Array,
+    lengths: Array,
+    query_lengths: Array | None,
+    window: Array | None,
+    sinks: Operand | None,
+    *,
+    scale: float | None,
+    soft_cap: float | None,
+    config: Any,
+) -> tuple[Array, Array]:
+    name = "paged_attention"
+    require_floats(name, query=query, key_pages=key_pages, value_pages=value_pages)
+    k, v = _pages(name, key_pages, value_pages)
+    q = _tokens(name, "query", query, k)
+    _require_dtype(name, "value_pages", v, k)
+    out, lse = paged_attention_op(
+        q,
+        k,
+        v,
+        *_sequences(name, q.shape[0], page_table, lengths, query_lengths),
+        None if window is None else jnp.clip(_int32(name, "local_window_size", window, ()), -1, _FAR)[None],
+        sinks,
+        **logit_options(name, q, k, scale, soft_cap, sinks),
+        config=config,
+    )
+    return (out, lse) if query.ndim == 4 else (out[:, 0], lse[:, 0])
+
+
+def append_pages(
+    key_pages: Operand,
+    value_pages: Operand,
+    key: Operand,
+    value: Operand,
+    page_table: Any,
+    lengths: Any,
+    *,
+    query_lengths: Any = None,
+    config: Mapping[str, Any] | None = None,
+) -> tuple[Array, Array]:
+    """Writes each sequence's last tokens into the cache, in place where the pages are donated.
+
+    It takes the same table and lengths as the `paged_attention` call that follows it. A token whose length
+    or table entry is out of range is not written, and that call gives NaN for it.
+
+    Args:
+      key_pages: [pages, page_size, K, H]. It may be a view, such as one layer of a stacked cache.
+      value_pages: [pages, page_size, K, V].
+      key: [B, K, H], or [B, T, K, H] for several tokens of each sequence.
+      value: [B, K, V] or [B, T, K, V].
+      page_table: Integers [B, max_pages].
+      lengths: Integers [B]. The length of each sequence with the new tokens.
+      query_lengths: Integers [B]. Only so many of the T tokens, the first ones, are written.
+      config: Values for the kernel's config, in place of the tuned ones.
+
+    Returns:
+      The updated key pages and value pages. For a view that is its whole base. For two views of one base,
+      both results are that base, with both updates.
+    """
+    integers = (x if x is None else as_array(x) for x in (page_table, lengths, query_lengths))
+    shared = view(key_pages).base is view(value_pages).base and isinstance(key_pages, View)
+    return _append_pages(key_pages, value_pages, key, value, *integers, shared=shared, config=config)
+
+
+@entry("shared", "config")
+def _append_pages(
+    key_pages: Operand,
+    value_pages: Operand,
+    key: Operand,
+    value: Operand,
+    page_table: Array,
+    lengths: Array,
+    query_lengths: Array | None,
+    *,
+    shared: bool,
+    config: Any,
+) -> tuple[Array, Array]:
+    name = "append_pages"
+    k, v = _pages(name, key_pages, value_pages)
+    new_k, new_v = _tokens(name, "key", key, k), _tokens(name, "value", value, v)
+    if new_k.shape[:3] != new_v.shape[:3] or new_k.shape[2] != k.shape[2]:
+        raise ValueError(
+            f"{name}: key and value need the same tokens and the pages' {k.shape[2]} heads, but got shapes "
+            f"{key.shape} and {value.shape}. Pass them before any repeat for grouped heads."
+        )
+    sequences = _sequences(name, new_k.shape[0], page_table, lengths, query_lengths)
+    keys = append(k, new_k, *sequences, config=config)
+    values = append(dataclasses.replace(v, base=keys) if shared else v, new_v, *sequences, config=config)
+    return values if shared else keys, values
+
+
+def _pages(name: str, key_pages: Operand, value_pages: Operand) -> tuple[View, View]:
+    k, v = view(key_pages), view(value_pages)
+    if k.ndim != 4 or v.ndim != 4 or k.shape[:3] != v.shape[:3]:
+        raise ValueError(
+            f"{name}: the pages must be [pages, page_size, K, H] and [pages, page_size, K, V], but got "
+            f"{k.shape} and {v.shape}. Pass a heads-first cache as ps.view(x).transpose(1, 2, 0, 3)."
+        )
+    return k, v
+
+
+def _tokens(name: str, what: str, x: Operand, pages: View) -> View:
+    """[B, T, heads, size], where T may be left out."""
+    x = view(x)
+    _require_dtype(name, what, x, pages)
+    if x.ndim not in (3, 4) or x.shape[-1] != pages.shape[3]:
+        raise ValueError(
+            f"{name}: `{what}` must be [batch, heads, {pages.shape[3]}] or [batch, tokens, heads, "
+            f"{pages.shape[3]}] for pages of shape {pages.shape}, but got {x.shape}. Reshape it."
+        )
+    return x if x.ndim == 4 else x[:, None]
+
+
+def _require_dtype(name: str, what: str, x: View, pages: View) -> None:
+    if x.dtype != pages.dtype:
+        raise TypeError(
+            f"{name}: `{what}` must have the pages' dtype {pages.dtype}, but got {x.dtype}. Cast it with astype."
+        )
+
+
+def _sequences(name: str, batch: int, table: Array, lengths: Array, counts: Array | None) -> tuple[Any, ...]:
+    if table.ndim != 2 or table.shape[0] != batch:
+        raise ValueError(
+            f"{name}: `page_table` must be [{batch}, max_pages], but got shape {table.shape}. "
+            f"Give each sequence a row, padded with anything."
+        )
+    return (
+        _int32(name, "page_table", table, table.shape),
+        _int32(name, "lengths", lengths, (batch,)),
+        None if counts is None else _int32(name, "query_lengths", counts, (batch,)),
+    )
+
+
+def _int32(name: str, what: str, x: Array, shape: tuple[int, ...]) -> Array:
+    """What is out of range stays so."""
+    require_integers(name, **{what: x})
+    require_shape(name, what, x, shape)
+    if not np.can_cast(x.dtype, np.int32):
+        x = jnp.clip(x, None if jnp.issubdtype(x.dtype, jnp.unsignedinteger) else -1, _FAR)
+    return x.astype(jnp.int32)

@@ -1,0 +1,101 @@
+"""Example calls of paged_attention and append_pages."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from pallas_spec.kernels.paged import append_pages, paged_attention
+from pallas_spec.kernels.paged.ops import typical_sequences
+from pallas_spec.workload import Suite, Workload, normal
+
+
+def _cache(
+    batch: int, context: int, kv_heads: int, size: int, page: int, dtype: Any
+) -> tuple[Any, np.ndarray]:
+    """A function that builds key pages, value pages, table and lengths; and the lengths."""
+    max_pages = -(-context // page)
+    table, lengths = typical_sequences(np.random.default_rng(0), batch * max_pages, page, batch, max_pages)
+    lengths = lengths.clip(max=context)
+    pages = lambda seed: normal(seed, (batch * max_pages, page, kv_heads, size), dtype)
+    return lambda: (pages(1), pages(2), jnp.asarray(table), jnp.asarray(lengths)), lengths
+
+
+def _gather_then_attend(
+    implementation: Any, q: Array, k: Array, v: Array, table: Array, lengths: Array
+) -> Array:
+    k, v = (jax.lax.collapse(pages[table], 1, 3) for pages in (k, v))
+    return jax.nn.dot_product_attention(
+        q,
+        k,
+        v,
+        query_seq_lengths=jnp.ones_like(lengths),
+        key_value_seq_lengths=lengths,
+        implementation=implementation,
+    )
+
+
+def _decode(
+    *shape: int, dtype: Any = jnp.bfloat16, queries: int = 1, grad: tuple[int, ...] = (), **options: Any
+) -> Workload:
+    batch, context, heads, kv_heads, size, page = shape
+    cache, lengths = _cache(batch, context, kv_heads, size, page, dtype)
+    live = int(lengths.clip(max=options.get("local_window_size", context) + queries).sum())
+    peers = {f"gather+{name}": functools.partial(_gather_then_attend, name) for name in ("xla", "cudnn")}
+    return Workload(
+        name="-".join(["x".join(map(str, shape)), f"q{queries}", *options, jnp.dtype(dtype).name]),
+        fn=functools.partial(paged_attention, **options),
+        args=lambda: (normal(0, (batch, queries, heads, size), dtype), *cache()),
+        grad=grad,
+        flops=4 * live * queries * heads * size,
+        bytes=2 * live * kv_heads * size * jnp.dtype(dtype).itemsize,
+        peers=peers if queries == 1 and not options else {},
+        target="85% of copy; 2x gathering the pages for XLA or cuDNN",
+    )
+
+
+def _append(*shape: int, dtype: Any = jnp.bfloat16) -> Workload:
+    batch, context, tokens, kv_heads, size, page = shape
+    cache, _ = _cache(batch, context, kv_heads, size, page, dtype)
+    new = lambda seed: normal(seed, (batch, tokens, kv_heads, size), dtype)
+    return Workload(
+        name=f"{'x'.join(map(str, shape))}-{jnp.dtype(dtype).name}",
+        fn=lambda key, value, k, v, table, lengths: append_pages(k, v, key, value, table, lengths),
+        args=lambda: (new(3), new(4), *cache()),
+        # The benchmark does not donate the pages, so their copy is part of the work.
+        bytes=4 * batch * (context + tokens) * kv_heads * size * jnp.dtype(dtype).itemsize,
+    )
+
+
+SUITES = (
+    Suite(
+        name="paged_attention",
+        dims="BATCHxCONTEXTxHEADSxKV_HEADSxSIZExPAGE",
+        example=(32, 8192, 32, 8, 128, 64),
+        build=_decode,
+        small=[
+            _decode(2, 400, 4, 1, 64, 16, grad=(0, 1, 2)),
+            _decode(
+                1, 512, 6, 2, 128, 256, dtype=jnp.float16, queries=3, soft_cap=3.0, local_window_size=300
+            ),
+        ],
+        board=[
+            _decode(32, 8192, 32, 8, 128, 64),
+            _decode(32, 8192, 32, 8, 128, 16),
+            _decode(32, 8192, 32, 8, 64, 256),
+            _decode(1, 32768, 32, 8, 128, 64),
+            _decode(8, 8192, 16, 8, 256, 32, queries=4, soft_cap=50.0, local_window_size=4095),
+        ],
+    ),
+    Suite(
+        name="append_pages",
+        dims="BATCHxCONTEXTxTOKENSxKV_HEADSxSIZExPAGE",
+        example=(32, 8192, 1, 8, 128, 64),
+        build=_append,
+        small=[_append(2, 32, 3, 2, 64, 16)],
+        board=[_append(32, 1024, 1, 8, 128, 64)],
+    ),
+)

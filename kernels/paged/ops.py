@@ -1,0 +1,73 @@
+"""The paged attention op. `reference` lists its operands."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from pallas_spec.kernels.paged import decode, reference, seeds
+from pallas_spec.kernels.paged.splitting import causal_bounds
+from pallas_spec.op import Config, Context, Op, Problem
+from pallas_spec.views import View, materialize, view
+
+_TYPICAL_WINDOW = 1024
+
+
+def _decoding(problem: Problem) -> seeds.Decoding:
+    _, k, _, table, *_ = problem.operands
+    return seeds.Decoding(problem, table.shape[1] * k.shape[1], paged=True)
+
+
+def _run(problem: Problem, config: Config, q: View, k: View, v: View, *rest: View | None) -> Any:
+    table, *scalars, sinks = map(materialize, rest)
+    limits = {"max_queries": q.shape[1], "capacity": _decoding(problem).capacity}
+
+    def sight(sequence: Array, refs: Any) -> decode.Sight:
+        length, queries, window = (
+            ref if ref is None else ref[i] for ref, i in zip(refs, (sequence, sequence, 0))
+        )
+        return decode.Sight(*causal_bounds(length, queries, window, **limits))
+
+    return decode.attend(q, k, v, sinks, sight, scalars, config, table=table, **problem.options)
+
+
+def reference_gradient(
+    plain: Callable[..., Any], context: Context, operands: Any, cotangent: Any
+) -> list[Any]:
+    """A `backward` for the serving ops, whose gradients are for completeness and come from XLA."""
+    arrays = list(map(materialize, operands))
+    fn = lambda wanted: plain(*(wanted.get(i, x) for i, x in enumerate(arrays)), **context.options)
+    (gradients,) = jax.vjp(fn, {i: x for i, x in enumerate(arrays) if context.wanted[i]})[1](cotangent)
+    return [gradients.get(i) for i in range(len(arrays))]
+
+
+def typical_sequences(
+    rng: np.random.Generator, pages: int, page_size: int, batch: int, max_pages: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """A table of shuffled pages and its lengths: the first sequence is full, the others an eighth or more."""
+    capacity = max_pages * page_size
+    lengths = np.append(capacity, rng.integers(capacity // 8, capacity + 1, batch - 1))
+    table = np.resize(rng.permutation(pages), (batch, max_pages))
+    return table.astype(np.int32), lengths.astype(np.int32)
+
+
+def _sample(problem: Problem, views: Any, rng: np.random.Generator) -> list[Any]:
+    q, k, v, table, lengths, query_lengths, window, sinks = views
+    table, lengths = (view(jnp.asarray(x)) for x in typical_sequences(rng, *k.shape[:2], *table.shape))
+    full = lambda x, value: x and view(jnp.full(x.shape, value, jnp.int32))
+    return [q, k, v, table, lengths, full(query_lengths, q.shape[1]), full(window, _TYPICAL_WINDOW), sinks]
+
+
+paged_attention_op = Op(
+    name="paged_attention",
+    reference=reference.attend,
+    axes="b _t n _h, _pages _s n _h, _pages _s n _v, b _m, b, b, _one, n -> b _t n _v, b _t n",
+    kernels=(seeds.kernel(_run, _decoding),),
+    bucketed=("b", "_pages", "_m"),
+    backward=functools.partial(reference_gradient, reference.attend),
+    sample=_sample,
+)

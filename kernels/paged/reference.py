@@ -1,0 +1,48 @@
+"""Paged attention in plain JAX: gather each sequence's pages, and attend to them.
+
+The op's operands, in order (P pages of S tokens, at most M for a sequence):
+
+    q [B, T, N, H], k [P, S, K, H], v [P, S, K, V]
+    table int32 [B, M], lengths int32 [B]
+    query_lengths int32 [B], window int32 [1] (the earlier keys that a query sees), sinks [N]: or None
+
+It returns out [B, T, N, V] and lse [B, T, N].
+"""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pallas_spec.dtypes import wide
+from pallas_spec.kernels.flash import reference as dense
+from pallas_spec.kernels.paged.splitting import causal_bounds
+
+
+def attend(
+    q: Array,
+    k: Array,
+    v: Array,
+    table: Array,
+    lengths: Array,
+    query_lengths: Array | None,
+    window: Array | None,
+    sinks: Array | None,
+    *,
+    scale: float,
+    soft_cap: float | None,
+) -> tuple[Array, Array]:
+    capacity = table.shape[1] * k.shape[1]
+    bounds, valid = causal_bounds(lengths, query_lengths, window, max_queries=q.shape[1], capacity=capacity)
+    k, v = _gathered(k, table), _gathered(v, table)
+    out, lse = dense.forward(
+        q, k, v, None, None, jnp.stack(bounds[:4], axis=1), None, None, sinks, scale=scale, soft_cap=soft_cap
+    )
+    valid = valid[:, None, None]
+    return jnp.where(valid[..., None], out, jnp.nan), jnp.where(valid, lse[:, :, 0].swapaxes(1, 2), jnp.nan)
+
+
+def _gathered(pages: Array, table: Array) -> Array:
+    """A page that does not exist reads NaN. The casts fuse away, and make a shared page's gradient sum wide."""
+    if pages.shape[0] == 0:
+        pages = jnp.full((1, *pages.shape[1:]), jnp.nan, pages.dtype)
+    found = pages.astype(wide(pages.dtype)).at[table].get(mode="fill", wrap_negative_indices=False)
+    return lax.collapse(found.astype(pages.dtype), 1, 3)
