@@ -6,7 +6,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,6 +16,8 @@ FORMAT = 1
 MAGIC = "pallas_spec_store"
 STORE_VARIABLE = "PALLAS_SPEC_STORE"
 MAX_BYTES = 64 * 2**20
+MAX_KEY = 4096
+LOCK_SECONDS = 60
 NEAR = 3  # Shapes are near if the doublings between their extents add up to no more than this.
 
 
@@ -31,6 +33,11 @@ class Entry:
     config: Config
     details: Mapping[str, Any] = dataclasses.field(default_factory=dict, compare=False)
 
+    def seconds(self, detail: str = "us") -> float | None:
+        """A time among the details, which are in microseconds."""
+        value = self.details.get(detail)
+        return value / 1e6 if isinstance(value, int | float) and 0 < value < 1e12 else None
+
 
 @dataclasses.dataclass(frozen=True)
 class Store:
@@ -38,6 +45,7 @@ class Store:
 
     path: Path
     entries: Mapping[str, Entry]
+    notes: Mapping[str, Any] = dataclasses.field(default_factory=dict, compare=False)  # Users' own fields.
 
     def __hash__(self) -> int:
         return self._fingerprint
@@ -55,7 +63,10 @@ class Store:
                 data = file.read(MAX_BYTES + 1)
             if len(data) > MAX_BYTES:
                 raise ValueError(f"it is larger than {MAX_BYTES >> 20} MiB")
-            return cls(path, _entries(json.loads(data)) if data.strip() else {})
+            text = data.decode(json.detect_encoding(data))
+            if re.search(r"^<{7} ", text, re.MULTILINE):
+                raise ValueError("it has a merge conflict. Resolve that, or join both sides with --merge")
+            return cls(path, *_parse(json.loads(text))) if text.strip() else cls(path, {})
         except FileNotFoundError:
             return cls(path, {})
         except (OSError, ValueError, RecursionError) as error:
@@ -65,11 +76,10 @@ class Store:
 
     def text(self) -> str:
         """The file's contents: sorted, one line for each entry, so that two people's changes merge."""
-        lines = [
-            f"  {json.dumps(key)}: {json.dumps({'backend': e.backend, 'config': dict(e.config), **e.details})}"
-            for key, e in sorted(self.entries.items())
-        ]
-        return f'{{"{MAGIC}": {FORMAT}, "entries": {{\n' + ",\n".join(lines) + "\n}}\n"
+        fields = lambda e: {"backend": e.backend, "config": dict(e.config), **e.details}
+        lines = [f"  {json.dumps(key)}: {json.dumps(fields(e))}" for key, e in sorted(self.entries.items())]
+        head = json.dumps({MAGIC: FORMAT, **self.notes}).removesuffix("}")
+        return f'{head}, "entries": {{\n' + ",\n".join(lines) + "\n}}\n"
 
     def nearest(self, key: str) -> list[Entry]:
         """Entries that differ from `key` only in extents, and not by much, nearest first."""
@@ -90,6 +100,60 @@ class Store:
         return families
 
 
+EMPTY = Store(Path(os.devnull), {})
+
+
+def check_writable(path: str | os.PathLike[str]) -> Path:
+    """Raises StoreError now, if `update` would."""
+    path = Store.read(path).path
+    existing = next(p for p in (path.resolve(), *path.resolve().parents) if p.exists())
+    if path.exists() and not path.is_file():
+        raise StoreError(f"{path} is not a regular file. Name another file for the store.")
+    for needed in {existing, existing.parent if existing.is_file() else existing}:
+        if not os.access(needed, os.W_OK):
+            raise StoreError(f"The store {path} cannot be written: {needed} is read-only. Name another file.")
+    return path
+
+
+def update(path: str | os.PathLike[str], changes: Mapping[str, Entry | None]) -> Store:
+    """Sets these entries, or with None removes them, and returns the store as it then is.
+
+    The file is read again under a lock, so other writers' entries survive. It is replaced in one step, so
+    a reader or a kill never meets half a file. A file that is not a readable store is left alone.
+    """
+    import filelock  # Not worth its import time to those who only read.
+
+    path = check_writable(path)
+    real = path.resolve()
+    try:
+        real.parent.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(real.with_name(f".{real.name}.lock"), timeout=LOCK_SECONDS):
+            old = Store.read(path)
+            new = Store(path, {k: e for k, e in {**old.entries, **changes}.items() if e}, old.notes)
+            data, draft = new.text().encode(), real.with_name(f".{real.name}.draft")
+            if len(data) > MAX_BYTES:
+                raise OSError(f"it would be larger than {MAX_BYTES >> 20} MiB")
+            with draft.open("wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            if real.exists():
+                draft.chmod(real.stat().st_mode)
+            draft.replace(real)
+            return new
+    except OSError as error:
+        raise StoreError(f"The store {path} cannot be written: {error}") from None
+
+
+def merge(path: str | os.PathLike[str], others: Sequence[Store]) -> Store:
+    """Adds the entries of `others`. Where two have the same key, the faster one stays."""
+    best, changes = dict(Store.read(path).entries), {}
+    for key, entry in (item for other in others for item in other.entries.items()):
+        if key not in best or (entry.seconds() or math.inf) < (best[key].seconds() or math.inf):
+            best[key] = changes[key] = entry
+    return update(path, changes)
+
+
 def default_path() -> Path:
     """`$PALLAS_SPEC_STORE`, or else a file in the user's configuration folder."""
     folder = Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config")
@@ -102,7 +166,7 @@ def shipped() -> Store:
     return Store.read(Path(__file__).with_name("shipped_store.json"))
 
 
-def _entries(data: Any) -> dict[str, Entry]:
+def _parse(data: Any) -> tuple[dict[str, Entry], dict[str, Any]]:
     if not isinstance(data, dict) or MAGIC not in data:
         raise ValueError(f'it has no "{MAGIC}" field')
     if data[MAGIC] != FORMAT:
@@ -113,14 +177,16 @@ def _entries(data: Any) -> dict[str, Entry]:
         raise ValueError('it has no "entries" object')
     entries = {}
     for key, item in data["entries"].items():
+        if len(key) > MAX_KEY:
+            raise ValueError(f"the key {key[:60]!r}... is longer than {MAX_KEY} characters")
         match item:
             case {"backend": str(backend), "config": dict(config), **details} if all(
                 isinstance(value, int | str) for value in config.values()
             ):
-                entries[key] = Entry(backend, Config(config), details)
+                entries[key.strip()] = Entry(backend.strip().lower(), Config(config), details)
             case _:
                 raise ValueError(f"the entry {key!r} needs a backend and a config of integers and strings")
-    return entries
+    return entries, {name: value for name, value in data.items() if name not in (MAGIC, "entries")}
 
 
 def _split(key: str) -> tuple[str, list[int]]:

@@ -1,4 +1,4 @@
-"""Example calls of an op. Tests, tuner and benchmark iterate over these, so a new op needs no edit to them."""
+"""Example calls of an op. Tests, tuner and benchmark iterate over these, and so find a new op."""
 
 import dataclasses
 import importlib
@@ -28,7 +28,10 @@ class Workload:
       grad: The arguments whose gradients belong to the work.
       flops: The useful arithmetic, gradients included.
       bytes: The least memory traffic that can do the work, gradients included.
-      peers: Other libraries' forms of `fn`, by name. They import what they need when called.
+      peers: Other libraries' forms of `fn`, by name. They import what they need when called. One that is not
+        JAX sets `whole_step = True` on itself, and then stands for all of `step()`, outside jit.
+      forms: Our other forms of `fn`, by name, such as "deterministic". They are reported beside it.
+      donate: The arguments that are updated in place. They come back among the results.
       target: The speed aimed at, in words.
     """
 
@@ -39,6 +42,8 @@ class Workload:
     flops: float = 0
     bytes: float = 0
     peers: Mapping[str, Callable[..., Any]] = dataclasses.field(default_factory=dict)
+    forms: Mapping[str, Callable[..., Any]] = dataclasses.field(default_factory=dict)
+    donate: tuple[int, ...] = ()
     target: str = ""
 
     def step(self, fn: Callable[..., Any] | None = None) -> Callable[..., Any]:
@@ -89,6 +94,11 @@ class Suite:
     build: Callable[..., Workload]
     small: Sequence[Workload]
     board: Sequence[Workload]
+
+    def at(self, shape: Sequence[int], dtype: Any = jnp.bfloat16) -> Workload:
+        """The typical call at that shape, named after it."""
+        workload = self.build(*shape, dtype=jnp.dtype(dtype))
+        return dataclasses.replace(workload, name="x".join(map(str, shape)))
 
 
 def suites(*families: str) -> dict[str, Suite]:

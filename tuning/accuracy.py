@@ -8,12 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 
 TILE = 128  # Rows are grouped until a tile has this many elements: in fewer, plain JAX may be exact by luck.
+DIGEST = 2**16  # About how many elements of each of a model's results are compared.
+MODEL_ERROR = 0.1  # Of a result's root mean square.
+
+
+def _floating(x: Any) -> bool:
+    return jnp.issubdtype(x.dtype, jnp.floating)
 
 
 def widened(tree: Any) -> Any:
     """Floating-point leaves as float64. Call it under `jax.enable_x64`."""
-    floating = lambda x: jnp.issubdtype(x.dtype, jnp.floating)
-    return jax.tree.map(lambda x: jnp.asarray(x, jnp.float64) if floating(x) else x, tree)
+    return jax.tree.map(lambda x: jnp.asarray(x, jnp.float64) if _floating(x) else x, tree)
 
 
 def mismatch(got: Any, plain: Any, exact: Any) -> str | None:
@@ -31,7 +36,7 @@ def _mismatch(got: Any, plain: Any, exact: Any) -> str | None:
         return f"it is {got.dtype}{list(got.shape)}, not {plain.dtype}{list(plain.shape)}"
     if got.size == 0:
         return None
-    if not jnp.issubdtype(got.dtype, jnp.floating):
+    if not _floating(got):
         wrong = np.count_nonzero(np.asarray(got) != np.asarray(exact))
         return f"{wrong} elements differ" if wrong else None
     with jax.enable_x64(True):
@@ -67,3 +72,36 @@ def _errors_and_bounds(got: jax.Array, plain: jax.Array, exact: jax.Array) -> tu
         float(info.eps) * finite(jnp.abs(exact)), float(max(info.smallest_subnormal, np.float32(1.2e-38)))
     )
     return summary(error(got)), jnp.maximum(2 * summary(finite(error(plain))), 4 * summary(ulp))
+
+
+def lower_comparisons(results: Any) -> list[jax.stages.Lowered]:
+    """What `mismatch` will run on results of these shapes. Compiling it ahead fills jit's cache."""
+    kinds = {(x.shape, x.dtype) for x in jax.tree.leaves(results) if x.size and _floating(x)}
+    with jax.enable_x64(True):
+        return [
+            _errors_and_bounds.lower(*(jax.ShapeDtypeStruct(shape, d) for d in (dtype, dtype, jnp.float64)))
+            for shape, dtype in kinds
+        ]
+
+
+@jax.jit
+def digest(tree: Any) -> list[jax.Array]:
+    """Evenly spread elements of each floating-point leaf, so that a model's state need not be held twice."""
+    leaves = [x.ravel() for x in jax.tree.leaves(tree) if _floating(x) and x.size]
+    return [x[:: x.size // DIGEST | 1].astype(jnp.float32) for x in leaves]
+
+
+def divergence(got: list[jax.Array], plain: list[jax.Array]) -> str | None:
+    """`mismatch` for the digests of whole models, whose rounding errors grow from layer to layer."""
+    if [x.shape for x in got] != [x.shape for x in plain]:
+        return "its results have other shapes than the reference's"
+    pairs = [(np.asarray(x, np.float64), np.asarray(y, np.float64)) for x, y in zip(got, plain)]
+    rms = lambda x: math.sqrt(np.sum(x * x) / max(x.size, 1))
+    sizes = [rms(y[np.isfinite(y)]) for _, y in pairs]
+    for i, ((x, y), size) in enumerate(zip(pairs, sizes)):
+        # A gradient that is zero on paper is all noise, so tiny results are held to the size of the others.
+        allowed = max(MODEL_ERROR * size, 1e-3 * float(np.median(sizes)))
+        error = rms(np.subtract(x, y, out=np.zeros_like(x), where=x != y))
+        if not error <= allowed:
+            return f"result {i}: it differs from the reference by {error:.3g}, and {allowed:.3g} is allowed"
+    return None

@@ -1,0 +1,183 @@
+"""What the benchmark measures: one row for each workload and interface, with all its contenders."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+
+from pallas_spec import settings
+from pallas_spec.device import Device
+from pallas_spec.store import Store
+from pallas_spec.tuning.discovery import Task, calls_of, random_operands, random_workloads, sampled
+from pallas_spec.tuning.lab import Case, Outcome, Program
+from pallas_spec.workload import Suite, Workload, normal
+
+UNTUNED, TUNED = "untuned", "tuned"
+INTERFACES = ("jit", "eager", "flax")
+LEVEL = 0.03  # Times that differ by less than this are level.
+
+
+@dataclasses.dataclass(kw_only=True)
+class Row:
+    """A workload through one interface, and what was measured of it.
+
+    Attributes:
+      interface: One of `INTERFACES`, "model" for a whole step, or "call" for one kernel call of a model.
+      count: How often it runs in one step of its model.
+      ours: The names of the contenders that are ours. The others are peers.
+      problem: Why the row has no figures at all.
+    """
+
+    op: str
+    workload: Workload
+    interface: str = "jit"
+    count: int = 1
+    finish: Callable[[Any], Any] = lambda inputs: inputs
+    ours: Sequence[str] = ()
+    outcomes: dict[str, Outcome] = dataclasses.field(default_factory=dict)
+    problem: str | None = "out of time"
+
+    @property
+    def name(self) -> str:
+        return f"{self.op} {self.workload.name} ({self.interface})"
+
+    def seconds(self, contender: str | None) -> float | None:
+        return self.outcomes[contender].seconds if contender in self.outcomes else None
+
+    @property
+    def peers(self) -> dict[str, Outcome]:
+        return {name: outcome for name, outcome in self.outcomes.items() if name not in self.ours}
+
+    @property
+    def best_peer(self) -> str | None:
+        timed = {name: outcome.seconds for name, outcome in self.peers.items() if outcome.seconds}
+        return min(timed, key=timed.__getitem__, default=None)
+
+    def speedup(self, contender: str) -> float | None:
+        ours, theirs = self.seconds(contender), self.seconds(self.best_peer)
+        return theirs / ours if ours and theirs else None
+
+    @property
+    def default(self) -> str:
+        """The contender that a call gets with the store in force."""
+        return TUNED if TUNED in self.ours else UNTUNED
+
+    @property
+    def verdict(self) -> str:
+        """Against the peers that ran, and no others."""
+        if self.problem:
+            return "out of time" if self.problem == "out of time" else "unchecked"
+        ours = [self.outcomes[name] for name in self.ours]
+        if any(outcome.wrong for outcome in ours):
+            return "WRONG"
+        if any(outcome.error for outcome in ours):
+            return "FAILED"
+        if (speedup := self.speedup(self.default)) is None:
+            return "no peer ran"
+        if speedup < 1 - LEVEL:
+            return "behind"
+        if self.outcomes[self.default].served == "xla":
+            return "xla served"
+        return "ahead" if speedup > 1 + LEVEL else "level"
+
+    def case(self, device: Device, store: Store) -> tuple[Case, list[str]]:
+        """The case to measure and its labels."""
+        work, jit = self.workload, self.interface != "eager"
+        ours = {UNTUNED: Program(work.step(), jit=jit)}
+        if store.entries and jit and _affects(store, work, device):
+            ours[TUNED] = Program(work.step(), store=store.path)
+        ours |= {name: Program(work.step(fn), store=store.path, jit=jit) for name, fn in work.forms.items()}
+        self.ours = list(ours)
+        reference = "reference" if "xla" in work.peers else "xla"
+        programs = {**ours, reference: Program(work.step(), "xla")}
+        for name, peer in work.peers.items():
+            whole = getattr(peer, "whole_step", False)
+            label = f"{name} (peer)" if name in programs else name
+            programs[label] = Program(
+                peer if whole else work.step(peer), jit=jit and not whole, foreign=whole
+            )
+        case = Case(
+            name=f"{self.name} #{next(_SERIAL)}",
+            inputs=work.inputs,
+            finish=self.finish,
+            program=programs.__getitem__,
+            reference=reference,
+            donate=work.donate,
+            wall=self.interface in ("eager", "model"),
+            model=self.interface in ("flax", "model"),
+        )
+        return case, list(programs)
+
+
+_SERIAL = itertools.count(1)
+
+
+def _affects(store: Store, work: Workload, device: Device) -> bool:
+    with settings.assume_device(device), settings.backend("auto"), settings.use_store(store.path):
+        return any(call.source.endswith(str(store.path)) for call in calls_of(work))
+
+
+def suite_rows(
+    suite: Suite, listed: Sequence[Workload], interfaces: Sequence[str], random: int, dtype: Any, seed: int
+) -> list[Row]:
+    """The listed workloads and `random` more. Eager rows are forward calls, where dispatch shows most."""
+    drawn = itertools.islice(random_workloads(suite, dtype, seed), random)
+    unseen = [dataclasses.replace(work, name=f"random {work.name}", target="") for work in drawn]
+    rows = []
+    if "jit" in interfaces:
+        rows += [Row(op=suite.name, workload=work) for work in (*listed, *unseen)]
+    if "eager" in interfaces:
+        for work in (*listed[:1], *unseen[:1]):
+            forward = dataclasses.replace(work, grad=(), flops=0, bytes=0, target="", forms={}, donate=())
+            peers = {name: peer for name, peer in work.peers.items() if not hasattr(peer, "whole_step")}
+            rows.append(
+                Row(op=suite.name, workload=dataclasses.replace(forward, peers=peers), interface="eager")
+            )
+    if "flax" in interfaces:
+        rows += [Row(op=suite.name, workload=work, interface="flax") for work in _flax_workloads(suite.name)]
+    return rows
+
+
+def _flax_workloads(op: str) -> Sequence[Workload]:
+    from pallas_spec.tuning import flax_board  # Flax is optional.
+
+    return flax_board.WORKLOADS.get(op, ())
+
+
+def call_row(task: Task, seed: int) -> Row:
+    """One of a model's kernel calls by itself, on random operands."""
+    problem = dataclasses.replace(task.problem)
+    flops, moved = task.work if task.dense else (0, 0)
+    workload = Workload(
+        name=problem.key.split(" | ", 2)[2],
+        fn=functools.partial(problem.op, **problem.options),
+        args=functools.partial(random_operands, problem, seed),
+        flops=flops,
+        bytes=moved,
+    )
+    finish = functools.partial(sampled, problem, seed)
+    return Row(op=problem.op.name, workload=workload, interface="call", count=task.count, finish=finish)
+
+
+def by_turns(groups: Sequence[Sequence[Row]]) -> Iterator[Row]:
+    """One row of each group in turn, so that a run that ends early has still seen every op."""
+    return (row for turn in itertools.zip_longest(*groups) for row in turn if row)
+
+
+def ceiling_cases(device: Device) -> Mapping[str, tuple[Case, float]]:
+    """A copy of twenty times the L2 cache and a millisecond's cuBLAS matmul, with their bytes and flops."""
+    rows = 10 * device.l2_bytes // 4096
+    n = max(round((device.flops * 1.1e-3 / 2) ** (1 / 3) / 256), 1) * 256
+
+    def case(name: str, fn: Callable[..., Any], *shapes: tuple[int, int]) -> Case:
+        program = Program(fn, compiler_options={"xla_gpu_enable_triton_gemm": False})
+        inputs = lambda: tuple(normal(i, shape) for i, shape in enumerate(shapes))
+        return Case(name=f"{name} ceiling", inputs=inputs, program=lambda _: program, reference="xla")
+
+    return {
+        "copy": (case("copy", jnp.negative, (rows, 4096)), 2 * 2 * rows * 4096),
+        "matmul": (case("matmul", jnp.dot, (n, n), (n, n)), 2 * n**3),
+    }

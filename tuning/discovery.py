@@ -1,0 +1,232 @@
+"""From a model, a target or a shape to the problems that can be tuned. Nothing here runs a model."""
+
+import dataclasses
+import functools
+import importlib
+import inspect
+import math
+import os
+import random
+import re
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+from pallas_spec import settings
+from pallas_spec.device import Device
+from pallas_spec.explanation import Call, explain
+from pallas_spec.launch import LAUNCHES
+from pallas_spec.op import Problem
+from pallas_spec.tuning.search import Space
+from pallas_spec.tuning.text import chosen, one_line
+from pallas_spec.views import RunTime, View, contiguous_strides, view
+from pallas_spec.workload import Suite, Workload, normal
+
+FIXED = 128  # Random shapes keep smaller numbers as they are: those count heads, groups and the like.
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """One tuning key: the problem that stands for it, and how often calls with that key run."""
+
+    problem: Problem
+    count: int
+
+    @property
+    def key(self) -> str:
+        return self.problem.tuning_key
+
+    @functools.cached_property
+    def space(self) -> Space:
+        return Space(self.problem)
+
+    @functools.cached_property
+    def work(self) -> tuple[float, float]:
+        """The reference's matmul arithmetic, and the bytes of operands and results."""
+        with settings.backend("xla"):
+            traced = jax.make_jaxpr(self.problem.reference)(*self.problem.operands)
+        read = sum(min(x.size, x.base.size) * x.dtype.itemsize for x in self.problem.operands if x)
+        return _flops(traced.jaxpr), read + sum(x.size * x.dtype.itemsize for x in traced.out_avals)
+
+    @property
+    def floor(self) -> float:
+        """The seconds that `work` takes at the data sheet's peaks."""
+        flops, moved = self.work
+        return max(flops / self.problem.device.flops, moved / self.problem.device.bandwidth)
+
+    @property
+    def dense(self) -> bool:
+        """Whether all of `work` has to be done. Masks, lengths and ids let a kernel skip some."""
+        return all(jnp.issubdtype(x.dtype, jnp.floating) for x in self.problem.operands if x)
+
+
+def _flops(jaxpr: Any) -> float:
+    total = 0.0
+    for eqn in jaxpr.eqns:
+        if eqn.primitive.name == "dot_general":
+            contracted = [eqn.invars[0].aval.shape[d] for d in eqn.params["dimension_numbers"][0][0]]
+            total += 2 * eqn.outvars[0].aval.size * math.prod(contracted)
+        elif eqn.primitive.name == "ragged_dot_general":
+            total += 2 * eqn.invars[0].aval.size * eqn.outvars[0].aval.shape[-1]
+        repeats = eqn.params["length"] if eqn.primitive.name == "scan" else 1
+        total += repeats * sum(map(_flops, core.jaxprs_in_params(eqn.params)))
+    return total
+
+
+def calls_of(subject: Any, *args: Any) -> list[Call]:
+    """The calls in `subject(*args)`, in a workload, or in a list of either. Targets count as functions."""
+    if isinstance(subject, Workload):
+        return calls_of(subject.step(), *jax.eval_shape(subject.inputs))
+    if isinstance(subject, Sequence):
+        return [call for item in subject for call in calls_of(item)]
+    if not callable(subject):
+        raise TypeError(f"Expected a function, a ps.Workload or a list of them, but got {subject!r}.")
+    workloads = []
+
+    def traced(*args: Any) -> Any:
+        result = subject(*args)
+        workloads.append(_is_workloads(result))
+        return [x for x in jax.tree.leaves(result) if isinstance(x, jax.Array)]
+
+    calls = list(explain(traced, *args))
+    if any(workloads):  # Built again, since these may have closed over tracers.
+        return calls_of(subject(*args))
+    return _per_shard(traced, args, calls)
+
+
+def _per_shard(fn: Callable[..., Any], args: Sequence[Any], calls: list[Call]) -> list[Call]:
+    """Over Auto mesh axes, only the compiler knows each shard's shape, so it is asked."""
+    shardings = [getattr(x, "sharding", None) for x in jax.tree.leaves(args)]
+    meshes = [jax.sharding.get_abstract_mesh(), *(getattr(s, "mesh", None) for s in shardings)]
+    if not any(mesh is not None and mesh.size > 1 and mesh.auto_axes for mesh in meshes):
+        return calls
+    text = jax.jit(fn).lower(*args).compile().as_text() or ""
+    launches = [
+        LAUNCHES[name] for name in dict.fromkeys(re.findall(r"jit\((\w+)\)", text)) if name in LAUNCHES
+    ]
+    whole = {call.problem for call in calls}
+    shards = [launch for launch in launches if launch.problem not in whole]
+    split = {launch.problem.op for launch in shards}
+    count = lambda op: max((call.count for call in calls if call.problem.op is op), default=1)
+    found = [Call(x.problem, x.choice, count(x.problem.op), ()) for x in shards]
+    return [*found, *(call for call in calls if call.problem.op not in split)]
+
+
+def _is_workloads(result: Any) -> bool:
+    items = result if isinstance(result, list | tuple) else [result]
+    return bool(items) and all(isinstance(item, Workload) for item in items)
+
+
+def find_tasks(device: Device, subject: Any, *args: Any) -> list[Task]:
+    """One task for each tuning key that a store can affect. The largest of its problems stands for it."""
+    with settings.assume_device(device), settings.backend("auto"):
+        calls = calls_of(subject, *args)
+    groups: dict[str, list[Call]] = {}
+    for call in calls:
+        operands = [x for x in call.problem.operands if x is not None]
+        if call.source != "config=" and all(x.size for x in operands) and Space(call.problem).kernels:
+            groups.setdefault(call.problem.tuning_key, []).append(call)
+    size = lambda call: call.count * sum(x.size for x in call.problem.operands if x is not None)
+    return [Task(max(group, key=size).problem, sum(c.count for c in group)) for group in groups.values()]
+
+
+def load_target(target: str) -> Callable[[], Any]:
+    """The function that "package.module:function" or "folder/file.py:function" names."""
+    where, _, name = (part.strip() for part in target.rpartition(":"))
+    name = name.removesuffix("()")
+    if not where or not name.isidentifier():
+        raise ValueError(f"A target reads module:function or file.py:function, but got {one_line(target)!r}.")
+    folder = Path()
+    if where.endswith(".py"):
+        file = Path(where).expanduser()
+        if not file.is_file():
+            raise ValueError(f"The target's file {where} does not exist.")
+        folder, where = (file.parent, file.stem)
+    sys.path.insert(0, os.path.abspath(folder))
+    try:
+        module = importlib.import_module(where)
+    except Exception as error:
+        raise ValueError(f"The target's module {where} cannot be imported: {one_line(error)}") from error
+    functions = [n for n, value in vars(module).items() if callable(value) and not n.startswith("__")]
+    function = getattr(module, name if name in functions else chosen(name, functions, f"function in {where}"))
+    try:
+        inspect.signature(function).bind()
+    except TypeError:
+        raise ValueError(
+            f"A target takes no arguments, but {name} takes {inspect.signature(function)}. Name a function "
+            f"that builds them and calls it, or that returns a ps.Workload."
+        ) from None
+    return function
+
+
+def target_workloads(target: Callable[[], Any]) -> list[Workload]:
+    result = target()
+    if not _is_workloads(result):
+        raise ValueError(
+            f"To be benchmarked, a target returns a ps.Workload or a list of them, "
+            f"but got {type(result).__name__}."
+        )
+    return list(result) if isinstance(result, Sequence) else [result]
+
+
+def random_workloads(suite: Suite, dtype: Any, seed: int) -> Iterator[Workload]:
+    """Distinct shapes around the suite's example, by turns small and large, aligned and not."""
+    rng, seen = random.Random(f"{seed} {suite.name}"), {suite.example}
+    for _ in range(1000):
+        low, high = (-5, -1) if len(seen) % 2 else (-1, 0.5)
+        step = rng.choice((128, 64, 8, 1))
+        draw = lambda n: max(round(n * 2 ** rng.uniform(low, high) / step), 1) * step  # noqa: B023
+        shape = tuple(n if n <= FIXED else draw(n) for n in suite.example)
+        if shape in seen:
+            continue
+        try:
+            workload = suite.at(shape, dtype)
+            with settings.backend("xla"):
+                jax.eval_shape(workload.fn, *jax.eval_shape(workload.args))
+        except ValueError:
+            continue
+        seen.add(shape)
+        yield workload
+
+
+def random_operands(problem: Problem, seed: int) -> tuple[View | None, ...]:
+    """Random floats and zero integers. Run-time strides are those of a contiguous array, if that fits."""
+
+    def fill(i: int, x: View) -> View:
+        zeros = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), x)
+        base = (
+            normal(seed + i, x.base.shape, x.dtype) if jnp.issubdtype(x.dtype, jnp.floating) else zeros.base
+        )
+        packed = [
+            -(-tight // s.multiple_of) * s.multiple_of if isinstance(s, RunTime) else s
+            for s, tight in zip(x.strides, contiguous_strides(x.shape))
+        ]
+        start = 0 if isinstance(x.offset, RunTime) else x.offset
+        fits = start + sum((n - 1) * max(s, 0) for n, s in zip(x.shape, packed)) < x.base.size
+        strides = tuple(
+            RunTime(s.value + step, s.multiple_of) if fits and isinstance(s, RunTime) else s
+            for s, step in zip(zeros.strides, packed)
+        )
+        return dataclasses.replace(zeros, base=base, strides=strides)
+
+    return tuple(x and fill(i, x) for i, x in enumerate(problem.operands))
+
+
+def sampled(problem: Problem, seed: int, operands: Sequence[View | None]) -> tuple[View | None, ...]:
+    """`operands` after the op's `sample`, in the views that the problem has."""
+    made = problem.op.sample(problem, operands, np.random.default_rng(seed))
+
+    def placed(old: View, new: View) -> View:
+        if jax.tree.structure(old) == jax.tree.structure(new) and old.base.shape == new.base.shape:
+            return new
+        at = dataclasses.replace(old, base=jnp.arange(old.base.size).reshape(old.base.shape)).materialize()
+        base = old.base.ravel().at[at].set(new.materialize().astype(old.dtype))
+        return dataclasses.replace(old, base=base.reshape(old.base.shape))
+
+    return tuple(old and placed(old, view(new)) for old, new in zip(operands, made, strict=True))

@@ -1,0 +1,152 @@
+"""The parent's side of measuring: time limits, new workers after faults, and whom to blame for them."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+import os
+import time
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, Self
+
+import jax
+
+from pallas_spec import settings
+from pallas_spec.device import Device, local_gpu
+from pallas_spec.tuning.lab import Case, Lab, Outcome
+from pallas_spec.tuning.timer import Timer, device_time, wall_time
+from pallas_spec.tuning.worker import START_SECONDS, Fault, Worker
+
+COMPILE_FACTOR = 6  # Compiling may take this many times the limit for running.
+INHERITED = ("jax_enable_x64", "jax_default_matmul_precision", "jax_compilation_cache_dir")
+
+
+class MeasurementError(RuntimeError):
+    """Nothing can be measured here."""
+
+
+class NoReference(Exception):
+    """A case's inputs or references cannot be computed, so none of its programs can be checked."""
+
+
+class OutOfTime(Exception):
+    """The session's deadline has passed."""
+
+
+def device_for(timer: Timer) -> Device:
+    """The GPU that is measured. With a timer of one's own, it may be an assumed one."""
+    gpu = local_gpu() if timer in (device_time, wall_time) else settings.current().device
+    if gpu is None:
+        raise MeasurementError("JAX finds no NVIDIA GPU here, so nothing was measured or stored.")
+    return gpu
+
+
+class Session:
+    """Measures programs in a worker process. `memory_fraction` of the GPU is reserved for it, if given."""
+
+    def __init__(
+        self,
+        device: Device,
+        timer: Timer,
+        timeout_s: float,
+        jobs: int | None = None,
+        memory_fraction: float | None = None,
+        deadline: float = math.inf,
+    ) -> None:
+        config = {name: getattr(jax.config, name) for name in INHERITED}
+        self._build = functools.partial(Lab, device, timer, jobs or min(os.cpu_count() or 1, 16), config)
+        self._environment = {"XLA_PYTHON_CLIENT_PREALLOCATE": str(bool(memory_fraction)).lower()}
+        if memory_fraction and not any(name.endswith("CLIENT_MEM_FRACTION") for name in os.environ):
+            self._environment["XLA_CLIENT_MEM_FRACTION"] = str(memory_fraction)
+        self._timeout, self._deadline = timeout_s, deadline
+        self._worker: Worker | None = None
+        self._sent: set[Case] = set()
+        self._waiting: dict[tuple[Case, Hashable], None] = {}  # To be compiled together, in order.
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        if self._worker and self._worker.alive:
+            self._worker.close()
+
+    def _call(self, cases: Sequence[Case], method: str, *args: Any, patience: float = 1) -> Any:
+        if time.monotonic() >= self._deadline:
+            raise OutOfTime
+        if not (self._worker and self._worker.alive):
+            self._sent.clear()
+            try:
+                self._worker = Worker(self._build, self._environment)
+            except Fault as fault:
+                raise MeasurementError(f"The worker process cannot start: {fault}.") from None
+        for case in cases:
+            if case not in self._sent:
+                self._worker.call("add", case, timeout=START_SECONDS)
+                self._sent.add(case)
+        try:
+            limit = min(self._timeout * patience, self._deadline - time.monotonic(), 1e6)
+            return self._worker.call(method, *args, timeout=limit)
+        except Fault:
+            if time.monotonic() >= self._deadline:
+                raise OutOfTime from None
+            raise
+
+    def expect(self, case: Case, labels: Sequence[Hashable]) -> None:
+        """Announces programs, so that they are compiled in parallel before the first is needed."""
+        self._waiting.update(dict.fromkeys((case, label) for label in labels))
+
+    def forget(self, case: Case) -> None:
+        self._waiting = {job: None for job in self._waiting if job[0] is not case}
+        if case in self._sent and self._worker and self._worker.alive:
+            self._sent.remove(case)
+            with contextlib.suppress(Fault, OutOfTime):
+                self._call([], "forget", case.name)
+
+    def _compile(self, jobs: Sequence[tuple[Case, Hashable]]) -> None:
+        wanted = [(case.name, label) for case, label in jobs]
+        self._call(
+            [case for case, _ in jobs], "compile", wanted, patience=COMPILE_FACTOR * (1 + len(jobs) // 16)
+        )
+
+    def _ready(self, case: Case, labels: Sequence[Hashable]) -> None:
+        """Brings a worker, perhaps a new one, to where it can run these programs."""
+        try:
+            self._compile([*((case, label) for label in labels), *self._waiting])
+        except Fault:
+            self._waiting.clear()  # The culprit is unknown, so each will be compiled alone.
+        try:
+            self._compile([(case, case.reference)])
+            self._call([case], "establish", case.name, patience=COMPILE_FACTOR)
+        except Fault as fault:
+            raise NoReference(f"its reference cannot be computed: {fault}") from None
+        self._compile([(case, label) for label in labels])
+
+    def check(self, case: Case, label: Hashable) -> Outcome:
+        """Runs a program once, from poisoned buffers, and compares its result with the references."""
+        self._waiting.pop((case, label), None)
+        try:
+            self._ready(case, [label])
+            slow = case.model or not case.program(label).jit
+            return self._call([case], "check", case.name, label, patience=COMPILE_FACTOR if slow else 1)
+        except Fault as fault:
+            return Outcome(error=str(fault))
+
+    def race(self, case: Case, checked: Mapping[Any, Outcome], repeats: int) -> dict[Any, Outcome]:
+        """Times checked programs against each other. One that faults is dropped, and the rest start again."""
+        labels = list(checked)
+        if not labels:
+            return {}
+        try:
+            self._ready(case, labels)
+            patience = COMPILE_FACTOR if case.model else len(labels)
+            times = self._call([case], "race", case.name, labels, repeats, patience=patience)
+            return {label: dataclasses.replace(checked[label], seconds=t) for label, t in zip(labels, times)}
+        except Fault as fault:
+            failed = {
+                label: dataclasses.replace(checked[label], seconds=None, error=str(fault)) for label in labels
+            }
+        if len(labels) == 1:
+            return failed
+        alone = {label: self.race(case, {label: checked[label]}, 1)[label] for label in labels}
+        sound = {label: checked[label] for label in labels if not alone[label].error}
+        return failed if len(sound) == len(labels) else {**alone, **self.race(case, sound, repeats)}

@@ -1,0 +1,149 @@
+"""An object in another process, so that a hang or a crash there costs one call and not the run."""
+
+import importlib
+import io
+import linecache
+import multiprocessing
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Mapping
+from multiprocessing.connection import Connection
+from typing import Any
+
+import cloudpickle
+import jax
+
+from pallas_spec.op import Op
+from pallas_spec.tuning.text import one_line
+
+START_SECONDS = 180
+
+
+class Fault(Exception):
+    """A call raised, hung or killed its process. The process is gone in each case."""
+
+
+class Worker:
+    """Holds `build()` in a new process."""
+
+    def __init__(self, build: Callable[[], Any], environment: Mapping[str, str]) -> None:
+        self._pipe, theirs = multiprocessing.Pipe()
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `close`)
+        path = os.pathsep.join(map(os.path.abspath, sys.path))
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", f"from {__name__} import serve; serve({theirs.fileno()})"],
+                env={**os.environ, **environment, "PYTHONPATH": path},
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.PIPE,
+                stdout=self._log,
+                stderr=self._log,
+                start_new_session=True,  # Ctrl-C is for the parent, which then ends the whole group.
+            )
+        self._exchange(build, START_SECONDS)
+
+    @property
+    def alive(self) -> bool:
+        return not self._pipe.closed
+
+    def call(self, method: str, *args: Any, timeout: float) -> Any:
+        return self._exchange((method, args), timeout)
+
+    def _exchange(self, message: Any, timeout: float) -> Any:
+        try:
+            self._pipe.send_bytes(_dumps(message))
+            if not self._pipe.poll(timeout):
+                raise Fault(f"it hung: no answer in {timeout:.3g} s")
+            error, result = self._pipe.recv()
+            if error:
+                raise Fault(error)  # A CUDA error spoils the process for good.
+            return result
+        except (EOFError, ConnectionError):
+            raise Fault(self._last_words()) from None
+        finally:
+            if sys.exception():
+                self.close()
+
+    def _last_words(self) -> str:
+        code = self._process.wait()
+        self._log.seek(0)
+        lines = self._log.read().decode(errors="replace").strip().splitlines()
+        how = signal.strsignal(-code) if code < 0 else f"exit status {code}"
+        return ": ".join([f"it crashed ({how})", *map(one_line, lines[-1:])])
+
+    def close(self) -> None:
+        if self._process.poll() is None:
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.communicate()  # Its GPU memory is free only once it has gone.
+        self._pipe.close()
+        self._log.close()
+
+
+def serve(descriptor: int) -> None:
+    """The worker's side. Its standard input closes when the parent dies, even in the middle of a hang."""
+    threading.Thread(target=lambda: (os.read(0, 1), os._exit(1)), daemon=True).start()
+    pipe, served = Connection(descriptor), None
+    while True:
+        data = pipe.recv_bytes()
+        try:
+            message, result = pickle.loads(data), None
+            if served is None:
+                served = message()
+            else:
+                result = getattr(served, message[0])(*message[1])
+            pipe.send((None, result))
+        except Exception as error:
+            pipe.send((one_line(error), None))
+
+
+def _dumps(message: Any) -> bytes:
+    buffer = io.BytesIO()
+    try:
+        _Pickler(buffer).dump(message)
+    except (pickle.PicklingError, TypeError, ValueError) as error:
+        raise Fault(
+            f"it cannot be sent to a worker process ({one_line(error)}). "
+            f"Define the op at the top level of an importable module"
+        ) from None
+    return buffer.getvalue()
+
+
+class _Pickler(cloudpickle.Pickler):
+    """Ops and decorated functions are compared by identity, so those with a global name travel by name."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, Op | jax.custom_jvp | jax.custom_vjp | _JITTED) and (name := _global_name(obj)):
+            return _imported, name
+        if type(obj).__name__ == "JITFunction":  # A Triton kernel, which holds a lock.
+            name, file = _global_name(obj), obj.fn.__code__.co_filename
+            return (_imported, name) if name else (_triton_kernel, (obj.fn, file, linecache.getlines(file)))
+        return super().reducer_override(obj)
+
+
+_JITTED = type(jax.jit(lambda: None))
+
+
+def _global_name(obj: Any) -> tuple[str, str] | None:
+    for module_name, module in list(sys.modules.items()):
+        members = getattr(module, "__dict__", {})
+        if not module_name.endswith("main__") and members.get("__spec__"):
+            for name, value in list(members.items()):
+                if value is obj:
+                    return module_name, name
+    return None
+
+
+def _imported(module: str, name: str) -> Any:
+    return getattr(importlib.import_module(module), name)
+
+
+def _triton_kernel(fn: Any, file: str, lines: list[str]) -> Any:
+    """Triton compiles from source, which a function of a script or a notebook has to bring along."""
+    linecache.cache[file] = (0, None, lines, file)
+    fn.__code__ = fn.__code__.replace(co_filename=file)
+    return importlib.import_module("triton").jit(fn)
