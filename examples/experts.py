@@ -1,4 +1,4 @@
-"""A mixture-of-experts layer that drops no token: gather to dispatch, ragged_dot to compute, scatter to combine."""
+"""A mixture-of-experts layer that drops no token, from gather, ragged_dot and scatter."""
 
 from collections.abc import Callable
 

@@ -1,4 +1,4 @@
-"""Linen modules. Each has the fields, the parameters and the automatic name of the Flax module it replaces."""
+"""Linen modules. Each has the fields, parameters and automatic name of the Flax module it replaces."""
 
 from collections.abc import Callable
 from typing import Any

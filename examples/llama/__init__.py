@@ -1,0 +1,1 @@
+"""Llama in Flax NNX. Run it with `python -m examples.llama`."""

@@ -1,0 +1,78 @@
+"""Reads and writes models in Hugging Face's layout."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import jax
+import numpy as np
+import safetensors.numpy
+from flax import nnx
+
+from .config import Config
+from .model import Llama
+
+BESIDE_WEIGHTS = ["*config.json", "tokenizer.json", "chat_template.jinja"]
+
+
+def find(name: str) -> Path:
+    """A folder as it is, or the download of a Hugging Face name."""
+    if (folder := Path(name).expanduser()).is_dir():
+        return folder
+    return Path(
+        huggingface_hub.snapshot_download(name, allow_patterns=[*BESIDE_WEIGHTS, "model*.safetensors"])
+    )
+
+
+def _sources(model: Llama) -> Iterator[tuple[nnx.Param, bool, dict[str, int]]]:
+    """Each parameter, whether files hold it transposed, and the tensors that it joins, with their rows."""
+    config = model.config
+    heads = {
+        "q": config.num_attention_heads,
+        "k": config.num_key_value_heads,
+        "v": config.num_key_value_heads,
+    }
+    for (*path, kind), parameter in nnx.to_flat_state(nnx.state(model, nnx.Param)):
+        name = ".".join(map(str, path)).replace("o_proj", "self_attn.o_proj")
+        name = f"{name}.weight" if name == "lm_head" else f"model.{name}.weight"
+        parts = {name: parameter.shape[-1 if kind == "kernel" else 0]}
+        if "qkv" in name:
+            parts = {name.replace("qkv", f"self_attn.{x}"): n * config.head_dim for x, n in heads.items()}
+        yield parameter, kind == "kernel", parts
+
+
+def load(folder: Path, cls: type[Llama] = Llama) -> Llama:
+    """The parameters are NumPy arrays, in the files' dtype."""
+    try:
+        config = Config.parse(json.loads((folder / "config.json").read_bytes()))
+    except KeyError as error:
+        raise ValueError(f"{folder / 'config.json'} lacks {error}.") from None
+    tensors: dict[str, Any] = {}
+    for file in sorted(folder.glob("model*.safetensors")):
+        tensors |= safetensors.numpy.load_file(file)
+    model = nnx.eval_shape(lambda: cls(config, nnx.Rngs(0)))
+    for parameter, transposed, parts in _sources(model):
+        across = parameter.shape[:-1] if transposed else parameter.shape[1:]
+        for name, rows in parts.items():
+            if (found := getattr(tensors.get(name), "shape", "none")) != (rows, *across):
+                raise ValueError(
+                    f"By config.json, {name} has shape {(rows, *across)}, but {folder}/model*.safetensors "
+                    f"has {found}."
+                )
+        joined = np.concatenate([tensors.pop(name) for name in parts])
+        parameter.set_value(joined.T if transposed else joined)
+    return model
+
+
+def save(model: Llama, folder: Path, original: Path) -> None:
+    """Writes a folder that `load` and transformers read. All but the weights is copied from `original`."""
+    tensors = {}
+    for parameter, transposed, parts in _sources(jax.device_get(model)):
+        joined = parameter.get_value().T if transposed else parameter.get_value()
+        tensors |= zip(parts, map(np.ascontiguousarray, np.split(joined, np.cumsum(list(parts.values())))))
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    for file in (file for pattern in BESIDE_WEIGHTS for file in original.glob(pattern)):
+        shutil.copyfile(file, folder / file.name)

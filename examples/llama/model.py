@@ -1,0 +1,127 @@
+"""Llama on the kernels."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+
+import pallas_spec as ps
+from pallas_spec import kernels
+from pallas_spec.kernels import flash, layers
+
+from .config import Config
+from .text import Batch
+
+type Pages = tuple[Array, Array]  # One layer's keys and values, each [pages, page_size, heads, head_dim].
+type Attend = Callable[[Any, Any, Any, Any], tuple[Array, Any]]  # (q, k, v, cache) -> (output, cache)
+
+Linear = functools.partial(nnx.Linear, use_bias=False, dot_general=layers.dot_general)
+
+
+class Block(nnx.Module):
+    def __init__(self, config: Config, rngs: nnx.Rngs) -> None:
+        width, heads, size = config.hidden_size, config.num_attention_heads, config.head_dim
+        self.input_layernorm = layers.RMSNorm(width, epsilon=config.rms_norm_eps, rngs=rngs)
+        self.qkv_proj = Linear(width, (heads + 2 * config.num_key_value_heads) * size, rngs=rngs)
+        self.o_proj = Linear(heads * size, width, rngs=rngs)
+        self.post_attention_layernorm = layers.RMSNorm(width, epsilon=config.rms_norm_eps, rngs=rngs)
+        self.mlp = layers.GatedMLP(width, config.intermediate_size, rngs=rngs)
+
+
+class Llama(nnx.Module):
+    """It computes in the dtype of its parameters."""
+
+    paged = True  # Whether a sequence's pages may lie anywhere in the cache.
+
+    def __init__(self, config: Config, rngs: nnx.Rngs) -> None:
+        width, vocabulary = config.hidden_size, config.vocab_size
+        self.config = config
+        self.embed_tokens = layers.Embed(vocabulary, width, rngs=rngs)
+        self.layers = nnx.List(Block(config, rngs) for _ in range(config.num_hidden_layers))
+        self.norm = layers.RMSNorm(width, epsilon=config.rms_norm_eps, rngs=rngs)
+        self.lm_head = None if config.tie_word_embeddings else Linear(width, vocabulary, rngs=rngs)
+
+    def astype(self, dtype: Any) -> "Llama":
+        return jax.tree.map(lambda x: x.astype(dtype), self)
+
+    def hidden(
+        self, tokens: Array, positions: Array, attend: Attend, caches: Sequence[Any] = (), remat: bool = False
+    ) -> tuple[Array, list[Any]]:
+        """The last hidden states [batch, tokens, width], and what `attend` made of each layer's cache."""
+        block = lambda *args: self.block(attend, *args)
+        if remat:
+            block = jax.checkpoint(
+                block, policy=jax.checkpoint_policies.save_only_these_names(*flash.RESIDUAL_NAMES)
+            )
+        x, stream, kept = self.embed(tokens), None, []
+        for layer, cache in zip(self.layers, caches or [None] * len(self.layers)):
+            x, stream, cache = block(layer, x, stream, positions, cache)
+            kept.append(cache)
+        return self.add_and_norm(self.norm, x, stream)[0], kept
+
+    def block(self, attend: Attend, layer: Block, x: Array, stream: Any, positions: Array, cache: Any) -> Any:
+        """Each output joins the residual stream inside the next norm, which spares a pass over both."""
+        x, stream = self.add_and_norm(layer.input_layernorm, x, stream)
+        q, k, v = self.project(layer, x)
+        out, cache = attend(self.rope(q, positions), self.rope(k, positions), v, cache)
+        x = self.linear(layer.o_proj, out.reshape(*x.shape[:2], -1))
+        x, stream = self.add_and_norm(layer.post_attention_layernorm, x, stream)
+        return self.mlp(layer.mlp, x), stream, cache
+
+    def project(self, layer: Block, x: Array) -> tuple[Any, Any, Any]:
+        heads, kv = self.config.num_attention_heads, self.config.num_key_value_heads
+        qkv = self.view(self.linear(layer.qkv_proj, x)).reshape(*x.shape[:2], -1, self.config.head_dim)
+        return qkv[:, :, :heads], qkv[:, :, heads : heads + kv], qkv[:, :, heads + kv :]
+
+    def head(self) -> Any:
+        """[width, vocabulary]."""
+        return (
+            self.view(self.embed_tokens.embedding[...]).T
+            if self.lm_head is None
+            else self.lm_head.kernel[...]
+        )
+
+    def loss(self, batch: Batch, remat: bool = False) -> Array:
+        """The mean cross entropy of packed documents, none of which sees another."""
+        attend = lambda q, k, v, _: (self.attention(q, k, v, batch.segments), None)
+        x, _ = self.hidden(batch.tokens, batch.positions, attend, remat=remat)
+        return self.cross_entropy(x, batch.labels)
+
+    # The rest is all that calls a kernel, and all that `PlainLlama` replaces.
+
+    view = staticmethod(ps.view)  # Slices and transposes of a view move into the next kernel's addressing.
+
+    def embed(self, tokens: Array) -> Array:
+        return kernels.embedding(self.embed_tokens.embedding[...], tokens)
+
+    def add_and_norm(self, norm: layers.RMSNorm, x: Array, stream: Array | None) -> tuple[Array, Array]:
+        return (norm(x), x) if stream is None else norm(x, residual=stream)
+
+    def linear(self, linear: nnx.Linear, x: Array) -> Array:
+        return linear(x)
+
+    def mlp(self, mlp: layers.GatedMLP, x: Array) -> Array:
+        return mlp(x)
+
+    def rope(self, x: Any, positions: Array) -> Array:
+        return kernels.rope(x, positions, frequencies=np.float32(self.config.frequencies))
+
+    def attention(self, q: Any, k: Any, v: Any, segments: Array | None = None) -> Array:
+        return kernels.attention(q, k, v, is_causal=True, segment_ids=segments)
+
+    def append(self, pages: Pages, k: Any, v: Any, table: Array, lengths: Array, new: Any = None) -> Pages:
+        return kernels.append_pages(*pages, k, v, table, lengths, query_lengths=new)
+
+    def cached_attention(self, q: Array, pages: Pages, table: Array, lengths: Array) -> Array:
+        return kernels.paged_attention(q, *pages, table, lengths)
+
+    def logits(self, x: Array) -> Array:
+        return kernels.matmul(x, self.head(), out_dtype=jnp.float32)
+
+    def cross_entropy(self, x: Array, labels: Array) -> Array:
+        return kernels.linear_cross_entropy(x, self.head(), labels)

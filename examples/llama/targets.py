@@ -1,0 +1,89 @@
+"""For `pallas-tune --target=examples.llama.targets:NAME` and `pallas-bench`, on random weights."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+import pallas_spec as ps
+from pallas_spec.workload import normal
+
+from .config import LLAMA3_1B, SMOLLM2_135M, Config
+from .generate import PAGE_SIZE, decode_step, page_table
+from .model import Llama
+from .plain import PlainLlama
+from .text import pack
+
+
+def train_135m() -> ps.Workload:
+    return training("SmolLM2-135M", SMOLLM2_135M, rows=8, length=4096)
+
+
+def train_1b() -> ps.Workload:
+    return training("Llama-3.2-1B", LLAMA3_1B, rows=4, length=4096)
+
+
+def decode_1b() -> ps.Workload:
+    return decoding("Llama-3.2-1B", LLAMA3_1B, sequences=32, capacity=8192)
+
+
+def training(name: str, config: Config, rows: int, length: int, remat: bool = False) -> ps.Workload:
+    """The loss and its gradients, for Zipf-distributed tokens in documents that average 512."""
+    rng = np.random.default_rng(0)
+    tokens = (rng.zipf(1.2, 2 * rows * length) - 1) % config.vocab_size
+    documents = np.split(tokens, np.flatnonzero(rng.random(len(tokens)) < 1 / 512))
+    batch = jax.tree.map(lambda x: x[:rows], pack(documents, length))  # type: ignore[arg-type]
+    step = lambda model_of: jax.value_and_grad(lambda weights, batch: model_of(weights).loss(batch, remat))
+    ours, plain = _Models(config, Llama), _Models(config, PlainLlama)
+    pairs = int((batch.positions + 1).sum(dtype=np.int64))
+    attention = 2 * pairs * config.num_attention_heads * config.head_dim * config.num_hidden_layers
+    return ps.Workload(
+        name=f"{name} training, {rows} x {length}",
+        fn=step(ours),
+        args=lambda: (ours.weights(), jax.tree.map(jnp.asarray, batch)),
+        peers={"cudnn": step(plain)},
+        flops=6 * (ours.size * rows * length + attention),
+        target="2x plain JAX for the 135M shape and 1.5x for the 1B shape, in half the temporary memory",
+    )
+
+
+def decoding(name: str, config: Config, sequences: int, capacity: int) -> ps.Workload:
+    """One token for each sequence. Lengths are from an eighth of `capacity` to all of it."""
+    rng = np.random.default_rng(0)
+    lengths = rng.integers(capacity // 8, capacity + 1, sequences, np.int32)
+    tokens = rng.integers(config.vocab_size, size=sequences, dtype=np.int32)
+    table = page_table(np.full(sequences, capacity), paged=False)  # So that both models take one cache.
+    token = config.num_key_value_heads, config.head_dim
+    pages = lambda seed: normal(seed, (table.size, PAGE_SIZE, *token))
+    cache = lambda: [(pages(2 * i), pages(2 * i + 1)) for i in range(config.num_hidden_layers)]
+    step: Callable[..., Any] = lambda model_of: lambda weights, *rest: decode_step(model_of(weights), *rest)
+    ours, plain = _Models(config, Llama), _Models(config, PlainLlama)
+    return ps.Workload(
+        name=f"{name} decoding, {sequences} x {capacity}",
+        fn=step(ours),
+        args=lambda: (ours.weights(), cache(), *map(jnp.asarray, (tokens, table, lengths))),
+        peers={"cudnn": step(plain)},
+        donate=(1,),
+        bytes=2 * (ours.size + 2 * config.num_hidden_layers * int(lengths.sum()) * int(np.prod(token))),
+        target="80% of the copy bandwidth over weights and live cache; 1.5x plain JAX",
+    )
+
+
+class _Models:
+    """Makes a model of one class from a list of arrays, which is the same list for either class."""
+
+    def __init__(self, config: Config, cls: type[Llama]) -> None:
+        self.shapes, self.tree = jax.tree.flatten(nnx.eval_shape(lambda: cls(config, nnx.Rngs(0))))
+        self.size = sum(x.size for x in self.shapes)
+
+    def __call__(self, weights: list[jax.Array]) -> Llama:
+        return jax.tree.unflatten(self.tree, weights)
+
+    def weights(self) -> list[jax.Array]:
+        return [
+            normal(1000 + i, x.shape, scale=0.02) if x.ndim > 1 else jnp.ones(x.shape, jnp.bfloat16)
+            for i, x in enumerate(self.shapes)
+        ]
