@@ -74,7 +74,10 @@ class Ring:
         return [buffer.at[slot] for buffer in self.buffers]
 
     def release(self, step: jax.Array, predicate: jax.Array | None = None) -> None:
-        """Consumer: hands the slot back. Every `wgmma` that reads it must have been waited for."""
+        """Consumer: hands the slot back, once every `wgmma` that reads it has been waited for.
+
+        In a cluster one thread arrives for its warpgroup. With no `wgmma` since `wait`, call `commit_smem` first.
+        """
         plgpu.barrier_arrive(self.empty.at[self._slot(step)], predicate=predicate)
 
     def _slot(self, step: jax.Array) -> jax.Array:

@@ -45,33 +45,37 @@ def _log1p(x: jax.Array) -> jax.Array:
     return _near_zero(x, [(-1) ** n / (n + 1) for n in range(11)], x, jnp.log(1 + x))
 
 
+def _integer_pow(x: jax.Array, y: int) -> jax.Array:
+    power = x ** abs(y) if abs(y) > 1 else x if y else jnp.ones_like(x)
+    return power if y >= 0 else 1 / power
+
+
 def _tanh_gelu(x: jax.Array) -> jax.Array:
     return x * jax.nn.sigmoid(x * (math.sqrt(8 / math.pi) + math.sqrt(8 / math.pi) * 0.044715 * (x * x)))
 
 
+_ARITHMETIC = "add sub mul div neg abs sign square sqrt rsqrt exp exp2 erf"
+_COMPARISONS = "eq ne lt le gt ge max min clamp select_n"
 # What each elementwise primitive becomes in a kernel.
 _RULES: dict[str, Callable[..., Any]] = {
-    **{
-        name: getattr(lax, name)
-        for name in "add sub mul div neg abs max min clamp sign square integer_pow sqrt rsqrt exp exp2 erf"
-        " eq ne lt le gt ge select_n".split()
-    },
+    **{name: getattr(lax, name) for name in f"{_ARITHMETIC} {_COMPARISONS}".split()},
     "add_any": lax.add,
     "and": lax.bitwise_and,
     "or": lax.bitwise_or,
     "not": lax.bitwise_not,
-    "convert_element_type": lax.convert_element_type,
+    "integer_pow": _integer_pow,
     "erfc": lambda x: 1 - lax.erf(x),
     "expm1": _expm1,
+    "log": lambda x: jnp.where(jnp.abs(x - 1) < 0.25, _log1p(x - 1), jnp.log(x)),
     "log1p": _log1p,
     "logistic": _logistic,
     "one_minus_square": lambda x: (1 + x) * (1 - x),
     "tanh": _tanh,
 }
-_PARAMETERS = {"integer_pow": "y", "convert_element_type": "new_dtype"}
-_IDENTITIES = ("broadcast_in_dim", "copy", "copy_p", "stop_gradient", "name")
+
+_IDENTITIES = ("broadcast_in_dim", "convert_element_type", "copy", "stop_gradient", "name")
+_LOGIC = ("and", "or", "not", "select_n")
 _CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr"}
-_DTYPES = ("float32", "bfloat16", "float16", "bool")
 
 
 class NotFusable(Exception):
@@ -89,7 +93,7 @@ class _Program:
     def trace(cls, fn: Callable[[jax.Array], Any], shape: tuple[int, ...]) -> "_Program":
         steps: dict[tuple[str, tuple[int, ...], Any], int] = {}
 
-        def emit(operation: str, arguments: Sequence[int], parameter: Any) -> int:
+        def emit(operation: str, arguments: Sequence[int], parameter: Any = None) -> int:
             return steps.setdefault((operation, tuple(arguments), parameter), len(steps) + 1)
 
         def constant(value: Any, dtype: Any) -> int:
@@ -97,7 +101,7 @@ class _Program:
                 raise NotFusable("it closes over a traced value")
             if np.ndim(value):
                 raise NotFusable(f"it closes over an array of shape {np.shape(value)}")
-            return emit("constant", (), (float(value).hex(), dtype.name))
+            return emit("constant", (), bool(value) if dtype == np.bool_ else float(value).hex())
 
         def inline(closed: Any, arguments: Sequence[int]) -> list[int]:
             values = dict(zip(closed.jaxpr.invars, arguments, strict=True))
@@ -113,6 +117,7 @@ class _Program:
                     [read(atom) for atom in eqn.invars],
                     eqn.outvars[0].aval,
                 )
+                was_bool = any(atom.aval.dtype == np.bool_ for atom in eqn.invars[:1])
                 if name in _CALLS:
                     inputs = inline(eqn.params[_CALLS[name]], inputs)
                 elif out.shape not in ((), shape) or name not in (
@@ -120,10 +125,17 @@ class _Program:
                     *_IDENTITIES,
                 ):
                     raise NotFusable(f"it uses {name}, which an epilogue cannot compute element by element")
-                elif out.dtype.name not in _DTYPES:
+                elif out.dtype not in (np.float32, np.bool_):
                     raise NotFusable(f"it computes in {out.dtype.name}")
+                elif name == "convert_element_type" and was_bool != (out.dtype == np.bool_):
+                    zero, one = constant(0, np.float32), constant(1, np.float32)
+                    inputs = [
+                        emit("select_n", [*inputs, zero, one]) if was_bool else emit("ne", [*inputs, zero])
+                    ]
                 elif name in _RULES:
-                    inputs = [emit(name, inputs, eqn.params.get(_PARAMETERS.get(name)))]
+                    if was_bool != (name in _LOGIC):
+                        raise NotFusable(f"it applies {name} to {eqn.invars[0].aval.dtype.name}")
+                    inputs = [emit(name, inputs, eqn.params.get("y"))]
                 values.update(zip(eqn.outvars, inputs, strict=True))
             return [read(atom) for atom in closed.jaxpr.outvars]
 
@@ -138,7 +150,10 @@ class _Program:
         values = [x]
         for operation, arguments, parameter in self.steps:
             if operation == "constant":
-                values.append(lax.full(x.shape, float.fromhex(parameter[0]), parameter[1]))
+                number = isinstance(parameter, str)  # In hexadecimal, which tells 0.0 from -0.0.
+                values.append(
+                    lax.full(x.shape, np.float32(float.fromhex(parameter)) if number else parameter)
+                )
             else:
                 extra = () if parameter is None else (parameter,)
                 values.append(_RULES[operation](*(values[i] for i in arguments), *extra))

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from pallas_spec import Context, Op, View, entry, view
 from pallas_spec.dtypes import wide
 from pallas_spec.kernels.gemm.activation import Activation, Function, NotFusable, fuse
-from pallas_spec.kernels.gemm.epilogue import Epilogue
 from pallas_spec.kernels.gemm.dense import gradient_of, matmul
+from pallas_spec.kernels.gemm.epilogue import Epilogue
 from pallas_spec.kernels.gemm.operands import (
     Layout,
     batch_names,

@@ -191,6 +191,8 @@ class _Block:
                 @pl.loop(first, first + steps)
                 def _(step: jax.Array) -> None:
                     self.ring.wait(step)
+                    # In a cluster one thread releases for all, so first every warp must have seen the phase.
+                    plgpu.commit_smem()
                     self.ring.release(step)
 
             if tiling.ping_pong:

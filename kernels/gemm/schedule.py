@@ -31,8 +31,10 @@ class Tile(NamedTuple):
     owned_depth: tuple[Any, Any] | None = None  # The only part of the contraction to add up.
 
 
-def _static() -> Any:
-    return dataclasses.field(metadata={"static": True})
+def _with_table[T: type](cls: T) -> T:
+    """Makes a pytree whose only leaf is the field `table`."""
+    static = [name for name in cls.__annotations__ if name != "table"]
+    return jax.tree_util.register_dataclass(cls, ["table"], static)
 
 
 def _divmod(a: Any, b: Any) -> tuple[jax.Array, jax.Array]:
@@ -57,18 +59,18 @@ def _grid(m: int, n: int, tiling: Tiling) -> tuple[int, int]:
     return pl.cdiv(m, tiling.span[0]), pl.cdiv(n, tiling.span[1])
 
 
-@jax.tree_util.register_dataclass
+@jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Dense:
     """[batch, m, k] @ [batch, k, n]. Split s of batch b goes to result s * batch + b."""
 
-    batch: int = _static()
-    m: int = _static()
-    k: int = _static()
-    n: int = _static()
-    block_k: int = _static()
-    tiling: Tiling = _static()
-    masked: bool = _static()  # Whether the last step would take in a slice's neighbours.
+    batch: int
+    m: int
+    k: int
+    n: int
+    block_k: int
+    tiling: Tiling
+    masked: bool  # Whether the last step would take in a slice's neighbours.
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -96,7 +98,7 @@ class Dense:
         return Tile(batch, out, row, column, first * self.block_k, steps, owned_depth=owned)
 
 
-@jax.tree_util.register_dataclass
+@_with_table
 @dataclasses.dataclass(frozen=True)
 class RaggedRows:
     """[m, k] @ [groups, k, n]. Each group's tiles start at its own first row, rounded down to `alignment`.
@@ -107,12 +109,12 @@ class RaggedRows:
     strips: (
         Any  # For each strip of tiles: group, first row, the group's start and stop, and all strips' count.
     )
-    groups: int = _static()
-    m: int = _static()
-    steps: int = _static()
-    n: int = _static()
-    alignment: int = _static()
-    tiling: Tiling = _static()
+    groups: int
+    m: int
+    steps: int
+    n: int
+    alignment: int
+    tiling: Tiling
 
     @classmethod
     def of(cls, sizes: jax.Array, m: int, steps: int, n: int, alignment: int, tiling: Tiling) -> "RaggedRows":
@@ -138,21 +140,21 @@ class RaggedRows:
 
     @property
     def limit(self) -> int:
-        return self.strips.shape[0] * pl.cdiv(self.n, self.tiling.span[1])
+        return self.table.shape[0] * pl.cdiv(self.n, self.tiling.span[1])
 
     def count(self) -> Any:
-        return self.strips[0, 4] * pl.cdiv(self.n, self.tiling.span[1])
+        return self.table[0, 4] * pl.cdiv(self.n, self.tiling.span[1])
 
     def tile(self, index: jax.Array) -> Tile:
-        strip, j = _banded(index, self.strips[0, 4], pl.cdiv(self.n, self.tiling.span[1]), self.tiling)
-        group, row, start, stop = (self.strips[strip, field] for field in range(4))
+        strip, j = _banded(index, self.table[0, 4], pl.cdiv(self.n, self.tiling.span[1]), self.tiling)
+        group, row, start, stop = (self.table[strip, field] for field in range(4))
         steps = jnp.where(group < self.groups, jnp.int32(self.steps), 0)
         group = jnp.minimum(group, self.groups - 1)
         row = pl.multiple_of(row, self.alignment)
         return Tile(group, 0, row, j * self.tiling.span[1], 0, steps, owned_rows=(start, stop))
 
 
-@jax.tree_util.register_dataclass
+@_with_table
 @dataclasses.dataclass(frozen=True)
 class RaggedDepth:
     """[m, k] @ [k, n] -> [groups, m, n], where each group contracts its own range of k.
@@ -160,12 +162,12 @@ class RaggedDepth:
     The largest groups go first, so that dealing tiles in turn gives every SM about the same work.
     """
 
-    groups: Any  # Group, start and stop, by decreasing size.
-    m: int = _static()
-    n: int = _static()
-    block_k: int = _static()
-    alignment: int = _static()
-    tiling: Tiling = _static()
+    table: Any  # Group, start and stop, by decreasing size.
+    m: int
+    n: int
+    block_k: int
+    alignment: int
+    tiling: Tiling
 
     @classmethod
     def of(
@@ -180,7 +182,7 @@ class RaggedDepth:
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        return self.groups.shape[0], self.m, self.n
+        return self.table.shape[0], self.m, self.n
 
     @property
     def limit(self) -> int:
@@ -194,7 +196,7 @@ class RaggedDepth:
         rows, columns = _grid(self.m, self.n, self.tiling)
         place, index = _divmod(index, rows * columns)
         i, j = _banded(index, rows, columns, self.tiling)
-        group, start, stop = (self.groups[place, field] for field in range(3))
+        group, start, stop = (self.table[place, field] for field in range(3))
         first = _divmod(start, self.alignment)[0] * self.alignment
         steps = jnp.where(stop > start, _divmod(stop - first + self.block_k - 1, self.block_k)[0], 0)
         row, column = i * self.tiling.span[0], j * self.tiling.span[1]

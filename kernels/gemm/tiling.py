@@ -12,11 +12,13 @@ MAX_ACCUMULATORS = 192  # Per thread, out of 232 registers.
 
 # The model's constants, in SM cycles and bytes. They are estimates for Hopper, not measurements.
 _FLOPS_PER_CYCLE = 4096
-_NARROW_WGMMA = {64: 1.6, 128: 1.08, 192: 1.02, 256: 1.0}  # A narrow wgmma waits for shared memory.
+_NARROW_WGMMA = {64: 1.6, 128: 1.05, 192: 1.02, 256: 1.0}  # A narrow wgmma waits for shared memory.
 _L2_BYTES_PER_CYCLE = 44
 _LOAD_LATENCY = 1100
 _CHUNK_CYCLES = 160
 _LAUNCH_SECONDS = 2.5e-6
+_CLUSTER_SECONDS = 0.5e-6
+_STREAMING = 0.9  # Of the peak bandwidth.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,7 +95,8 @@ class Tiling:
 
 
 def chunk_columns(itemsizes: tuple[int, ...]) -> int:
-    return SWIZZLE // max(itemsizes)
+    """One swizzle wide, and half that where many buffers would crowd out the ring."""
+    return 64 if max(itemsizes) == 2 and len(itemsizes) <= 2 else 32
 
 
 def staging_depth(gemm: Gemm, tiling: Tiling, smem_bytes: int) -> int:
@@ -173,14 +176,16 @@ def cost(gemm: Gemm, tiling: Tiling, device: Any) -> float:
         cycles = (waves - 1) * max(products, (products + epilogue) / 2) + products + epilogue
     else:
         cycles = waves * (products + epilogue)
-    compute = (cycles + _LOAD_LATENCY * tiling.cluster_size) * device.sms * _FLOPS_PER_CYCLE / device.flops
-    memory = _memory_bytes(gemm, tiling, device) / device.bandwidth
-    return _LAUNCH_SECONDS + _overlapped(compute, memory) + extra
+    compute = (cycles + _LOAD_LATENCY) * device.sms * _FLOPS_PER_CYCLE / device.flops
+    memory = _memory_bytes(gemm, tiling, device) / (_STREAMING * device.bandwidth)
+    return (
+        _LAUNCH_SECONDS + _CLUSTER_SECONDS * (tiling.cluster_size > 1) + _overlapped(compute, memory) + extra
+    )
 
 
 def _overlapped(*times: float) -> float:
-    """The longest of concurrent activities; the others still disturb it a little."""
-    return max(times) + 0.1 * (sum(times) - max(times))
+    """The longest of concurrent activities, which the others disturb more the closer they come to it."""
+    return 0.97 * sum(time**8 for time in times) ** (1 / 8) + 0.03 * sum(times)
 
 
 def _step_cycles(gemm: Gemm, tiling: Tiling) -> float:

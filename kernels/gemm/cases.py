@@ -1,0 +1,160 @@
+"""Workloads for the matrix products."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_spec import Suite, Workload, view
+from pallas_spec.kernels.gemm import gated_linear_unit, matmul, ragged_dot
+from pallas_spec.kernels.gemm.ragged import uneven_sizes
+from pallas_spec.workload import normal
+
+
+def _product(
+    label: str,
+    fn: Callable[..., Any],
+    shape: tuple[int, int, int],
+    args: Callable[[], tuple[Any, ...]],
+    *,
+    dtype: Any,
+    products: int = 1,
+    elements: int = 0,
+    grad: tuple[int, ...] = (),
+    **fields: Any,
+) -> Workload:
+    """`elements` are read beside those of the plain products. Gradients read all again and write as much."""
+    m, k, n = shape
+    passes = 3 if grad else 1
+    return Workload(
+        name=f"{label}{m}x{k}x{n}",
+        fn=fn,
+        args=args,
+        grad=grad,
+        flops=passes * 2 * products * m * k * n,
+        bytes=(passes * (m * k + products * k * n + elements) + (1 + bool(grad)) * m * n)
+        * jnp.dtype(dtype).itemsize,
+        **fields,
+    )
+
+
+def _operands(m: int, k: int, dtype: Any, *weights: tuple[int, ...]) -> tuple[jax.Array, ...]:
+    return normal(0, (m, k), dtype), *(normal(1 + i, w, dtype, k**-0.5) for i, w in enumerate(weights))
+
+
+def _plain(m: int, k: int, n: int, dtype: Any = jnp.bfloat16) -> Workload:
+    args = functools.partial(_operands, m, k, dtype, (k, n))
+    return _product("", matmul, (m, k, n), args, dtype=dtype, target="level with cuBLAS")
+
+
+def _stacked(m: int, k: int, n: int, dtype: Any = jnp.bfloat16, **fields: Any) -> Workload:
+    """A layer of weights that are stacked and stored transposed, at a run-time index."""
+    return _product(
+        "layer-",
+        lambda x, stack, layer: matmul(x, view(stack)[layer].T),
+        (m, k, n),
+        lambda: (*_operands(m, k, dtype, (3, n, k)), jnp.int32(1)),
+        dtype=dtype,
+        peers={"xla": lambda x, stack, layer: x @ stack[layer].T},
+        target="level with cuBLAS, with no copy",
+        **fields,
+    )
+
+
+def _fused(m: int, k: int, n: int, dtype: Any = jnp.bfloat16, **fields: Any) -> Workload:
+    return _product(
+        "epilogue-",
+        lambda x, w, bias, residual: matmul(x, w, bias=bias, activation=jax.nn.silu, residual=residual),
+        (m, k, n),
+        functools.partial(_operands, m, k, dtype, (k, n), (n,), (m, n)),
+        dtype=dtype,
+        elements=m * n,
+        peers={"xla": lambda x, w, bias, residual: jax.nn.silu(x @ w + bias) + residual},
+        target="1.2x XLA",
+        **fields,
+    )
+
+
+def _tokamax_gated(x: jax.Array, w_gate: jax.Array, w_up: jax.Array) -> jax.Array:
+    import tokamax
+
+    return tokamax.gated_linear_unit(x, (w_gate, w_up), activation=jax.nn.silu, implementation="mosaic")
+
+
+def _gated(m: int, k: int, n: int, dtype: Any = jnp.bfloat16) -> Workload:
+    return _product(
+        "",
+        gated_linear_unit,
+        (m, k, n),
+        functools.partial(_operands, m, k, dtype, (k, n), (k, n)),
+        dtype=dtype,
+        products=2,
+        grad=(0, 1, 2),
+        peers={
+            "xla": lambda x, w_gate, w_up: jax.nn.silu(x @ w_gate) * (x @ w_up),
+            "tokamax": _tokamax_gated,
+        },
+        target="1.25x XLA, and ahead of Tokamax" if k <= 1024 else "ahead of XLA and Tokamax",
+    )
+
+
+def _tokamax_ragged(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array) -> jax.Array:
+    import tokamax
+
+    return tokamax.ragged_dot(lhs, rhs, sizes, implementation="mosaic")
+
+
+def _ragged(groups: int, m: int, k: int, n: int, dtype: Any = jnp.bfloat16) -> Workload:
+    def args() -> tuple[jax.Array, ...]:
+        sizes = uneven_sizes(np.random.default_rng(0), m, groups)
+        return *_operands(m, k, dtype, (groups, k, n)), jnp.asarray(sizes)
+
+    return _product(
+        f"{groups}x",
+        ragged_dot,
+        (m, k, n),
+        args,
+        dtype=dtype,
+        elements=(groups - 1) * k * n,
+        grad=(0, 1),
+        peers={"xla": jax.lax.ragged_dot, "tokamax": _tokamax_ragged},
+        target="1.25x the best JAX peer",
+    )
+
+
+SUITES = (
+    Suite(
+        name="matmul",
+        dims="MxKxN",
+        example=(4096, 4096, 4096),
+        build=_plain,
+        small=(_fused(72, 128, 192, jnp.float16, grad=(0, 1, 2, 3)), _stacked(1, 128, 64)),
+        board=(
+            _plain(4096, 4096, 4096),
+            _plain(8192, 4096, 14336),
+            _plain(16, 4096, 14336),
+            _stacked(8192, 4096, 14336),
+            _fused(16384, 576, 1536),
+            _fused(8192, 768, 3072),
+        ),
+    ),
+    Suite(
+        name="gated_linear_unit",
+        dims="MxKxN",
+        example=(16384, 576, 1536),
+        build=_gated,
+        small=(_gated(72, 64, 128),),
+        board=(_gated(16384, 576, 1536), _gated(8192, 4096, 14336)),
+    ),
+    Suite(
+        name="ragged_dot",
+        dims="GROUPSxMxKxN",
+        example=(8, 16384, 4096, 4096),
+        build=_ragged,
+        small=(_ragged(2, 104, 64, 64),),
+        board=(_ragged(8, 16384, 4096, 4096), _ragged(64, 32768, 2048, 1024)),
+    ),
+)

@@ -1,0 +1,115 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+from test_matmul import F32, check, dot, explained, shaped, two_sms
+
+import pallas_spec as ps
+from harness import assert_accurate
+from harness.meshes import collectives, make_mesh
+from pallas_spec.kernels import gated_linear_unit
+from pallas_spec.kernels.gemm.glu import RECOMPUTED_WIDTH
+from pallas_spec.workload import normal
+
+
+def plain(x, w_gate, w_up, activation=jax.nn.silu):
+    return (activation(dot(x, w_gate)) * dot(x, w_up)).astype(x.dtype)
+
+
+def operands(*rows, k, n):
+    return normal(0, (*rows, k)), normal(1, (k, n), scale=k**-0.5), normal(2, (k, n), scale=k**-0.5)
+
+
+def test_wide_unit_saves_its_derivatives():
+    k = RECOMPUTED_WIDTH + 64
+    fn = functools.partial(gated_linear_unit, activation=jax.nn.gelu)
+    with two_sms():
+        check(
+            "mosaic",
+            fn,
+            functools.partial(plain, activation=jax.nn.gelu),
+            *operands(2, 8, k=k, n=64),
+            grad=(2,),
+        )
+    check("auto", gated_linear_unit, plain, *operands(2, 8, k=k, n=64), grad=(0, 1, 2))
+
+
+def test_narrow_unit_saves_only_its_operands():
+    args = operands(512, k=64, n=256)
+    pullback = jax.eval_shape(lambda *args: jax.vjp(gated_linear_unit, *args)[1], *args)
+    assert max(x.size for x in jax.tree.leaves(pullback)) == args[0].size
+
+
+@pytest.mark.parametrize(
+    "shape, split",
+    [
+        ((512, 2048), lambda w: (w[:, :1024], w[:, 1024:])),
+        ((512, 2, 1024), lambda w: (w[:, 0], w[:, 1])),
+        ((2048, 512), lambda w: (w[:1024].T, w[1024:].T)),
+    ],
+)
+def test_weights_may_be_views_of_one_array(shape, split):
+    fn = lambda x, w: gated_linear_unit(x, *split(ps.view(w)))
+    check(
+        "auto",
+        fn,
+        lambda x, w: plain(x, *split(w)),
+        normal(0, (8, 512)),
+        normal(1, shape, scale=0.05),
+        grad=(0, 1),
+    )
+    step = jax.grad(lambda x, w: fn(x, w).astype(F32).sum(), (0, 1))
+    assert {(c.backend, c.copies) for c in explained(step, shaped(1024, 512), shaped(*shape))} == {
+        ("mosaic", ())
+    }
+
+
+def test_weights_of_different_orientation():
+    x, w_gate, w_up = operands(8, k=64, n=64)
+    fn = lambda x, w_gate, w_up: gated_linear_unit(x, w_gate, ps.view(w_up).T)
+    check("mosaic", fn, lambda x, w_gate, w_up: plain(x, w_gate, w_up.T), x, w_gate, w_up, grad=(0,))
+
+
+def test_vmap_of_grad_gives_each_example_its_own_weight_gradient(backend):
+    per_example = lambda unit: jax.vmap(jax.grad(lambda *xs: unit(*xs).astype(F32).sum(), 1), (0, None, None))
+    got = assert_accurate(
+        backend, per_example(gated_linear_unit), *operands(2, 8, k=64, n=64), reference=per_example(plain)
+    )
+    assert got.shape == (2, 64, 64)
+
+
+def test_batched_weights_and_empty_rows():
+    x, weights = normal(0, (8, 16)), (normal(1, (3, 16, 8)), normal(2, (3, 16, 8)))
+    check("auto", gated_linear_unit, plain, x, *weights, grad=(0, 1, 2))
+    check("mosaic", gated_linear_unit, plain, x[:0], *weights, grad=(0, 1, 2))
+
+
+def test_activation_with_a_learned_parameter():
+    swish = lambda beta: lambda z: z * jax.nn.sigmoid(beta * z)
+    fn = lambda x, w_gate, w_up, beta: gated_linear_unit(x, w_gate, w_up, activation=swish(beta))
+    reference = lambda x, w_gate, w_up, beta: plain(x, w_gate, w_up, swish(beta))
+    args = *operands(16, k=32, n=16), jnp.bfloat16(1.5)
+    check("auto", fn, reference, *args, grad=(0, 1, 2, 3))
+    assert any("traced value" in note for call in explained(fn, *args) for note in call.notes)
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Explicit, AxisType.Auto])
+def test_sharded_rows_and_columns_need_no_gather(axis_type):
+    mesh = make_mesh(axis_type)
+    specs = P("data"), P(None, "model"), P(None, "model")
+    args = operands(4, 8, k=64, n=128)
+    placed = [jax.device_put(x, NamedSharding(mesh, spec)) for x, spec in zip(args, specs)]
+    step = lambda unit: jax.grad(lambda *xs: unit(*xs).astype(F32).sum(), (0, 1, 2))
+    with jax.set_mesh(mesh), ps.assume_device("h100"):
+        compiled = jax.jit(step(gated_linear_unit)).lower(*placed).compile()
+    assert set(collectives(compiled)) == {"all-reduce"}
+    got = jax.device_get(compiled(*placed))
+    assert_accurate("xla", lambda *_: got, *args, reference=step(plain))
+
+
+def test_weights_must_match():
+    with pytest.raises(ValueError, match=r"one shape, but got \(64, 64\) and \(64, 32\)"):
+        jax.eval_shape(gated_linear_unit, shaped(8, 64), shaped(64, 64), shaped(64, 32))
