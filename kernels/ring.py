@@ -61,7 +61,7 @@ class Ring:
         return [buffer.at[slot] for buffer in self.buffers], self.full.at[team * self.stages + slot]
 
     def drain(self, steps: jax.Array) -> None:
-        """Producer: waits for the last releases, so that no block exits while its cluster still signals it."""
+        """Producer: waits for the last releases, so that no block exits while its cluster signals it."""
 
         @pl.loop(jnp.maximum(steps - self.stages, 0), steps)
         def _(step: jax.Array) -> None:
@@ -76,7 +76,7 @@ class Ring:
     def release(self, step: jax.Array, predicate: jax.Array | None = None) -> None:
         """Consumer: hands the slot back, once every `wgmma` that reads it has been waited for.
 
-        In a cluster one thread arrives for its warpgroup. With no `wgmma` since `wait`, call `commit_smem` first.
+        In a cluster one thread arrives for its warpgroup, so without a `wgmma` call `commit_smem` first.
         """
         plgpu.barrier_arrive(self.empty.at[self._slot(step)], predicate=predicate)
 

@@ -91,7 +91,8 @@ def _matmul(
         extents = zip(residual.shape[::-1], layout.shape[::-1], strict=False)
         if residual.ndim > len(layout.shape) or any(have not in (1, want) for have, want in extents):
             raise ValueError(
-                f"matmul: `residual` must broadcast to the result's shape {layout.shape}, but got {residual.shape}."
+                f"matmul: `residual` must broadcast to the result's shape {layout.shape}, "
+                f"but got {residual.shape}."
             )
         residual = layout.like_result(view(residual))
     options = {"activation": activation, "out_dtype": out_dtype, "slope": None, "precision": precision}

@@ -129,7 +129,7 @@ class Share:
         return self.staging.outputs[0].shape[1]
 
     def prefetch(self) -> None:
-        """Starts the epilogue's own loads before the products: into shared memory what fits, the rest into L2."""
+        """Starts the epilogue's loads ahead of the products: to shared memory what fits, the rest to L2."""
         if (bias := self.operands.bias) is not None:
             source = bias.starting_at(*unravel(self.corner[0], bias.shape[:-1]), self.corner[2])
             plgpu.copy_gmem_to_smem(

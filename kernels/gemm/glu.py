@@ -86,7 +86,7 @@ def _axes(results: int, *, batch_dims: int, **_: Any) -> str:
 def _epilogue(
     dtype: Any, cotangent: View | None, activation: Activation, slopes: bool, fused: bool
 ) -> Epilogue:
-    """The result; with `slopes` also its derivatives by gate and up; with a cotangent only their gradients."""
+    """The result; with `slopes` also its derivatives by gate and up; with a cotangent their gradients."""
 
     def results(gate: jax.Array, up: jax.Array, *scale: jax.Array) -> list[jax.Array]:
         if not (slopes or scale):

@@ -33,7 +33,7 @@ def result_dtype(op: str, out_dtype: Any, dtype: Any) -> str | None:
 
 
 def resolved_precision(precision: Any, dtype: Any) -> str | None:
-    """The precision of float32 products, fixed now: the backward pass is traced outside the caller's context."""
+    """The precision of float32 products, fixed now: the backward is traced outside the caller's context."""
     if isinstance(precision, lax.Precision):
         precision = precision.name.lower()
     elif isinstance(precision, lax.DotAlgorithmPreset):
@@ -58,7 +58,7 @@ def batch_names(batch_dims: int) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """How `a @ b` is put to an op: [1, *batch, *rows, k] @ [1, *batch, k, n], where an extent of 1 broadcasts.
+    """How `a @ b` is put to an op: [1, *batch, *rows, k] @ [1, *batch, k, n], where extents of 1 broadcast.
 
     vmap folds its axis into the leading 1. Dimensions that only `a` has count as rows where memory allows,
     so that they share tiles and one weight gradient.

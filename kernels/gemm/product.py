@@ -1,4 +1,4 @@
-"""What an op asks of the main loop, and the `Kernel` that follows from it: descriptors, configs and launch."""
+"""What an op asks of the main loop, and the `Kernel` that follows: descriptors, configs and launch."""
 
 import dataclasses
 import functools

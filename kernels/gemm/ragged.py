@@ -72,7 +72,7 @@ def _groups(sizes: jax.Array, rows: int) -> tuple[Callable[[Any], jax.Array], An
 def _reference(
     lhs: jax.Array, rhs: jax.Array, sizes: jax.Array, *, out_dtype: Any, precision: Any
 ) -> jax.Array:
-    """Selects where `lax.ragged_dot` multiplies by zero, so that a NaN stays in its group, gradients included."""
+    """Unlike `lax.ragged_dot` it never multiplies by zero, so a NaN stays in its group, in gradients too."""
     inside, bounds, scale = _groups(sizes, lhs.shape[0])
     lhs, dtype = lhs * scale.astype(lhs.dtype), out_dtype or lhs.dtype
 

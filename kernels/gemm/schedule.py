@@ -106,9 +106,7 @@ class RaggedRows:
     The rows after the last group are one more group, of no steps, which stores zeros.
     """
 
-    strips: (
-        Any  # For each strip of tiles: group, first row, the group's start and stop, and all strips' count.
-    )
+    table: Any  # For each strip of tiles: group, first row, the group's start and stop, and the strip count.
     groups: int
     m: int
     steps: int

@@ -151,7 +151,7 @@ def illegal(gemm: Gemm, tiling: Tiling, device: Any) -> str | None:
     if not 1 <= tiling.splits <= gemm.steps:
         return f"splits must be 1 to {gemm.steps}, the steps in the contraction, not {tiling.splits}"
     if staging_depth(gemm.partial_sums() if tiling.splits > 1 else gemm, tiling, device.smem_bytes) < 1:
-        return f"{tiling.stages} stages and the epilogue's buffers exceed {device.smem_bytes} bytes of shared memory"
+        return f"{tiling.stages} stages and the epilogue exceed {device.smem_bytes} bytes of shared memory"
     return None
 
 
