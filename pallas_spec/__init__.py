@@ -9,6 +9,8 @@ from pallas_spec.scatter_desc import ScatterDesc
 from pallas_spec.settings import assume_device, backend, reload_store, use_store
 from pallas_spec.specialization import specialize
 from pallas_spec.static import entry
+from pallas_spec.triton_bridge import triton_call, triton_kernel
+from pallas_spec.triton_entry import Result
 from pallas_spec.views import View, as_strided, view
 from pallas_spec.workload import Suite, Workload
 
@@ -19,6 +21,7 @@ __all__ = [
     "Kernel",
     "Op",
     "Problem",
+    "Result",
     "ScatterDesc",
     "Suite",
     "TensorDesc",
@@ -32,6 +35,8 @@ __all__ = [
     "explain",
     "reload_store",
     "specialize",
+    "triton_call",
+    "triton_kernel",
     "use_store",
     "view",
 ]

@@ -20,3 +20,9 @@ hypothesis.settings.load_profile("seeded")
 @pytest.fixture(params=["xla", "mosaic"])
 def backend(request):
     return request.param
+
+
+@pytest.fixture(params=["xla", "mosaic", "triton"])
+def any_backend(request):
+    """For the ops that have a Triton kernel too."""
+    return request.param

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
-from pallas_spec.kernels.flash import mosaic, reference
+from pallas_spec.kernels.flash import mosaic, reference, triton_seeds
 from pallas_spec.kernels.paged import few_queries
 from pallas_spec.op import Context, Op, Problem
 from pallas_spec.views import View, view
@@ -86,7 +86,7 @@ attention_forward = _op(
     "attention",
     f"{_OPERANDS} -> {_OUT}, {_LSE}",
     reference=reference.forward,
-    kernels=(few_queries.KERNEL, mosaic.FORWARD,),
+    kernels=(few_queries.KERNEL, mosaic.FORWARD, triton_seeds.FORWARD),
     forward=_forward,
     backward=_backward,
 )
@@ -94,11 +94,11 @@ attention_backward = _op(
     "attention_backward",
     f"{_GRADIENT_OPERANDS} -> {_Q}, {_K}, {_V}",
     reference=_qkv_gradients,
-    kernels=(mosaic.BACKWARD,),
+    kernels=(mosaic.BACKWARD, triton_seeds.BACKWARD),
 )
 attention_bias_backward = _op(
     "attention_bias_backward",
     f"{_GRADIENT_OPERANDS} -> {_SCORES}",
     reference=_bias_gradient,
-    kernels=(mosaic.BIAS_BACKWARD,),
+    kernels=(mosaic.BIAS_BACKWARD, triton_seeds.BIAS_BACKWARD),
 )

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pallas_spec.kernels.paged import decode, reference, seeds
+from pallas_spec.kernels.paged import decode, reference, seeds, triton_decode
 from pallas_spec.kernels.paged.splitting import causal_bounds
 from pallas_spec.op import Config, Context, Op, Problem
 from pallas_spec.views import View, materialize, view
@@ -66,7 +66,7 @@ paged_attention_op = Op(
     name="paged_attention",
     reference=reference.attend,
     axes="b _t n _h, _pages _s n _h, _pages _s n _v, b _m, b, b, _one, n -> b _t n _v, b _t n",
-    kernels=(seeds.kernel(_run, _decoding),),
+    kernels=(seeds.kernel(_run, _decoding), triton_decode.KERNEL),
     bucketed=("b", "_pages", "_m"),
     backward=functools.partial(reference_gradient, reference.attend),
     sample=_sample,

@@ -1,17 +1,21 @@
 """Runs kernels on the GPU if there is one, and otherwise checks them without."""
 
+import contextlib
+import importlib
+
 import jax
 import pytest
 
 import pallas_spec as ps
 from harness.interpreter import interpret
 from pallas_spec.device import local_gpu
+from pallas_spec.triton_bridge import missing
 from pallas_spec.tuning.accuracy import mismatch, widened
 
 
 def run(backend, fn, *args):
-    """`fn(*args)` under jit on that backend. With no GPU, Mosaic kernels run in the interpreter."""
-    with ps.backend(backend):
+    """`fn(*args)` under jit on that backend. With no GPU, kernels run in their interpreters."""
+    with ps.backend(backend), _triton() if backend == "triton" else contextlib.nullcontext():
         if backend == "mosaic" and not local_gpu():
             return interpret(fn, *args)
         try:
@@ -20,6 +24,16 @@ def run(backend, fn, *args):
             if local_gpu() and "is not written for sm_" in str(error):
                 pytest.skip(str(error))
             raise
+
+
+def _triton():
+    """Skips without the extra. XLA's CPU backend multiplies float32 in full, so by default Triton does too."""
+    if why := missing():
+        pytest.skip(why)
+    if local_gpu():
+        return contextlib.nullcontext()
+    importlib.import_module("harness.triton_cpu")
+    return jax.default_matmul_precision(jax.config.jax_default_matmul_precision or "highest")
 
 
 def exact(fn, *args):

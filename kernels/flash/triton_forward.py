@@ -1,0 +1,123 @@
+"""Attention's forward pass in Triton, over dense or paged keys, whole or split along the keys."""
+
+import triton
+import triton.language as tl
+
+from pallas_spec.kernels.flash import triton_steps as steps
+from pallas_spec.kernels.flash.triton_plan import Cache, Cut, Scoring, Walk
+from pallas_spec.kernels.flash.triton_steps import Route, Tile
+from pallas_spec.triton_entry import Tensor
+from pallas_spec.triton_tiles import INF, NAN, dot
+
+
+@triton.jit
+def attention_forward(
+    q: Tensor,
+    cache: Cache,
+    usable: "Tensor | None",
+    sinks: "Tensor | None",
+    out: Tensor,
+    lse: Tensor,
+    walk: Walk,
+    scoring: Scoring,
+    cut: Cut,
+    least_steps: tl.constexpr,
+) -> None:
+    """One program takes one tile of queries through one split of its blocks of keys.
+
+    Queries that are not `usable` [B, T] give NaN.
+    out is [splits * B, T, N, V] and lse [splits * B, N, P, T]. A split has `least_steps` or more, or none.
+    """
+    splits: tl.constexpr = out.shape[0] // q.shape[0]
+    tile, split = steps.locate(tl.program_id(0), q, cut, True), tl.program_id(1)
+    route = steps.route_of(walk, tile)
+    begin, end = 0, route.steps
+    if splits > 1:
+        each = tl.maximum(tl.cdiv(route.steps, splits), least_steps)
+        begin, end = split * each, tl.minimum(split * each + each, route.steps)
+    held = (steps.load_tile(q, tile, cut.width),)
+    zeros = tl.zeros((cut.rows,), tl.float32)
+    start = (tl.zeros((cut.rows, cut.v_width), tl.float32), zeros - INF, zeros)
+    # Narrower blocks would round differently, and a hidden NaN must not change a bit.
+    acc, top, total = steps.sweep(
+        _step, start, held, cache, walk, tile, route, scoring, cut, begin, end, 1, cut.columns
+    )
+    total += steps.taint(acc)
+    if usable is not None:
+        at = usable.ptr + tile.batch * usable.strides[0] + tile.token * usable.strides[1]
+        total = tl.where(tl.load(at, tile.live, 0) & q.valid & cache.k.valid & cache.v.valid, total, NAN)
+
+    top, kept = top * scoring.unit, 1.0
+    if sinks is not None:
+        sink = tl.load(sinks.ptr + tile.head * sinks.strides[0]).to(tl.float32)
+        keys_top, top = top, tl.maximum(top, sink)
+        kept = tl.exp(keys_top - _finite(top))
+        total = total * kept + tl.exp(sink - _finite(top))
+    total = tl.where(total == 0, 1.0, total)
+
+    place = Tile(split * q.shape[0] + tile.batch, tile.pack, tile.index, tile.token, tile.head, tile.live)
+    steps.store_tile(out, place, acc * (kept / total)[:, None])
+    first_part = steps.statistic_pointers(lse, place.batch, tile.head, tile.token)
+    if lse.shape[2] == 1:
+        tl.store(first_part, top + tl.log(total), tile.live)
+    else:
+        tl.store(first_part, top, tile.live)
+        tl.store(first_part + lse.strides[2], tl.log(total), tile.live)
+
+
+@triton.jit
+def _step(
+    state: tl.tuple,
+    block: tl.tensor,
+    repeat: tl.tensor,
+    held: tl.tuple,
+    cache: Cache,
+    walk: Walk,
+    tile: Tile,
+    route: Route,
+    scoring: Scoring,
+    cut: Cut,
+    columns: tl.constexpr,
+    partial: tl.constexpr,
+    careful: tl.constexpr,
+) -> tl.tuple:
+    """The online softmax. The state is the weighted values, the largest logit and the sum of the weights."""
+    acc, earlier, total = state
+    head, key = tile.pack * cut.fan // cache.group, block * columns + tl.arange(0, columns)
+    if cache.table is None:
+        keys, _ = steps.load_tokens(cache.k, tile.batch, head, block, columns, cut.width, False)
+        values, bad_values = steps.load_tokens(
+            cache.v, tile.batch, head, block, columns, cut.v_width, careful
+        )
+    else:
+        page = _page_of(cache.table, tile.batch, key // cache.k.shape[1], cache.k.shape[0])
+        keys, _ = steps.load_pages(cache.k, page, key % cache.k.shape[1], head, cut.width, False)
+        values, bad_values = steps.load_pages(
+            cache.v, page, key % cache.k.shape[1], head, cut.v_width, careful
+        )
+
+    scores = dot(held[0], tl.trans(keys), None, scoring.precision)
+    x, _ = steps.logits_of(scores, scoring, tile.batch, tile.head[:, None], tile.token[:, None], key[None, :])
+    if careful:  # The fault moves to the scores, where the mask selects.
+        x += bad_values[None, :]
+    if partial:
+        x = steps.hide(x, -INF, walk, tile, route, tile.head, block)
+
+    top = tl.maximum(earlier, tl.max(x, 1))
+    weights = steps.exp_of_difference(x, _finite(top)[:, None], scoring)
+    decay = tl.exp2((earlier - _finite(top)) * (scoring.unit * steps.LOG2E))
+    acc = dot(weights.to(values.dtype), values, acc * decay[:, None], scoring.precision)
+    return acc, top, total * decay + tl.sum(weights, 1)
+
+
+@triton.jit
+def _page_of(table: Tensor, batch: tl.tensor, position: tl.tensor, pages: tl.constexpr) -> tl.tensor:
+    """Clamped, as whoever sees a page that does not exist is not `usable`."""
+    at = table.ptr + batch * table.strides[0] + tl.minimum(position, table.shape[1] - 1) * table.strides[1]
+    return tl.minimum(tl.maximum(tl.load(at), 0), pages - 1)
+
+
+@triton.jit
+def _finite(top: tl.tensor) -> tl.tensor:
+    """Keeps -inf - -inf out of rows that have seen nothing."""
+    return tl.where(top == -INF, 0.0, top)

@@ -1,0 +1,126 @@
+"""From the attention ops' operands to launches of the Triton kernels. This imports Triton."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from pallas_spec.descriptor import TensorDesc
+from pallas_spec.kernels.flash.plan import Visibility
+from pallas_spec.kernels.flash.reference import sum_to, usable_logsumexp
+from pallas_spec.kernels.flash.triton_backward import (
+    attention_bias_gradient,
+    attention_key_gradients,
+    attention_query_gradient,
+)
+from pallas_spec.kernels.flash.triton_forward import attention_forward
+from pallas_spec.kernels.flash.triton_plan import Cache, Cut, Given, Scoring, Walk
+from pallas_spec.kernels.paged.splitting import LEAST_KEYS, combine
+from pallas_spec.notes import after_kernel
+from pallas_spec.op import Config, Problem
+from pallas_spec.triton_bridge import triton_call
+from pallas_spec.triton_entry import Result
+from pallas_spec.views import View, materialize, view
+
+
+def forward(problem: Problem, config: Config, *operands: Any) -> tuple[Array, Array]:
+    q, k, v, bias, *_, sinks = operands
+    return attend(problem, config, q, k, v, sinks, _visibility(operands), bias=bias)
+
+
+def attend(
+    problem: Problem,
+    config: Config,
+    q: View,
+    k: View,
+    v: View,
+    sinks: View | None,
+    visibility: Visibility,
+    *,
+    bias: View | None = None,
+    table: View | None = None,
+    usable: Array | None = None,
+) -> tuple[Array, Array]:
+    """Returns out [B, T, N, V] and lse [B, N, P, T]. With a `table`, k and v are pages."""
+    (batch, length, heads, _), splits = q.shape, config.splits
+    cut = Cut.of(config, q, k, v, problem.device)
+    out = Result((splits * batch, length, heads, v.shape[3]), q.dtype if splits == 1 else jnp.float32)
+    lse = Result((splits * batch, heads, 1 if bias is None else 2, length), jnp.float32)
+    results = triton_call(
+        attention_forward,
+        *(q, Cache(k, v, table, heads // k.shape[2]), usable, sinks if splits == 1 else None, out, lse),
+        *(Walk.of(visibility, cut, heads, cut.fan), Scoring.of(q, k, bias, problem.options), cut),
+        least_steps=LEAST_KEYS // cut.columns,
+        results=(out, lse),
+        grid=(cut.programs(q), splits),
+        **_launch(problem, config),
+    )
+    if splits == 1:
+        return results
+
+    def join(parts: Array, lse: Array, sinks: Array | None) -> tuple[Array, Array]:
+        def by_kv_head(x: Array) -> Array:
+            x = x.reshape(splits, batch, length, k.shape[2], -1, x.shape[3]).transpose(1, 3, 0, 2, 4, 5)
+            return x.reshape(*x.shape[:3], -1, x.shape[5])
+
+        lse = by_kv_head(lse.transpose(0, 3, 1, 2))[..., 0]
+        out, lse = combine(by_kv_head(parts), lse, sinks, length, q.dtype)
+        return out, lse.swapaxes(1, 2)[:, :, None]
+
+    return after_kernel(f"joining {splits} splits of the keys", join)(*results, materialize(sinks))
+
+
+def backward(problem: Problem, config: Config, *operands: Any) -> tuple[Array, ...]:
+    (given, scoring), visibility = _given(problem, operands), _visibility(operands)
+    q, k, v = given[:3]
+    heads = q.shape[2]
+
+    def run(kernel: Any, seen: Visibility, *of: View) -> tuple[Array, ...]:
+        cut, results = (
+            Cut.of(config, of[0], k, v, problem.device),
+            tuple(Result(x.shape, x.dtype) for x in of),
+        )
+        walk = Walk.of(seen, cut, heads, cut.fan * heads // of[0].shape[2])
+        launch = {"results": results, "grid": cut.programs(of[0]), **_launch(problem, config)}
+        return triton_call(kernel, given, *results, walk, scoring, cut, **launch)
+
+    return run(attention_query_gradient, visibility, q) + run(
+        attention_key_gradients, visibility.transposed(), k, v
+    )
+
+
+def bias_backward(problem: Problem, config: Config, *operands: Any) -> Array:
+    (given, scoring), bias = _given(problem, operands), operands[3]
+    q, k, v = given[:3]
+    cut = Cut.of(config, q, k, v, problem.device, max_fan=1)
+    blocks, steps = (cut.tiles, -(-k.shape[1] // cut.columns)), (cut.rows, cut.columns)
+    # Along a dimension that the bias lacks, each block leaves its own sum.
+    extents = [count if n == 1 else n for n, count in zip(bias.shape[2:], blocks)]
+    block = [1 if n == 1 else step for n, step in zip(bias.shape[2:], steps)]
+    shape = (*bias.shape[:2], *extents)
+    out = Result(shape, bias.dtype if shape == bias.shape else jnp.float32)
+    sums = triton_call(
+        attention_bias_gradient,
+        *(given, TensorDesc(view(out), (None, None, *block), "direct")),
+        *(Walk.of(_visibility(operands), cut, q.shape[2], None), scoring, cut),
+        results=out,
+        grid=shape[0] * shape[1] * blocks[0] * blocks[1],
+        **_launch(problem, config),
+    )
+    return sum_to(sums, bias.shape).astype(bias.dtype)
+
+
+def _visibility(operands: Any) -> Visibility:
+    q, k = operands[:2]
+    mask, *others = map(materialize, operands[4:8])
+    return Visibility(*q.shape[:2], k.shape[1], *others, mask=mask)  # type: ignore[misc]
+
+
+def _given(problem: Problem, operands: Any) -> tuple[Given, Scoring]:
+    q, k, v, bias, *_, dout, lse, delta = operands
+    lse = usable_logsumexp(lse.materialize(), delta.materialize())
+    return Given(q, k, v, dout, lse, delta[:, :, None]), Scoring.of(q, k, bias, problem.options)
+
+
+def _launch(problem: Problem, config: Config) -> dict[str, Any]:
+    return {"device": problem.device, "num_warps": config.num_warps, "num_stages": config.num_stages}

@@ -1,0 +1,44 @@
+"""Paged attention on Triton: attention's forward kernel, which finds each key through the page table."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from pallas_spec.kernels.flash import triton_seeds
+from pallas_spec.kernels.flash.plan import Visibility
+from pallas_spec.kernels.paged.splitting import causal_bounds
+from pallas_spec.op import Config, Problem
+from pallas_spec.views import View, materialize
+
+
+def _run(
+    problem: Problem, config: Config, q: View, k: View, v: View, table: View, *rest: Any
+) -> tuple[Array, Array]:
+    from pallas_spec.kernels.flash.triton_launch import attend
+
+    *scalars, sinks = rest
+    (batch, length), (pages, page_size) = q.shape[:2], k.shape[:2]
+    capacity = table.shape[1] * page_size
+    bounds, valid = causal_bounds(*map(materialize, scalars), max_queries=length, capacity=capacity)
+    visibility = Visibility(batch, length, capacity, jnp.stack(bounds[:4], axis=1))
+
+    lo, hi = (x[:, :, None] for x in visibility.intervals()[:2])
+    entries, start = table.materialize()[:, None], page_size * jnp.arange(table.shape[1], dtype=jnp.int32)
+    sees_no_page = ((entries < 0) | (entries >= pages)) & (start < hi) & (start + page_size > lo)
+    usable = valid[:, None] & ~sees_no_page.any(axis=2)
+    for x in (table, *rest):  # The kernel itself checks the traced indices of q, k and v.
+        if x is not None and x.picks:
+            usable &= x.valid
+    out, lse = attend(problem, config, q, k, v, sinks, visibility, table=table, usable=usable)
+    return out, lse[:, :, 0].swapaxes(1, 2)
+
+
+def _describe(problem: Problem) -> triton_seeds.Pass:
+    """Lengths are unknown, so one sequence is taken to be full and the others to be half full."""
+    _, k, _, table, *_ = problem.operands
+    batch, capacity = table.shape[0], table.shape[1] * k.shape[1]
+    return triton_seeds.Pass(problem, "forward", capacity, capacity * (batch + 1) / (2 * batch), paged=True)
+
+
+KERNEL = triton_seeds.kernel(_run, _describe, poisons=True)

@@ -1,0 +1,39 @@
+"""What Triton makes of a `tl.dot` on each GPU, for the rules and cost models of kernels."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+
+from pallas_spec.device import Device
+
+CLOCK = 1.6e9  # Roughly that of every GPU.
+SMEM_RATE = 128  # Bytes that an SM reads from shared memory in a cycle.
+TF32_PRECISIONS = ("default", "bfloat16", "fastest", "high", "tensorfloat32", "bfloat16_3x", "TF32_TF32_F32")
+
+
+def padded_width(n: int) -> int:
+    """The smallest extent that `tl.dot` takes and that holds `n` elements."""
+    return max(16, 2 ** math.ceil(math.log2(n)))
+
+
+def dot_precision(dtype: Any, precision: str | None) -> str:
+    """The `input_precision` of `tl.dot` that honours a setting of `jax.default_matmul_precision`."""
+    return "ieee" if dtype == jnp.float32 and precision not in (None, *TF32_PRECISIONS) else "tf32"
+
+
+def reads_smem(device: Device, rows: int) -> bool:
+    """Whether the tensor cores read shared memory themselves (wgmma, tcgen05), where mma.sync reads registers."""
+    return device.capability[0] in (9, 10) and rows >= 64
+
+
+def flops_per_cycle(device: Device, rows: int, dtype: Any) -> float:
+    """Of one SM. mma.sync reaches only a part of the newer GPUs' peak."""
+    share = 1.0 if reads_smem(device, rows) else {9: 0.6, 10: 0.25}.get(device.capability[0], 1.0)
+    return share * device.flops / device.sms / CLOCK * 2 / jnp.dtype(dtype).itemsize
+
+
+def resident(device: Device, smem_bytes: int, warps: int, registers: int) -> int:
+    """How many programs an SM runs at once."""
+    by_registers = device.registers // (32 * warps * min(registers, 256))
+    return max(min((device.smem_bytes + 1024) // (smem_bytes + 1024), by_registers), 1)
