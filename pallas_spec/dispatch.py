@@ -15,7 +15,7 @@ from pallas_spec import settings, sharding
 from pallas_spec.batching import foldable
 from pallas_spec.device import DEVICES
 from pallas_spec.gradient import with_gradient, without_gradient
-from pallas_spec.launch import Launch, vary, varying_axes
+from pallas_spec.launch import SHARDS, Launch, vary, varying_axes
 from pallas_spec.notes import named_jit, reshaped
 from pallas_spec.op import Op, Problem
 from pallas_spec.selection import Choice, choose
@@ -109,9 +109,13 @@ class _Layers:
         return without_gradient(self.op, call)(*_views(operands))
 
     def launch(self, views: Sequence[View | None], options: Mapping[str, Any]) -> Any:
+        launches: dict[Launch, None] = {}
+
         def on_shard(*shards: Operand | None, **options: Any) -> Any:
             views = vary(_views(shards), varying_axes(shards))
-            return self.plan(views, options)(*views)
+            launch = self.plan(views, options)
+            launches[launch] = None
+            return launch(*views)
 
         if sharding.is_split(views):  # Over explicit axes that vmap or a caller's shard_map has left.
             return sharding.per_shard(
@@ -124,6 +128,7 @@ class _Layers:
             reason = "under a shard_map over only some Auto axes, XLA would gather a kernel's operands"
             return Launch(whole.problem, Choice(None, reason))(*views)
         results = _result_shapes(self.op, views, options)
+        SHARDS.setdefault(whole.problem, []).append(launches)
         spread = lambda *views: sharding.partitioned(self.op, on_shard, views, options, results)
         return named_jit(whole.name, spread)(*views)
 

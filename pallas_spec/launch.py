@@ -58,6 +58,8 @@ class Launch:
 
 
 LAUNCHES: dict[str, Launch] = {}  # By name, which is all that a jaxpr keeps.
+# For each trace of a problem under Auto mesh axes, its launches on shards. These come when it is compiled.
+SHARDS: dict[Problem, list[dict[Launch, None]]] = {}
 _LOCK = threading.Lock()
 
 
