@@ -18,7 +18,8 @@ from pallas_spec.dtypes import require_floats, wide
 from pallas_spec.kernels.losses.objective import Objective, Statistics, axis_names, checked_labels, vocabulary
 from pallas_spec.kernels.rows.exponentials import LOWEST, add_exponentials
 from pallas_spec.kernels.rows.job import Job, is_nested, present, row_axes
-from pallas_spec.kernels.rows.skeleton import Arrays, Piece, Rows, row_kernel
+from pallas_spec.kernels.rows.skeleton import row_kernel
+from pallas_spec.kernels.rows.sweeps import Arrays, Piece, Rows
 from pallas_spec.views import Operand
 
 STATISTICS_NAME = "cross_entropy_statistics"
@@ -134,11 +135,12 @@ def _fused_reference(logits: jax.Array, labels: jax.Array, weights: jax.Array, *
     return _gradient_reference(logits, labels, None, *slopes, **options), *statistics
 
 
-def _job(logits: View, numbers: View | None, objective: Objective, live: float, **fields: Any) -> Job:
+def _job(logits: View, numbers: View | None, objective: Objective, **fields: Any) -> Job:
     return Job(
         inputs={"logits": logits},
         constants=present(first=numbers),
-        live=live + (objective.soft_cap is not None),
+        live=0.5 + 1.0 * (objective.soft_cap is not None),
+        work=8 if objective.soft_cap is None else 30,
         # The hardware's tanh is good to 11 bits, which a cap of 30 would turn into an error of 0.01.
         approx_math=logits.dtype.itemsize < 4 and objective.soft_cap is None,
         **fields,
@@ -149,40 +151,53 @@ def _describe_statistics(
     logits: View, labels: View, numbers: View | None, *, objective: Objective, **_: Any
 ) -> Job:
     names = Statistics._fields[: 4 if objective.label_smoothing else 3]
-    return _job(logits, numbers, objective, 1.5, row_inputs={"labels": labels}, row_outputs=names)
+    return _job(logits, numbers, objective, row_inputs={"labels": labels}, row_outputs=names)
 
 
 def _describe_gradient(
     logits: View, labels: View, numbers: View | None, *slopes: Any, objective: Objective, dtype: str, **_: Any
 ) -> Job:
     row_inputs = present(labels=labels, **Statistics(*slopes)._asdict())
-    return _job(logits, numbers, objective, 1.5, row_inputs=row_inputs, outputs={"gradient": dtype})
+    return _job(logits, numbers, objective, row_inputs=row_inputs, outputs={"gradient": dtype})
 
 
 def _describe_fused(logits: View, labels: View, weights: View, *, dtype: str, **options: Any) -> Job:
     job = _describe_statistics(logits, labels, None, **options)
     row_inputs = {"labels": labels, "weights": weights}
-    return dataclasses.replace(job, row_inputs=row_inputs, outputs={"gradient": dtype}, kept=("logits",))
+    return dataclasses.replace(
+        job, row_inputs=row_inputs, outputs={"gradient": dtype}, kept=("logits",), work=2.3 * job.work
+    )
 
 
-def _read(rows: Rows, piece: Piece, objective: Objective, padding: int) -> tuple[jax.Array, ...]:
-    """A piece's capped logits, the same with the padding hidden, and where the labels are."""
-    capped = objective.capped(piece["logits"])
-    labels = rows["labels"] - rows["first"] if rows.cut.job.constants else rows["labels"]
-    exponents = jnp.where(piece.is_before(rows.width - padding), capped, -jnp.inf) if padding else capped
-    return capped, exponents, piece.is_column(labels)
+def _label_columns(rows: Rows) -> jax.Array:
+    return rows["labels"] - rows["first"] if rows.cut.job.constants else rows["labels"]
+
+
+def _hide_padding(rows: Rows, piece: Piece, values: jax.Array, padding: int) -> jax.Array:
+    return jnp.where(piece.is_before(rows.width - padding), values, -jnp.inf) if padding else values
 
 
 def _find_statistics(rows: Rows, *, objective: Objective, padding: int, **_: Any) -> Statistics:
+    """A row that has a block to itself looks its label's logit up. Others select it in passing."""
+    alone = rows.cut.tile.rows == 1
+
     def step(so_far: Statistics, piece: Piece) -> Statistics:
-        capped, exponents, is_label = _read(rows, piece, objective, padding)
-        picked = so_far.picked + piece.sum(jnp.where(is_label, capped, -0.0))
-        plain = so_far.plain + piece.sum(capped) if objective.label_smoothing else None
-        return Statistics(*add_exponentials(piece, exponents, so_far.top, so_far.total), picked, plain)
+        top, total, picked, plain = so_far
+        capped = objective.capped(piece["logits"])
+        highest = objective.capped(piece.max(_hide_padding(rows, piece, piece.load("logits"), padding)))
+        top, total = add_exponentials(piece, _hide_padding(rows, piece, capped, padding), highest, top, total)
+        if not alone:
+            picked += piece.sum(jnp.where(piece.is_column(_label_columns(rows)), capped, 0.0))
+        return Statistics(top, total, picked, None if plain is None else plain + piece.sum(capped))
 
     zeros = rows.full(0)
     start = Statistics(rows.full(LOWEST), zeros, zeros, zeros if objective.label_smoothing else None)
-    statistics = _unless_ignored(rows.fold(step, start), rows["labels"], objective)
+    statistics = rows.fold(step, start)
+    if alone:
+        statistics = statistics._replace(
+            picked=objective.capped(rows.element("logits", _label_columns(rows)))
+        )
+    statistics = _unless_ignored(statistics, rows["labels"], objective)
     for name in rows.cut.job.row_outputs:
         rows.put(name, getattr(statistics, name))
     return statistics
@@ -190,8 +205,12 @@ def _find_statistics(rows: Rows, *, objective: Objective, padding: int, **_: Any
 
 def _write_gradient(rows: Rows, slopes: Statistics, *, objective: Objective, padding: int, **_: Any) -> None:
     def results(piece: Piece) -> Arrays:
-        spread = jax.tree.map(piece.spread, slopes)
-        gradient = _logit_slopes(*_read(rows, piece, objective, padding), spread, objective)  # type: ignore[call-arg]
+        capped = objective.capped(piece["logits"])
+        exponents, is_label = (
+            _hide_padding(rows, piece, capped, padding),
+            piece.is_column(_label_columns(rows)),
+        )
+        gradient = _logit_slopes(capped, exponents, is_label, jax.tree.map(piece.spread, slopes), objective)
         return {"gradient": jnp.where(piece.spread(rows["labels"]) == objective.ignore_index, 0.0, gradient)}
 
     rows.write(results)

@@ -11,7 +11,8 @@ from jax.ad_checkpoint import checkpoint_name
 from pallas_spec import Context, Op, View, entry, view
 from pallas_spec.dtypes import require_floats, wide
 from pallas_spec.kernels.rows.job import Job, is_nested, row_axes
-from pallas_spec.kernels.rows.skeleton import Piece, Rows, row_kernel
+from pallas_spec.kernels.rows.skeleton import row_kernel
+from pallas_spec.kernels.rows.sweeps import Piece, Rows
 from pallas_spec.views import Operand
 
 RESULT_NAME = "softmax_result"
@@ -31,9 +32,14 @@ def softmax(x: Operand, axis: int = -1, *, config: Mapping[str, Any] | None = No
     return jnp.moveaxis(SOFTMAX(moved, nested=is_nested(moved), config=config), -1, axis)
 
 
-def add_exponentials(piece: Piece, values: jax.Array, top: jax.Array, total: jax.Array) -> tuple[Any, Any]:
-    """Advances each row's maximum `top`, and its sum `total` of exp(value - top), over one piece."""
-    new_top = jnp.maximum(top, piece.max(values))
+def add_exponentials(
+    piece: Piece, values: jax.Array, highest: jax.Array, top: jax.Array, total: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Advances each row's maximum `top`, and its sum `total` of exp(value - top), over one piece.
+
+    `highest` is the maximum of `values`, which the caller finds more cheaply before it widens them.
+    """
+    new_top = jnp.maximum(top, highest)
     return new_top, total * jnp.exp(top - new_top) + piece.sum(jnp.exp(values - piece.spread(new_top)))
 
 
@@ -43,16 +49,22 @@ def _reference(x: jax.Array, **_: Any) -> jax.Array:
 
 def _describe(x: View, **_: Any) -> Job:
     return Job(
-        inputs={"x": x}, outputs={"y": x.dtype}, kept=("x",), live=1.5, approx_math=x.dtype.itemsize < 4
+        inputs={"x": x},
+        outputs={"y": x.dtype},
+        kept=("x",),
+        live=0.6,
+        work=13,
+        approx_math=x.dtype.itemsize < 4,
     )
 
 
 def _program(rows: Rows, **_: Any) -> None:
+    highest = lambda piece: piece.max(piece.load("x"))
     if rows.cut.streamed:
-        step = lambda state, piece: add_exponentials(piece, piece["x"], *state)
+        step = lambda state, piece: add_exponentials(piece, piece["x"], highest(piece), *state)
         top, total = rows.fold(step, (rows.full(LOWEST), rows.full(0)))
     else:  # With the maximum found first, both sweeps take the same exponentials, and those are made once.
-        top = rows.fold(lambda top, piece: jnp.maximum(top, piece.max(piece["x"])), rows.full(LOWEST))
+        top = rows.fold(lambda top, piece: jnp.maximum(top, highest(piece)), rows.full(LOWEST))
         total = rows.fold(lambda total, piece: total + piece.sum(_exponentials(piece, top)), rows.full(0))
     share = 1 / total
     rows.write(lambda piece: {"y": _exponentials(piece, top) * piece.spread(share)})
@@ -69,7 +81,7 @@ def _gradient_reference(y: jax.Array, dy: jax.Array, **_: Any) -> jax.Array:
 
 
 def _describe_gradient(y: View, dy: View, **_: Any) -> Job:
-    return Job(inputs={"y": y, "dy": dy}, outputs={"dx": y.dtype}, kept=("y", "dy"), live=2.5)
+    return Job(inputs={"y": y, "dy": dy}, outputs={"dx": y.dtype}, kept=("y", "dy"), live=0.75, work=12)
 
 
 def _gradient_program(rows: Rows, **_: Any) -> None:

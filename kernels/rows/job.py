@@ -1,6 +1,7 @@
 """What a row kernel reads and writes: all that the skeleton and the cost model need to know of an op."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -37,10 +38,9 @@ def obstacle(x: View) -> str | None:
     return direct(x, *x.shape[-2:]).obstacle
 
 
-def copy_first(*views: View) -> str | None:
+def copy_first(*obstacles: str | None) -> str | None:
     """For `Kernel.slower`: a copy costs as much as the op, and XLA needs none."""
-    why = next(filter(None, map(obstacle, views)), None)
-    return why and f"a view would be copied first, because {why}"
+    return next((f"an operand would be copied first, because {why}" for why in obstacles if why), None)
 
 
 def addressing(x: View, dense: bool = False) -> tuple[int, ...]:
@@ -64,7 +64,8 @@ class Job:
       column_sums: float32 results of shape [width], summed over all rows.
       constants: Arrays of which only the first element is read.
       kept: The inputs that several sweeps read, and so are worth keeping on chip.
-      live: The 32-bit values that are alive at once for each element in flight, as ptxas was seen to need.
+      live: The registers that ptxas takes for each element being worked on, beside its inputs and sums.
+      work: The instructions for each element.
       approx_math: Whether the results are coarse enough for the hardware's approximate exponential.
     """
 
@@ -77,6 +78,7 @@ class Job:
     constants: Mapping[str, View] = dataclasses.field(default_factory=dict)
     kept: Sequence[str] = ()
     live: float
+    work: float
     approx_math: bool = False
 
     @property
@@ -101,10 +103,15 @@ class Job:
         return sum(self.inputs[name].dtype.itemsize for name in self.kept)
 
     @property
+    def parameter_bytes(self) -> int:
+        return sum(x.dtype.itemsize for x in self.parameters.values())
+
+    @property
     def widest_vector(self) -> int:
         dtypes = (*(x.dtype for x in self.inputs.values()), *self.outputs.values())
         return ACCESS_BYTES // max(jnp.dtype(dtype).itemsize for dtype in dtypes)
 
+    @functools.cached_property
     def addressings(self) -> list[tuple[int, ...]]:
         """`addressing` for everything that is accessed in vectors."""
         first = next(iter(self.inputs.values()))
@@ -113,9 +120,9 @@ class Job:
 
     def is_aligned(self, vector: int) -> bool:
         """Whether every row starts and ends at a multiple of `vector` elements."""
-        return all(step % vector == 0 for steps in self.addressings() for step in (self.width, *steps))
+        return all(step % vector == 0 for steps in self.addressings for step in (self.width, *steps))
 
     def is_in_phase(self, vector: int) -> bool:
         """Whether each row, though not aligned, is off by as much in every array."""
-        phases = {tuple(step % vector for step in steps) for steps in self.addressings()}
+        phases = {tuple(step % vector for step in steps) for steps in self.addressings}
         return len(phases) == 1 and phases.pop()[1] == 0 and not self.column_sums

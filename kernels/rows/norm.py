@@ -12,7 +12,8 @@ from jax.ad_checkpoint import checkpoint_name
 from pallas_spec import Context, Op, View, entry
 from pallas_spec.dtypes import require_floats, wide
 from pallas_spec.kernels.rows.job import Job, is_nested, present, row_axes
-from pallas_spec.kernels.rows.skeleton import Arrays, Piece, Rows, row_kernel
+from pallas_spec.kernels.rows.skeleton import row_kernel
+from pallas_spec.kernels.rows.sweeps import Arrays, Piece, Rows
 from pallas_spec.views import Operand
 
 SUM_NAME = "norm_sum"
@@ -96,7 +97,8 @@ def _describe(x: View, residual: View | None, scale: View | None, offset: View |
         outputs=present(normed=x.dtype, total=total),
         parameters=present(scale=scale, offset=offset),
         kept=tuple(inputs),
-        live=1.5 + 0.5 * len(present(residual=residual, offset=offset)),
+        live=0.75 + 0.5 * (offset is not None),
+        work=7 + 3 * len(present(residual=residual, offset=offset)),
     )
 
 
@@ -160,7 +162,8 @@ def _describe_gradient(
         parameters=present(scale=scale),
         column_sums=sums,
         kept=("x", "d_normed"),
-        live=3 + len(sums) + 0.5 * (d_total is not None),
+        live=2.2,
+        work=10 + 5 * len(sums),
     )
 
 

@@ -16,10 +16,19 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_spec import Config, Kernel, Problem, TensorDesc, View, view
-from pallas_spec.kernels.rows.cut import LATENCY, floor_power_of_two, powers_of_two
+from pallas_spec.kernels.rows.cut import floor_power_of_two
 from pallas_spec.kernels.rows.job import addressing, copy_first, direct, obstacle
-from pallas_spec.kernels.rows.skeleton import Place, poisoner, visit_tile
-from pallas_spec.kernels.rows.tile import ACCESS_BYTES, THREADS, Tile, compiler_params, store
+from pallas_spec.kernels.rows.seeds import LATENCY, powers_of_two
+from pallas_spec.kernels.rows.tile import (
+    ACCESS_BYTES,
+    THREADS,
+    Place,
+    Tile,
+    compiler_params,
+    poisoner,
+    store,
+    visit_tile,
+)
 from pallas_spec.notes import copied
 
 MAX_HEADS = 12
@@ -39,33 +48,48 @@ class _Cut:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.problem.operands[0].shape
+        return _padded_shape(self.problem)
 
     @property
-    def tile(self) -> Tile:
-        rows = min(THREADS // self.config.lanes, floor_power_of_two(self.shape[-3]))
-        return Tile(rows, self.config.lanes, self.config.vector)
+    def width(self) -> int:
+        return self.shape[-1] // self.config.vector
 
     @property
     def angles(self) -> int:
         """Interleaved, both columns of a pair have an angle of their own."""
         return _angle_columns(self.problem) // self.config.vector
 
-    def _starts(self, start: int, stop: int) -> list[int]:
-        return [min(at, stop - self.config.lanes) for at in range(start, stop, self.config.lanes)]
+    @property
+    def rotated(self) -> int:
+        return self.angles * (1 if self.interleaved else 2)
+
+    @property
+    def tile(self) -> Tile:
+        """That of the columns that rotate. Where few do, it leaves threads spare to bound the rest."""
+        most = min(THREADS // self.config.lanes, self.shape[-3], MAX_VECTORS // 2 * THREADS // self.width)
+        return Tile(floor_power_of_two(most), self.config.lanes, self.config.vector)
+
+    @property
+    def passing_tile(self) -> Tile:
+        return dataclasses.replace(
+            self.tile, lanes=floor_power_of_two(min(self.width - self.rotated, THREADS))
+        )
 
     @property
     def turning(self) -> list[tuple[int, ...]]:
-        """The tiles that share their angles."""
-        return [(at,) if self.interleaved else (at, at + self.angles) for at in self._starts(0, self.angles)]
+        """The starts of the tiles that share their angles."""
+        starts = _starts(0, self.angles, self.tile)
+        return [(at,) if self.interleaved else (at, at + self.angles) for at in starts]
 
     @property
     def passing(self) -> list[int]:
-        return self._starts(self.angles * (2 - self.interleaved), self.shape[-1] // self.config.vector)
+        return _starts(self.rotated, self.width, self.passing_tile)
 
     @property
-    def starts(self) -> list[int]:
-        return [*self.passing, *(at for group in self.turning for at in group)]
+    def vectors(self) -> int:
+        """Those that one thread loads."""
+        each = pl.cdiv(self.passing_tile.rows * self.passing_tile.lanes, THREADS)
+        return (len(self.passing) * each + sum(map(len, self.turning))) * self.config.heads
 
     @property
     def tiles(self) -> int:
@@ -80,9 +104,25 @@ def _angle_columns(problem: Problem) -> int:
     return problem.operands[2].size * (1 + problem.options["interleaved"])
 
 
-def _is_aligned(problem: Problem, vector: int) -> bool:
+def _starts(start: int, stop: int, tile: Tile) -> list[int]:
+    return [min(at, stop - tile.lanes) for at in range(start, stop, tile.lanes)]
+
+
+def _padded_shape(problem: Problem) -> tuple[int, ...]:
+    *leading, width = problem.operands[0].shape
+    return *leading, width + width % 2 * problem.options["interleaved"]
+
+
+def _obstacle(problem: Problem) -> str | None:
     x = problem.operands[0]
-    return math.gcd(x.shape[-1], _angle_columns(problem), *addressing(x)) % vector == 0
+    if problem.options["interleaved"] and math.gcd(x.shape[-1], *addressing(x)) % 2 and not obstacle(x):
+        return "its interleaved pairs start at odd elements"
+    return obstacle(x)
+
+
+def _is_aligned(problem: Problem, vector: int) -> bool:
+    steps = () if _obstacle(problem) else addressing(problem.operands[0])
+    return math.gcd(_padded_shape(problem)[-1], _angle_columns(problem), *steps) % vector == 0
 
 
 def _space(problem: Problem) -> Mapping[str, Sequence[int]]:
@@ -102,14 +142,14 @@ def _illegal(problem: Problem, config: Config) -> str | None:
         return "interleaved pairs need vectors of 2 or more"
     if config.lanes > cut.angles:
         return f"{config.lanes} lanes with vectors of {config.vector} are wider than what rotates"
-    if len(cut.starts) * config.heads > MAX_VECTORS:
+    if cut.vectors > MAX_VECTORS:
         return f"a thread would hold more than {MAX_VECTORS} vectors"
-    return None
+    return cut.tile.overreach(max(addressing(problem.operands[0])[-2], math.prod(cut.shape[-2:])))
 
 
 def _cost(problem: Problem, config: Config) -> float:
     cut, x, device = _Cut(problem, config), problem.operands[0], problem.device
-    access, vectors = config.vector * x.dtype.itemsize, len(cut.starts) * config.heads
+    access, vectors = config.vector * x.dtype.itemsize, cut.vectors
     memory = 2 * x.nbytes / device.bandwidth * (1 + 0.3 / access + 4 / (access * config.lanes))
     instructions = config.vector * (60 * len(cut.turning) + 6 * vectors)
     arithmetic = cut.blocks * instructions * 0.6e-9 / device.sms
@@ -130,8 +170,12 @@ def _rotate(cut: _Cut, place: Place, first_head: Any, operands: Sequence[TensorD
     def load(ref: Any, layout: Any) -> jax.Array:
         return plgpu.load(ref, layout=layout, optimized=False)
 
+    def get(head: int, at: int, tile: Tile) -> jax.Array:
+        whole = x.starting_at(*place.outer, place.first, first_head + head, 0, 0)
+        return load(whole.at[:, pl.ds(at, tile.lanes)], tile.arranged(split=True))
+
     def put(head: int, at: int, values: jax.Array) -> None:
-        where = (*place.outer, pl.ds(place.first, tile.rows), first_head + head, pl.ds(at, tile.lanes))
+        where = (*place.outer, pl.ds(place.first, tile.rows), first_head + head, pl.ds(at, values.shape[1]))
         store(out.at[where], poison(values.astype(jnp.float32)))
 
     column = spread(plgpu.broadcasted_iota(jnp.int32, shape[2:], 0, layout=layout.reduce((0, 1))), 2)
@@ -146,14 +190,8 @@ def _rotate(cut: _Cut, place: Place, first_head: Any, operands: Sequence[TensorD
 
     position = load(positions.starting_at(*place.outer, place.first), layout.reduce((1, 2)))
     rates = [load(frequencies.starting_at(group[0], 0), layout.reduce(0)) for group in cut.turning]
-    loaded = {
-        (head, at): load(x.starting_at(*place.outer, place.first, first_head + head, at, 0), layout)
-        for head in heads
-        for at in cut.starts
-    }
-    for head in heads:  # These come first, as the last may reach back into what rotates.
-        for at in cut.passing:
-            put(head, at, loaded[head, at])
+    tiles = {at: tile for group in cut.turning for at in group} | dict.fromkeys(cut.passing, cut.passing_tile)
+    loaded = {(head, at): get(head, at, its_tile) for head in heads for at, its_tile in tiles.items()}
     for group, rate in zip(cut.turning, rates):
         angle = spread(position.astype(jnp.float32), 0) * spread(rate, 1, 2)
         cos, sin = jnp.cos(angle), -jnp.sin(angle) if cut.problem.options["inverse"] else jnp.sin(angle)
@@ -162,17 +200,21 @@ def _rotate(cut: _Cut, place: Place, first_head: Any, operands: Sequence[TensorD
             turned = [quarter_turn(*parts)] if cut.interleaved else [-parts[1], parts[0]]
             for at, part, other in zip(group, parts, turned):
                 put(head, at, part * cos + other * sin)
+    for head in heads:
+        for at in cut.passing:
+            put(head, at, loaded[head, at])
 
 
 def _run(problem: Problem, config: Config, x: View, positions: View, frequencies: View) -> jax.Array:
     cut = _Cut(problem, config)
     tile, groups = cut.tile, x.shape[-2] // config.heads
-    if why := obstacle(x):
-        x = copied(x, why)
+    width = x.shape[-1]
+    if why := _obstacle(problem):
+        x = copied(x, why, cut.shape)
     split = x.reshape(*x.shape[:-1], -1, tile.vector)
     rates = jnp.repeat(frequencies.materialize(), 1 + cut.interleaved).reshape(-1, tile.vector)
     operands = (
-        TensorDesc(split, (*[None] * (x.ndim - 3), tile.rows, None, tile.lanes, tile.vector), "direct"),
+        TensorDesc(split, (*[None] * (x.ndim - 3), tile.rows, None, cut.width, tile.vector), "direct"),
         direct(positions, tile.rows),
         direct(view(rates), tile.lanes, tile.vector),
     )
@@ -190,7 +232,7 @@ def _run(problem: Problem, config: Config, x: View, positions: View, frequencies
         grid_names=("block",),
         kernel_name="rope",
         compiler_params=compiler_params(),
-    )([desc.addressable() for desc in operands]).reshape(x.shape)
+    )([desc.addressable() for desc in operands]).reshape(x.shape)[..., :width]
 
 
 KERNEL = Kernel(
@@ -199,6 +241,6 @@ KERNEL = Kernel(
     space=_space,
     illegal=_illegal,
     cost=_cost,
-    slower=lambda problem: copy_first(problem.operands[0]),
+    slower=lambda problem: copy_first(_obstacle(problem)),
     poisons=True,
 )

@@ -1,7 +1,8 @@
-"""How one warpgroup holds a tile of rows in registers, and how such tiles reach memory."""
+"""How one warpgroup holds a tile of rows in registers, and which rows a block visits."""
 
 import dataclasses
 import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -9,6 +10,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_spec import TensorDesc
 
 THREADS = 128
 WARP = 32
@@ -65,6 +68,14 @@ class Tile:
             canonical.tiling, canonical.warp_dims, canonical.lane_dims, canonical.vector_dim
         )
 
+    def overreach(self, stride: int) -> str | None:
+        """Mosaic finds a tile's address in 64 bits, but the offsets within it in 32."""
+        return (
+            f"{self.rows} rows at a stride of {stride} span 2**31 elements"
+            if self.rows > 1 and self.rows * stride >= 2**31
+            else None
+        )
+
     def along(self, axis: int) -> Any:
         """The layout of a vector with one value per row (axis 0) or per column (axis 1)."""
         return self.layout.reduce(1 - axis)
@@ -92,3 +103,44 @@ def store(ref: Any, value: jax.Array) -> None:
     for _ in value.shape:  # Mosaic stores a single element only as a scalar.
         value = jnp.sum(value, axis=0)
     ref[(0,) * len(ref.shape)] = value.astype(ref.dtype)
+
+
+def poisoner(operands: Sequence[TensorDesc]) -> Callable[[jax.Array], jax.Array]:
+    """Inside a kernel: a function that makes a result NaN if a view's traced index was out of range."""
+    checks = [valid for x in operands if (valid := x.valid) is not None]
+    if not checks:
+        return lambda value: value
+    factor = jnp.where(functools.reduce(jnp.logical_and, checks), jnp.float32(1), jnp.float32(jnp.nan))
+    return lambda value: value * factor
+
+
+@dataclasses.dataclass(frozen=True)
+class Place:
+    """Where a tile's rows begin, and how many of them the tile before it had as well (None for none)."""
+
+    outer: Sequence[Any]
+    first: Any
+    repeated: Any = None
+
+    @classmethod
+    def of(cls, index: Any, leading: Sequence[int], rows: int) -> "Place":
+        """That of whole tile number `index`. `leading` is [rows] or [outer, rows]."""
+        if len(leading) == 1:
+            return cls([], index * rows)
+        whole = jnp.int32(leading[-1] // rows)
+        return cls([lax.div(index, whole)], lax.rem(index, whole) * rows)
+
+
+def visit_tile[T](
+    index: Any, leading: Sequence[int], rows: int, visit: Callable[[Place, T], T], state: T
+) -> T:
+    """Visits whole tile number `index`, and after the last one a tile moved back over the rows left over.
+
+    One block does both, so that the rows that they share are written in a fixed order.
+    """
+    place, left = Place.of(index, leading, rows), leading[-1] % rows
+    if not left:
+        return visit(place, state)
+    step = lambda i, state: visit(Place(place.outer, place.first + i * left, i * (rows - left)), state)
+    is_last = place.first == leading[-1] - left - rows
+    return lax.fori_loop(jnp.int32(0), jnp.where(is_last, jnp.int32(2), jnp.int32(1)), step, state)
