@@ -17,6 +17,8 @@ from pallas_spec.kernels.gemm.activation import fuse, with_slope
 from pallas_spec.workload import Workload, normal
 
 BF16, F32 = jnp.bfloat16, jnp.float32
+NAMES = "relu silu gelu tanh sigmoid elu softplus mish leaky_relu hard_swish"
+EXACT_GELU = functools.partial(jax.nn.gelu, approximate=False)
 
 
 def two_sms():
@@ -159,11 +161,8 @@ def test_views_and_their_gradients_lower_without_moving_data():
     assert [x.shape for x in calls[2].problem.operands[:2]] == [(1, 4096, 4096), (1, 4096, 2048)]
 
 
-@pytest.mark.parametrize(
-    "name", ["relu", "silu", "gelu", "tanh", "sigmoid", "elu", "softplus", "mish", "leaky_relu", "hard_swish"]
-)
-def test_kernel_form_of_an_activation_keeps_float32_accuracy(name):
-    fn = getattr(jax.nn, name)
+@pytest.mark.parametrize("fn", [*map(vars(jax.nn).get, NAMES.split()), EXACT_GELU, jax.lax.erf])
+def test_kernel_form_of_an_activation_keeps_float32_accuracy(fn):
     x = jnp.concatenate([jnp.linspace(-4, 12, 1001), jnp.array([1e-9, -1e-5, 200, -200, jnp.nan])])
     value, slope = jax.jit(fuse(fn, x.shape, BF16).value_and_slope)(x)
     with jax.enable_x64(True):
@@ -174,8 +173,10 @@ def test_kernel_form_of_an_activation_keeps_float32_accuracy(name):
 
 def test_every_fusable_operation_lowers():
     def everything(x):
-        x = jax.nn.gelu(x, approximate=False) + jax.nn.elu(x) + jax.nn.mish(x) + jax.nn.hard_swish(x)
-        x = jnp.where((x > 0) & ~(x == 1) | (x <= -2), jnp.sign(x) * jnp.sqrt(jnp.abs(x)), x**3 + x**-2)
+        x = EXACT_GELU(x) + jax.lax.erf(x) + jax.nn.elu(x) + jax.nn.mish(x) + jax.nn.hard_swish(x)
+        x = jnp.where(
+            (x > 0) & ~(x == 1) & True | (x <= -2), jnp.sign(x) * jnp.sqrt(jnp.abs(x)), x**3 + x**-2
+        )
         return jax.lax.clamp(-1.0, jnp.exp2(jnp.square(x * x.astype(bool))), 2.0) * (x >= 0) + x**0
 
     fn = jax.grad(lambda a, b: matmul(a, b, activation=everything).astype(F32).sum())

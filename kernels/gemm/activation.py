@@ -26,10 +26,13 @@ def _logistic(x: jax.Array) -> jax.Array:
     return root * root
 
 
+def _polynomial(series: Sequence[float], x: jax.Array) -> Any:
+    return functools.reduce(lambda total, term: total * x + term, series[::-1])
+
+
 def _near_zero(x: jax.Array, series: Sequence[float], variable: jax.Array, elsewhere: jax.Array) -> jax.Array:
     """x * polynomial(variable) where `elsewhere` would cancel and lose its relative accuracy."""
-    polynomial = functools.reduce(lambda total, term: total * variable + term, series[::-1])
-    return jnp.where(jnp.abs(x) < 0.25, x * polynomial, elsewhere)
+    return jnp.where(jnp.abs(x) < 0.25, x * _polynomial(series, variable), elsewhere)
 
 
 def _tanh(x: jax.Array) -> jax.Array:
@@ -45,6 +48,20 @@ def _log1p(x: jax.Array) -> jax.Array:
     return _near_zero(x, [(-1) ** n / (n + 1) for n in range(11)], x, jnp.log(1 + x))
 
 
+def _erfc(x: jax.Array) -> jax.Array:
+    """Mosaic lowers no error function, but log(erfc(a)) / a is nearly straight and interpolates well."""
+    exponent = np.vectorize(lambda a: math.log2(math.erfc(a)) / a)
+    series = np.polynomial.Chebyshev.interpolate(exponent, 9, (0, 4)).convert(kind=np.polynomial.Polynomial)
+    size = jnp.abs(x)
+    tail = jnp.exp2(size * _polynomial(series.coef.tolist(), jnp.minimum(size, 4)))
+    return jnp.where(x < 0, 2 - tail, tail)
+
+
+def _erf(x: jax.Array) -> jax.Array:
+    series = [2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(5)]
+    return _near_zero(x, series, x * x, 1 - _erfc(x))
+
+
 def _integer_pow(x: jax.Array, y: int) -> jax.Array:
     power = x ** abs(y) if abs(y) > 1 else x if y else jnp.ones_like(x)
     return power if y >= 0 else 1 / power
@@ -54,7 +71,7 @@ def _tanh_gelu(x: jax.Array) -> jax.Array:
     return x * jax.nn.sigmoid(x * (math.sqrt(8 / math.pi) + math.sqrt(8 / math.pi) * 0.044715 * (x * x)))
 
 
-_ARITHMETIC = "add sub mul div neg abs sign square sqrt rsqrt exp exp2 erf"
+_ARITHMETIC = "add sub mul div neg abs square sqrt rsqrt exp exp2"
 _COMPARISONS = "eq ne lt le gt ge max min clamp select_n"
 # What each elementwise primitive becomes in a kernel.
 _RULES: dict[str, Callable[..., Any]] = {
@@ -62,9 +79,11 @@ _RULES: dict[str, Callable[..., Any]] = {
     "add_any": lax.add,
     "and": lax.bitwise_and,
     "or": lax.bitwise_or,
-    "not": lax.bitwise_not,
+    "not": lambda x: jnp.where(x, np.float32(1), 0) == 0,  # Mosaic's own rule fails on booleans.
+    "sign": lambda x: jnp.where(x > 0, 1, jnp.where(x < 0, -1, x)),
     "integer_pow": _integer_pow,
-    "erfc": lambda x: 1 - lax.erf(x),
+    "erf": _erf,
+    "erfc": _erfc,
     "expm1": _expm1,
     "log": lambda x: jnp.where(jnp.abs(x - 1) < 0.25, _log1p(x - 1), jnp.log(x)),
     "log1p": _log1p,
@@ -101,7 +120,8 @@ class _Program:
                 raise NotFusable("it closes over a traced value")
             if np.ndim(value):
                 raise NotFusable(f"it closes over an array of shape {np.shape(value)}")
-            return emit("constant", (), bool(value) if dtype == np.bool_ else float(value).hex())
+            number = emit("constant", (), float(value).hex())  # Unlike ==, this tells 0.0 from -0.0.
+            return emit("ne", [number, constant(0, np.float32)]) if dtype == np.bool_ else number
 
         def inline(closed: Any, arguments: Sequence[int]) -> list[int]:
             values = dict(zip(closed.jaxpr.invars, arguments, strict=True))
@@ -150,10 +170,7 @@ class _Program:
         values = [x]
         for operation, arguments, parameter in self.steps:
             if operation == "constant":
-                number = isinstance(parameter, str)  # In hexadecimal, which tells 0.0 from -0.0.
-                values.append(
-                    lax.full(x.shape, np.float32(float.fromhex(parameter)) if number else parameter)
-                )
+                values.append(jnp.full_like(x, float.fromhex(parameter)))
             else:
                 extra = () if parameter is None else (parameter,)
                 values.append(_RULES[operation](*(values[i] for i in arguments), *extra))
@@ -188,8 +205,8 @@ class Activation:
         slow = {
             "logistic": 10,
             "tanh": 20,
-            "erf": 24,
-            "erfc": 25,
+            "erf": 26,
+            "erfc": 18,
             "expm1": 16,
             "log1p": 20,
             "div": 12,

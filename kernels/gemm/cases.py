@@ -11,6 +11,7 @@ import numpy as np
 from pallas_spec import Suite, Workload, view
 from pallas_spec.kernels.gemm import gated_linear_unit, matmul, ragged_dot
 from pallas_spec.kernels.gemm.ragged import uneven_sizes
+from pallas_spec.kernels.gemm.triton_cases import strides
 from pallas_spec.workload import normal
 
 
@@ -139,6 +140,7 @@ SUITES = (
             _stacked(8192, 4096, 14336),
             _fused(16384, 576, 1536),
             _fused(8192, 768, 3072),
+            strides(4096, 4096, 4096),
         ),
     ),
     Suite(

@@ -22,6 +22,7 @@ from pallas_spec.kernels.gemm.operands import (
     wide_product,
 )
 from pallas_spec.kernels.gemm.product import Product, mosaic_kernel
+from pallas_spec.kernels.gemm.triton_strided import strided_kernel
 from pallas_spec.notes import after_kernel
 from pallas_spec.views import Operand, materialize
 
@@ -213,7 +214,7 @@ MATMUL = Op(
     name="matmul",
     reference=_reference,
     axes=_axes,
-    kernels=(mosaic_kernel(_describe),),
+    kernels=(strided_kernel(_describe), mosaic_kernel(_describe)),
     bucketed=("m",),
     forward=_forward,
     backward=_backward,

@@ -14,7 +14,7 @@ from pallas_spec.views import Operand
 
 
 def same_floats(op: str, **operands: Operand) -> list[View]:
-    views = [view(x) for x in operands.values()]
+    views = [jax.tree.map(jnp.asarray, view(x)) for x in operands.values()]  # NumPy's float64 may narrow.
     require_floats(op, **operands)
     if len({x.dtype for x in views}) > 1:
         found = " and ".join(f"`{name}` is {x.dtype}" for name, x in operands.items())

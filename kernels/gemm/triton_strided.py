@@ -17,7 +17,7 @@ from pallas_spec.kernels.gemm.product import Product
 from pallas_spec.kernels.gemm.triton_epilogue import NotTranslatable, source_of
 from pallas_spec.triton_bridge import on_triton
 from pallas_spec.triton_entry import jit_source
-from pallas_spec.triton_model import CLOCK, dot_precision, flops_per_cycle, reads_smem, resident
+from pallas_spec.triton_model import CLOCK, L2_RATE, dot_precision, flops_per_cycle, reads_smem, resident
 from pallas_spec.views import RunTime
 
 SPACE = {
@@ -28,9 +28,9 @@ SPACE = {
     "num_stages": (2, 3, 4),
 }
 VECTOR_BYTES, SECTOR_BYTES = 16, 32
-LOAD_RATE, L2_RATE = 16, 40  # Loads that an SM's threads make in a cycle, and the bytes that they get.
-LATENCY_CYCLES, LAUNCH_SECONDS = 1000, 3e-6
-OUR_SHARE, LIBRARY_SHARE = 0.7, 0.8  # Of the tensor cores' peak.
+LOAD_RATE = 16  # Loads that an SM's threads make in a cycle.
+STEP_CYCLES, LATENCY_CYCLES, LAUNCH_SECONDS = 40, 1400, 3e-6
+OUR_SHARE, LIBRARY_SHARE = 0.85, 0.8  # Of the tensor cores' peak.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -177,14 +177,12 @@ def _cost(product: Product, problem: Problem, config: Config) -> float:
     issuing = sum(size / access.vector for access, size in blocks) / LOAD_RATE
     fetching = sum(size * access.waste for access, size in blocks) / L2_RATE
     if all(access.asynchronous for access, _ in blocks):
-        step, waiting = (
-            max(tensor, issuing, fetching) + fetching / 8,
-            LATENCY_CYCLES / (config.num_stages - 1),
-        )
+        step = max(tensor, issuing, fetching) + fetching / 4 + STEP_CYCLES
+        waiting = (step + LATENCY_CYCLES) / (config.num_stages - 1)
     else:
         step = tensor + max(issuing, fetching)
         waiting = step + LATENCY_CYCLES
-    step = max(step, waiting / min(at_most, each)) + 10 * config.num_stages
+    step = (step**3 + (waiting / min(at_most, each)) ** 3) ** (1 / 3)  # Either may hold up the other.
     cycles = each * (math.ceil(k / config.block_k) * step + LATENCY_CYCLES / min(at_most, each))
     memory = _traffic(product, in_place=True) / device.bandwidth
     return max(cycles / CLOCK, memory) + min(cycles / CLOCK, memory) / 20 + LAUNCH_SECONDS
