@@ -73,8 +73,8 @@ def _scatter(
         f"{mode}-",
         args=lambda: (*_table_and_ids(*shape, dtype, True), normal(1, (shape[2], shape[1]), dtype)),
         grad=grad,
-        row_passes=1,
-        table_passes=2,  # The benchmark does not donate the table.
+        donate=() if grad else (0,),
+        row_passes=2,
         peers={"jnp.at.add": plain} if mode == "add" else {},
     )
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_spec.dtypes import wide
-from pallas_spec.kernels.indexing.runs import Runs, live_lanes, write_runs
+from pallas_spec.kernels.indexing.runs import Runs, Writer, live_lanes, write_runs
 from pallas_spec.scatter_desc import Chunks
 from pallas_spec.views import poison
 
@@ -56,12 +56,24 @@ def scatter(
 ) -> Array:
     chunks = Chunks(flat.size, values.shape[1], stride)
     if mode == "set":
-        return write_runs(set_runs, flat, chunks, offsets, mask, values)
+        return _write(set_runs, chunks, flat, offsets, mask, values)
     if deterministic or sum_dtype(flat.dtype) != flat.dtype or chunks.count == 0:
-        return write_runs(functools.partial(_add, deterministic), flat, chunks, offsets, mask, values)
+        return _write(functools.partial(_add, deterministic), chunks, flat, offsets, mask, values)
     with chunks.arithmetic():
         starts = _starts(chunks, offsets, live_lanes(chunks, offsets, mask), chunks.size)
         return lax.scatter_add(flat, starts, values.astype(flat.dtype), _WRITE, mode="drop")
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _write(write: Writer, chunks: Chunks, flat: Array, *lanes: Any) -> Array:
+    return write_runs(write, flat, chunks, *lanes)
+
+
+@_write.defjvp
+def _write_jvp(write: Writer, chunks: Chunks, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    (_, offsets, mask, _), (flat, _, _, values) = primals, tangents
+    tangent = write_runs(write, flat, chunks, offsets, mask, values, transposable=True)
+    return _write(write, chunks, *primals), tangent
 
 
 def _starts(chunks: Chunks, offsets: Array, live: Array, otherwise: int) -> Array:

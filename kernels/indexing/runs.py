@@ -49,11 +49,15 @@ def write_runs(
     offsets: jax.Array,
     mask: jax.Array | None,
     values: jax.Array,
+    *,
+    transposable: bool = False,
 ) -> jax.Array:
     """Calls `write` with chunks that either coincide or are disjoint.
 
     Only a stride below the chunk size lets two chunks share a part of their elements. If at run time two
-    do, all are cut into units that cannot, which takes a sort of as many keys as there are units.
+    do, all are cut into units that cannot, which takes a sort of as many keys as there are units. That
+    second way is a loop of one trip or none, since XLA copies `flat` through a conditional. Only the
+    conditional is `transposable`, though.
     """
     if chunks.count == 0 or values.size == 0:
         return flat
@@ -72,7 +76,13 @@ def write_runs(
 
         gaps = jnp.diff(runs.keys)
         crossing = (gaps > 0) & (gaps < -(-chunks.chunk // chunks.stride)) & (runs.keys[1:] < chunks.count)
-        return lax.cond(crossing.any(), write_units, lambda flat: write(flat, runs, values), flat)
+        crossed = crossing.any()
+        flat = write(
+            flat, dataclasses.replace(runs, keys=jnp.where(crossed, chunks.count, runs.keys)), values
+        )
+        if transposable:
+            return lax.cond(crossed, write_units, lambda flat: flat, flat)
+        return lax.while_loop(lambda x: x[0], lambda x: (~x[0], write_units(x[1])), (crossed, flat))[1]
 
 
 def survivors(chunks: Chunks, offsets: jax.Array, mask: jax.Array | None) -> jax.Array:

@@ -189,7 +189,8 @@ def _tokens(name: str, what: str, x: Operand, pages: View) -> View:
 def _require_dtype(name: str, what: str, x: View, pages: View) -> None:
     if x.dtype != pages.dtype:
         raise TypeError(
-            f"{name}: `{what}` must have the pages' dtype {pages.dtype}, but got {x.dtype}. Cast it with astype."
+            f"{name}: `{what}` must have the pages' dtype {pages.dtype}, but got {x.dtype}. "
+            f"Cast it with astype."
         )
 
 

@@ -65,8 +65,8 @@ def _append(*shape: int, dtype: Any = jnp.bfloat16) -> Workload:
         name=f"{'x'.join(map(str, shape))}-{jnp.dtype(dtype).name}",
         fn=lambda key, value, k, v, table, lengths: append_pages(k, v, key, value, table, lengths),
         args=lambda: (new(3), new(4), *cache()),
-        # The benchmark does not donate the pages, so their copy is part of the work.
-        bytes=4 * batch * (context + tokens) * kv_heads * size * jnp.dtype(dtype).itemsize,
+        donate=(2, 3),
+        bytes=4 * batch * tokens * kv_heads * size * jnp.dtype(dtype).itemsize,
     )
 
 

@@ -50,7 +50,7 @@ def _run(problem: Problem, config: Config, q: View, k: View, v: View, _: None, *
 
 
 def _hull(visible: Array) -> Array:
-    """int32 [B, 3]: the first key that any query sees, the end of those, and whether some pair between is hidden.
+    """int32 [B, 3]: the start and the end of the keys that are seen, and whether any between is hidden.
 
     So a cache that comes whole, with a mask for its live part, is read only there and needs no masking.
     """

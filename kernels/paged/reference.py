@@ -41,7 +41,7 @@ def attend(
 
 
 def _gathered(pages: Array, table: Array) -> Array:
-    """A page that does not exist reads NaN. The casts fuse away, and make a shared page's gradient sum wide."""
+    """A page that does not exist reads NaN. The casts fuse away, and make the gradient sum wide."""
     if pages.shape[0] == 0:
         pages = jnp.full((1, *pages.shape[1:]), jnp.nan, pages.dtype)
     found = pages.astype(wide(pages.dtype)).at[table].get(mode="fill", wrap_negative_indices=False)

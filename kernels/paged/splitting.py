@@ -7,6 +7,9 @@ of key blocks, and `combine` weighs the results by their logsumexps.
 `Bounds` and `share` are elementwise: they run on scalars inside a kernel, or on arrays before one.
 """
 
+import functools
+import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -16,6 +19,7 @@ from pallas_spec.notes import reshaped
 from pallas_spec.views import View
 
 LEAST_KEYS = 256  # In a split. With fewer, starting and joining it would cost more than its work.
+_JOINED_AT_ONCE = 32  # XLA cuts up a longer expression, and is slow to compile it.
 
 
 class Bounds(NamedTuple):
@@ -90,22 +94,33 @@ def combine(parts: Array, lse: Array, sinks: Array | None, queries: int, dtype: 
       queries: T.
       dtype: The output's.
     """
-    batch, kv_heads, _, rows, _ = parts.shape
-    logits = lse
+    batch, kv_heads, splits, rows, _ = parts.shape
+    lse = lse[..., None]
+    if splits > _JOINED_AT_ONCE:
+        fan = math.gcd(splits, 8)
+        parts, lse = _join(*(jnp.split(x, fan, axis=2) for x in (parts, lse)))
     if sinks is not None:
-        sink = jnp.tile(sinks.astype(lse.dtype).reshape(1, kv_heads, 1, -1), (batch, 1, 1, queries))
-        logits = jnp.concatenate([lse, sink], axis=2)
-    top = logits.max(axis=2, keepdims=True)
-    shift = jnp.where(top == -jnp.inf, 0, top)
-    total = jnp.exp(logits - shift).sum(axis=2)
-    weighted = jnp.where((lse == -jnp.inf)[..., None], 0, parts * jnp.exp(lse - shift)[..., None])
-    out = weighted.sum(axis=2) / jnp.where(total == 0, 1, total)[..., None]
+        sinks = jnp.tile(sinks.astype(lse.dtype).reshape(1, kv_heads, -1, 1), (1, 1, queries, 1))
+    out, lse = _join(jnp.unstack(parts, axis=2), jnp.unstack(lse, axis=2), sinks)
 
     def by_query(x: Array) -> Array:
         x = x.reshape(batch, kv_heads, queries, rows // queries, *x.shape[3:])
         return lax.collapse(x.swapaxes(1, 2), 2, 4)
 
-    return by_query(out.astype(dtype)), by_query(shift[:, :, 0] + jnp.log(total))
+    return by_query(out.astype(dtype)), by_query(lse[..., 0])
+
+
+def _join(parts: Sequence[Array], lses: Sequence[Array], sink: Array | None = None) -> tuple[Array, Array]:
+    """Term by term, and with a logit for each element, as XLA then makes it one kernel and not three."""
+    parts = [jnp.where(lse == -jnp.inf, 0, part) for part, lse in zip(parts, lses)]
+    logits = [jnp.where(jnp.isnan(part), jnp.nan, lse) for part, lse in zip(parts, lses)]
+    logits += [] if sink is None else [sink]
+    top = functools.reduce(jnp.maximum, logits)
+    shift = jnp.where(top == -jnp.inf, 0, top)
+    weights = [jnp.exp(logit - shift) for logit in logits]
+    total = functools.reduce(jnp.add, weights)
+    out = functools.reduce(jnp.add, map(jnp.multiply, parts, weights))
+    return out / jnp.where(total == 0, 1, total), shift + jnp.log(total)
 
 
 def _floor(x: Array, divisor: int) -> Array:
