@@ -17,6 +17,7 @@ class Axes:
     The op may run on parts of a named dimension: results with that name are then concatenated, and the
     others summed. Extents may differ under one name, as grouped heads do, and 1 broadcasts.
     `_name` is never split. `*name` stands for any number of dimensions, which the op sees merged into one.
+    Along `@name` a part must know where it begins, so only the op's `across` runs on parts, and vmap never.
     """
 
     inputs: tuple[Names, ...]
@@ -76,3 +77,7 @@ class Axes:
 
 def splittable(name: str) -> bool:
     return not name.lstrip("*").startswith("_")
+
+
+def positional(name: str) -> bool:
+    return name.startswith("@")

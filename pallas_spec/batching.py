@@ -9,7 +9,7 @@ import jax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from pallas_spec.axes import Axes, splittable
+from pallas_spec.axes import Axes, positional, splittable
 from pallas_spec.notes import reshaped
 from pallas_spec.views import View
 
@@ -95,6 +95,7 @@ def _foldable(
         holders = [(shape, names.index(name)) for shape, names, _ in arrays if name in names]
         return (
             splittable(name)
+            and not positional(name)
             and all(name in names for _, names, needed in arrays if needed)
             and all(math.prod(shape[:d]) == 1 for shape, d in holders)
             and len({shape[d] for shape, d in holders}) == 1

@@ -233,8 +233,8 @@ class Op:
       backward: `backward(context, residuals, cotangent)` returns a gradient or None for each operand,
         in the shape of its view.
       across: `across(launch, mesh_axes, *views, **options)` runs on each shard when a name that some
-        result lacks is split over devices. `mesh_axes` maps each split name to its mesh axes. The default
-        sums the results of `launch(*views, **options)`.
+        result lacks, or an `@name`, is split over devices. `mesh_axes` maps each split name to its mesh
+        axes. The default sums the results of `launch(*views, **options)`.
       sample: `sample(problem, views, rng)` turns random floats and zero integers into operands that
         are valid and typical, for the tuner.
     """

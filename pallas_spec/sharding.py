@@ -9,7 +9,7 @@ import jax
 from jax import lax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
-from pallas_spec.axes import Axes, Names, splittable
+from pallas_spec.axes import Axes, Names, positional, splittable
 from pallas_spec.op import Op
 from pallas_spec.views import View, contiguous_strides, view
 
@@ -108,7 +108,7 @@ class Plan:
         """`shards` are the views `wholes` with one device's part of each base."""
         local = [w and self._localize(w, s, names) for w, s, names in zip(wholes, shards, self.axes.inputs)]
         missing = self.axes.map_outputs(lambda x, names: self._summed(x.shape, names), self.results)
-        if self.op.across and jax.tree.leaves(missing):
+        if self.op.across and (jax.tree.leaves(missing) or any(map(positional, self.split))):
             by_name: Split = {}
             for name, mesh_axes in self.split.items():
                 stem = name.lstrip("*").partition(".")[0]
