@@ -71,7 +71,7 @@ class Compiled:
     ptx: str = dataclasses.field(repr=False)
 
 
-def compile_for(fn, *args, device="h100"):
+def compile_for(fn, *args, device="h100", donate=()):
     """The executable, and a `Compiled` for each kernel that this process had not compiled before."""
     jax.devices()  # Loads the plugin.
     config = _TARGET.format(d=DEVICES[device])
@@ -81,7 +81,7 @@ def compile_for(fn, *args, device="h100"):
     with tempfile.TemporaryDirectory() as out, target(device):
         dump = dict(MOSAIC_GPU_DUMP_TO=out, MOSAIC_GPU_DUMP_PTX="1", MOSAIC_GPU_DUMP_PTXAS="1")
         with mock.patch.dict(os.environ, dump):
-            executable = jax.jit(fn).lower(*specs).compile()
+            executable = jax.jit(fn, donate_argnums=donate).lower(*specs).compile()
         logs = sorted(pathlib.Path(out).glob("*.ptxas"))
         return executable, [_read(log.read_text(), log.with_suffix(".ptx").read_text()) for log in logs]
 
