@@ -183,7 +183,9 @@ def _parse(data: Any) -> tuple[dict[str, Entry], dict[str, Any]]:
             case {"backend": str(backend), "config": dict(config), **details} if all(
                 isinstance(value, int | str) for value in config.values()
             ):
-                entries[key.strip()] = Entry(backend.strip().lower(), Config(config), details)
+                entries[key.strip()] = Entry(
+                    backend.strip().lower(), Config(config), {str(k): v for k, v in details.items()}
+                )
             case _:
                 raise ValueError(f"the entry {key!r} needs a backend and a config of integers and strings")
     return entries, {name: value for name, value in data.items() if name not in (MAGIC, "entries")}

@@ -65,7 +65,13 @@ def measured(tmp_path_factory):
     )
     micros = {"untuned": 40, "tuned": 20, "deterministic": 30, "natural": 50, "sloppy": 60, "plain": 10}
     files = {"store": "store", "json": "out.json", "markdown": "out.md", "plot": "out.svg"}
-    flags = ["--op=all", "--target=stand_ins:small_model", "--repeats=3", "--interfaces=jit,Eager"]
+    flags = [
+        "--op=all",
+        "--target=stand_ins:small_model",
+        "--repeats=3",
+        "--jobs=4",
+        "--interfaces=jit,Eager",
+    ]
     with pytest.MonkeyPatch.context() as patch, ps.assume_device(TINY):
         patch.setenv("JAX_PLATFORMS", "cpu")  # For the workers: the stand-ins run there.
         patch.setattr(
@@ -74,7 +80,6 @@ def measured(tmp_path_factory):
         status = bench_command.run(
             flags + [f"--{flag}={folder / name}" for flag, name in files.items()],
             timer=ByName(micros, str(folder / "log")),
-            memory_fraction=None,
         )
     data = json.loads((folder / "out.json").read_text())
     by_name = {(row["workload"], row["interface"]): row for row in data["rows"]}
@@ -204,8 +209,7 @@ def test_flax_rows_compare_like_with_like():
 
 def test_the_ceilings_are_large_on_an_h100():
     shapes = {
-        name: jax.eval_shape(case.inputs)[0].shape
-        for name, (case, _) in board.ceiling_cases(DEVICES["h100"]).items()
+        x.workload.name: jax.eval_shape(x.workload.args)[0].shape for x in board.ceiling_rows(DEVICES["h100"])
     }
     assert shapes == {"copy": (128_000, 4096), "matmul": (8192, 8192)}
 

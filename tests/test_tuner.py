@@ -1,6 +1,7 @@
 """The tuner, with real worker processes, stand-in kernels and an injected timer."""
 
 import dataclasses
+import functools
 import json
 import random
 import subprocess
@@ -43,6 +44,10 @@ def path(tmp_path, monkeypatch):
     monkeypatch.setenv(store.STORE_VARIABLE, str(tmp_path / "store.json"))
     monkeypatch.setattr(workload, "suites", lambda: {"double": stand_ins.SUITE})
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    monkeypatch.setattr(
+        "pallas_spec.tuning.tuner.KEY_SECONDS", 1e4
+    )  # No outcome depends on the machine's speed.
+    monkeypatch.setattr("pallas_spec.tuning.study.KEY_SECONDS", 1e4)
     ps.reload_store()
     with ps.assume_device(TINY):
         yield tmp_path / "store.json"
@@ -57,7 +62,7 @@ def test_descent_passes_the_seeds_and_the_next_call_uses_the_winner(path):
     assert [entry.config.get("block") for entry in result.trials] == [8, None, 16, 32, 64, 128, 256, 512]
     entry = store.Store.read(path).entries["double v1 | tiny | float32[128,128]"]
     assert (entry, entry.details) == (block(256), {"us": 10, "default_us": 60, "xla_us": 100})
-    assert str(report).splitlines()[1].split()[-8:] == ["1", "60.0", "10.0", "100.0", "-", "7", "mosaic", "block=256"]
+    assert " ".join(str(report).split()).endswith("1 60.0 10.0 100.0 - 7 mosaic block=256")
     (call,) = ps.explain(jitted, array(120, 128))
     assert (call.config.block, call.source) == (256, str(path))
     (again,) = tune(jitted, array(100, 128), timer=Valley())
@@ -157,13 +162,33 @@ def test_a_scripts_own_ops_and_triton_kernels_are_tuned(path, tmp_path):
         op = ps.Op(name="mine", reference=reference, axes="r w -> r w", kernels=kernels)
         with ps.assume_device("a100"):
             x = jax.ShapeDtypeStruct((8, 128), "bfloat16")
-            tune(lambda x: op(ps.view(x).T, activation=jax.nn.silu), x, timer=stand_ins.Valley(128))
+            transposed = lambda x: op(ps.view(x).T, activation=jax.nn.silu)
+            tune(transposed, x, timer=stand_ins.Valley(128), budget_s=1e4)
     """
     (tmp_path / "script.py").write_text(f"import sys; sys.path += {sys.path}\n" + textwrap.dedent(script))
     done = subprocess.run([sys.executable, tmp_path / "script.py"], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, "started\n"), done.stderr
     assert "rejected" not in done.stderr and "failed" not in done.stderr
     assert list(store.Store.read(path).entries.values()) == [store.Entry("triton", ps.Config(block=128))]
+
+
+def test_calls_that_only_the_winner_makes_are_tuned_too():
+    @functools.cache
+    def sizes(problem):
+        return {"block": (8, 16)}
+
+    def in_chunks(problem, config, x):
+        return jnp.concatenate(list(map(double, x.materialize().reshape(-1, config.block, 128))))
+
+    outer = dataclasses.replace(
+        double, name="outer", kernels=[ps.Kernel(backend="mosaic", run=in_chunks, space=sizes)]
+    )
+    report = tune(outer, array(32, 128), timer=Valley(best=16), max_trials=2)
+    assert [(result.task.key[-8:], result.task.count, result.winner) for result in report] == [
+        ("[32,128]", 1, block(16)),
+        ("2[8,128]", 4, block(16)),
+        ("[16,128]", 2, block(16)),
+    ]
 
 
 def test_study(path):
@@ -226,6 +251,13 @@ def test_discovery_of_shards_under_auto_axes():
     mesh = jax.make_mesh((4,), ("data",), (AxisType.Auto,), devices=jax.devices("cpu")[:4])
     x = jax.ShapeDtypeStruct((1024, 128), jnp.float32, sharding=NamedSharding(mesh, P("data")))
     assert keys(toy.scale, x, array(128)) == {"scale float32[256,128] float32[128]": 1}
+    assert keys(toy.scale, array(1024, 128), array(128)) == {"scale float32[1024,128] float32[128]": 1}
+
+    def target():
+        rows = jax.lax.with_sharding_constraint(jax.random.normal(jax.random.key(0), (64, 128)), x.sharding)
+        return toy.scale(rows, jnp.ones(128))
+
+    assert keys(target) == {"scale float32[16,128] float32[128]": 1}
 
 
 def test_operands_keep_their_views():

@@ -23,7 +23,7 @@ def widened(tree: Any) -> Any:
 
 def mismatch(got: Any, plain: Any, exact: Any) -> str | None:
     """How `got` breaks the contract, or None. `plain` is plain JAX's result, `exact` that in float64."""
-    if jax.tree.structure(got) != jax.tree.structure(plain):
+    if len({jax.tree.structure(got), jax.tree.structure(plain)}) > 1:
         return f"the results are {jax.tree.structure(got)}, not {jax.tree.structure(plain)}"
     for i, arrays in enumerate(zip(*map(jax.tree.leaves, (got, plain, exact)), strict=True)):
         if why := _mismatch(*arrays):

@@ -18,7 +18,6 @@ pallas-bench checks and times each op beside its peers and the ceilings of the G
   pallas-bench --full --budget_s=300 --json=bench.json --markdown=bench.md --plot=bench.png
   pallas-bench --target=my_model:train_step
 """
-MEMORY_FRACTION = 0.88
 FULL_RANDOM = 2
 
 
@@ -26,7 +25,7 @@ def run(argv: Sequence[str] | None = None, **overrides: Any) -> int:
     """The exit status of the command. `overrides` replace the benchmark's options, such as `timer`."""
     values = command.common_flags()
     values["op"].help = "Ops, separated by commas, or `all`, which is the default without --target."
-    where = {"flag_values": values}
+    where: dict[str, Any] = {"flag_values": values}
     flags.DEFINE_multi_string("interfaces", [], "Any of jit, eager and flax. By default jit.", **where)
     flags.DEFINE_integer("random", None, "Seeded random shapes to add for each op.", 0, 100, **where)
     flags.DEFINE_bool(
@@ -58,7 +57,7 @@ def _main(values: flags.FlagValues, overrides: dict[str, Any]) -> int:
 
     from pallas_spec.tuning.benchmark import bench
 
-    report = bench(rows, **{**options, "memory_fraction": MEMORY_FRACTION, **overrides})
+    report = bench(rows, **{**options, **overrides})
     if path := paths["json"]:
         path.write_text(report.json(), encoding="utf-8")
     if path := paths["markdown"]:

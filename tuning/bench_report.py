@@ -17,15 +17,21 @@ GAPS = 20  # How many are listed.
 
 @dataclasses.dataclass(repr=False)
 class Report:
-    """`ceilings` holds "copy" in bytes/s and "matmul" in flop/s. Print it for the tables."""
+    """`probes` measure the ceilings. Print it for the tables."""
 
     device: Device
     store: str
     timer: str
     rows: Sequence[Row]
-    ceilings: dict[str, float] = dataclasses.field(default_factory=dict)
+    probes: Sequence[Row] = ()
     seconds: float = 0
     interrupted: bool = False
+
+    @property
+    def ceilings(self) -> dict[str, float]:
+        """Of those that were measured, "copy" is in bytes/s and "matmul" in flop/s."""
+        times = ((row.workload, row.seconds("xla")) for row in self.probes)
+        return {work.name: (work.bytes + work.flops) / seconds for work, seconds in times if seconds}
 
     @property
     def failed(self) -> bool:
@@ -126,7 +132,10 @@ class Report:
             }
             for row in self.rows
         ]
-        fields = {**vars(self), "device": vars(self.device), "rows": rows}
+        fields = {
+            name: getattr(self, name) for name in ("store", "timer", "seconds", "interrupted", "ceilings")
+        }
+        fields |= {"device": vars(self.device), "rows": rows}
         return json.dumps({"jax": jax.__version__, **fields, "gaps": self.gaps()}, indent=1) + "\n"
 
 

@@ -1,5 +1,6 @@
 """Checks and times workloads beside their peers and the ceilings of the GPU."""
 
+import contextlib
 import dataclasses
 import itertools
 import math
@@ -9,17 +10,18 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from pallas_spec import settings
+from pallas_spec.device import Device
 from pallas_spec.store import Store
 from pallas_spec.tuning import text
 from pallas_spec.tuning.bench_report import Report
-from pallas_spec.tuning.board import Row, call_row, ceiling_cases
+from pallas_spec.tuning.board import Row, call_row, ceiling_rows
 from pallas_spec.tuning.discovery import find_tasks
 from pallas_spec.tuning.lab import Case, Outcome
-from pallas_spec.tuning.session import NoReference, OutOfTime, Session, device_for
+from pallas_spec.tuning.session import NoReference, OutOfTime, Session, device_for, threads
 from pallas_spec.tuning.timer import Timer, device_time
 from pallas_spec.workload import Workload
 
-WAVE = 6  # Rows that are compiled together. Nothing compiles while anything is timed.
+WAVE = 8  # Rows that are compiled together. Nothing compiles while anything is timed.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -31,7 +33,6 @@ class Options:
       budget_s: Seconds for the whole run. Rows that are not reached are listed as such.
       repeats: Rounds of timing, of which the median counts.
       calls: Whether each kernel call of a model gets a row of its own too.
-      memory_fraction: The share of the GPU's memory to reserve up front. By default it is taken as needed.
 
     The others are as in the tuner.
     """
@@ -43,7 +44,6 @@ class Options:
     random_seed: int = 0
     timeout_s: float = 20
     jobs: int | None = None
-    memory_fraction: float | None = None
     timer: Timer = device_time
     progress: Callable[[str], None] = text.log
 
@@ -60,17 +60,17 @@ def bench(subjects: Sequence[Workload | Row], **options: Any) -> Report:
     store = Store.read(how.store or settings.current().store.path)
     device = device_for(how.timer)
     rows = [x if isinstance(x, Row) else Row(op="workload", workload=x) for x in subjects]
-    report = Report(device, str(store.path), getattr(how.timer, "__name__", type(how.timer).__name__), rows)
+    timer, probes = getattr(how.timer, "__name__", type(how.timer).__name__), ceiling_rows(device)
+    report = Report(device, str(store.path), timer, rows, probes)
     deadline = start + (how.budget_s or math.inf)
     try:
-        with Session(device, how.timer, how.timeout_s, how.jobs, how.memory_fraction, deadline) as session:
-            _measure_ceilings(session, report, how)
-            _measure_rows(session, report, store, how, rows, deadline)
-            models = [row.workload for row in rows if row.interface == "model" and not row.problem]
-            if models and how.calls:
+        _measure(report, store, how, [*probes, *rows], deadline)
+        models = [row.workload for row in rows if row.interface == "model" and not row.problem]
+        if models and how.calls:
+            with settings.use_store(store.path):
                 calls = [call_row(task, how.random_seed) for task in find_tasks(device, models)]
-                report.rows = [*rows, *calls]
-                _measure_rows(session, report, store, how, calls, deadline)
+            report.rows = [*rows, *calls]
+            _measure(report, store, how, calls, deadline)
     except OutOfTime:
         how.progress("The time budget is spent.")
     except KeyboardInterrupt:
@@ -79,45 +79,46 @@ def bench(subjects: Sequence[Workload | Row], **options: Any) -> Report:
     return report
 
 
-def _measure_ceilings(session: Session, report: Report, how: Options) -> None:
-    cases = ceiling_cases(report.device)
-    how.progress("Measuring the ceilings")
-    for case, _ in cases.values():
-        session.expect(case, [case.reference])
-    for name, (case, amount) in cases.items():
-        try:
-            outcome = _contest(session, case, ["xla"], (), how.repeats)["xla"]
-        except NoReference as error:
-            outcome = Outcome(error=str(error))
-        if outcome.seconds:
-            report.ceilings[name] = amount / outcome.seconds
-        else:
-            how.progress(f"The {name} ceiling is missing: {outcome.error}")
-
-
-def _measure_rows(
-    session: Session, report: Report, store: Store, how: Options, rows: Sequence[Row], deadline: float
-) -> None:
+def _measure(report: Report, store: Store, how: Options, rows: Sequence[Row], deadline: float) -> None:
+    """Each wave has a process of its own. The next few trace and lower while one has the GPU to itself."""
+    runs = itertools.groupby(rows, lambda row: row.interface == "model")
+    waves = [wave for model, run in runs for wave in itertools.batched(run, 1 if model else WAVE)]
     start, done = time.monotonic(), 0
-    for wave in itertools.batched(rows, WAVE):
-        ready = []
-        for row in wave:
-            try:
-                case, labels = row.case(report.device, store)
-            except Exception as error:  # One workload's fault does not end the run.
-                row.problem = f"it cannot be traced: {text.one_line(error)}"
-                continue
+    started: list[tuple[Session, list[tuple[Row, Case, list[str]]]]] = []
+    with contextlib.ExitStack() as stack:
+        for i, wave in enumerate(waves):
+            for later in waves[len(started) : i + 1 + threads(how.jobs) // 4]:
+                session = stack.enter_context(
+                    Session(report.device, how.timer, how.timeout_s, how.jobs, deadline)
+                )
+                started.append((session, _announce(session, later, report.device, store)))
+                session.lower_ahead()
+            session, contests = started[i]
+            for row, case, labels in contests:
+                try:
+                    row.outcomes, row.problem = _contest(session, case, labels, row.ours, how.repeats), None
+                except NoReference as error:
+                    row.problem = str(error)
+                how.progress(f"{row.name}: {row.verdict}")
+            session.close()
+            done, now = done + len(wave), time.monotonic()
+            left = min((now - start) / done * (len(rows) - done), max(deadline - now, 0))
+            how.progress(f"[{done}/{len(rows)}, about {left:.0f} s left]")
+
+
+def _announce(
+    session: Session, rows: Sequence[Row], device: Device, store: Store
+) -> list[tuple[Row, Case, list[str]]]:
+    contests = []
+    for row in rows:
+        try:
+            case, labels = row.case(device, store)
+        except Exception as error:  # One workload's fault does not end the run.
+            row.problem = f"it cannot be traced: {text.one_line(error)}"
+        else:
             session.expect(case, labels)
-            ready.append((row, case, labels))
-        for row, case, labels in ready:
-            try:
-                row.outcomes, row.problem = _contest(session, case, labels, row.ours, how.repeats), None
-            except NoReference as error:
-                row.problem = str(error)
-            how.progress(f"{row.name}: {row.verdict}")
-        done, now = done + len(wave), time.monotonic()
-        left = min((now - start) / done * (len(rows) - done), max(deadline - now, 0))
-        how.progress(f"[{done}/{len(rows)}, about {left:.0f} s left]")
+            contests.append((row, case, labels))
+    return contests
 
 
 def _contest(

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -25,7 +25,8 @@ class Row:
     """A workload through one interface, and what was measured of it.
 
     Attributes:
-      interface: One of `INTERFACES`, "model" for a whole step, or "call" for one kernel call of a model.
+      interface: One of `INTERFACES`, "model" for a whole step, "call" for one kernel call of a model,
+        or "ceiling".
       count: How often it runs in one step of its model.
       ours: The names of the contenders that are ours. The others are peers.
       problem: Why the row has no figures at all.
@@ -70,6 +71,8 @@ class Row:
         """Against the peers that ran, and no others."""
         if self.problem:
             return "out of time" if self.problem == "out of time" else "unchecked"
+        if not self.ours:
+            return self.outcomes["xla"].error or "measured"
         ours = [self.outcomes[name] for name in self.ours]
         if any(outcome.wrong for outcome in ours):
             return "WRONG"
@@ -99,6 +102,9 @@ class Row:
             programs[label] = Program(
                 peer if whole else work.step(peer), jit=jit and not whole, foreign=whole
             )
+        if self.interface == "ceiling":
+            self.ours = []
+            programs = {reference: Program(work.fn, compiler_options={"xla_gpu_enable_triton_gemm": False})}
         case = Case(
             name=f"{self.name} #{next(_SERIAL)}",
             inputs=work.inputs,
@@ -167,17 +173,14 @@ def by_turns(groups: Sequence[Sequence[Row]]) -> Iterator[Row]:
     return (row for turn in itertools.zip_longest(*groups) for row in turn if row)
 
 
-def ceiling_cases(device: Device) -> Mapping[str, tuple[Case, float]]:
-    """A copy of twenty times the L2 cache and a millisecond's cuBLAS matmul, with their bytes and flops."""
+def ceiling_rows(device: Device) -> list[Row]:
+    """A copy of twenty times the L2 cache, and a millisecond's cuBLAS matmul."""
     rows = 10 * device.l2_bytes // 4096
     n = max(round((device.flops * 1.1e-3 / 2) ** (1 / 3) / 256), 1) * 256
-
-    def case(name: str, fn: Callable[..., Any], *shapes: tuple[int, int]) -> Case:
-        program = Program(fn, compiler_options={"xla_gpu_enable_triton_gemm": False})
-        inputs = lambda: tuple(normal(i, shape) for i, shape in enumerate(shapes))
-        return Case(name=f"{name} ceiling", inputs=inputs, program=lambda _: program, reference="xla")
-
-    return {
-        "copy": (case("copy", jnp.negative, (rows, 4096)), 2 * 2 * rows * 4096),
-        "matmul": (case("matmul", jnp.dot, (n, n), (n, n)), 2 * n**3),
-    }
+    copy = Workload(
+        name="copy", fn=jnp.negative, args=lambda: (normal(0, (rows, 4096)),), bytes=4 * rows * 4096
+    )
+    matmul = Workload(
+        name="matmul", fn=jnp.dot, args=lambda: (normal(0, (n, n)), normal(1, (n, n))), flops=2 * n**3
+    )
+    return [Row(op="ceiling", workload=work, interface="ceiling") for work in (copy, matmul)]

@@ -27,7 +27,7 @@ def common_flags() -> flags.FlagValues:
     """The flags are not absl's global ones, which a target's module may define too."""
     values = flags.FlagValues()
     values.set_gnu_getopt()
-    where = {"flag_values": values}
+    where: dict[str, Any] = {"flag_values": values}
     flags.DEFINE_multi_string("op", [], "Ops, separated by commas.", **where)
     flags.DEFINE_multi_string("shapes", [], "Shapes of one op, as in 4096x4096x14336,16x4096x14336.", **where)
     flags.DEFINE_string("dtype", "bfloat16", "For --shapes: bfloat16, float16 or float32.", **where)
@@ -90,7 +90,8 @@ def _help(usage: str, values: flags.FlagValues) -> str:
 def _expanded(words: Sequence[str], values: flags.FlagValues) -> list[str]:
     """With flag names in their own spelling, and flagfiles replaced by their flags."""
     names = ["flagfile", *values, *(f"no{name}" for name in values if values[name].boolean)]
-    pending, out = [(word, 0) for word in reversed(words)], []
+    pending = [(word, 0) for word in reversed(words)]
+    out: list[str] = []
     for _ in range(MAX_FLAGS):
         if not pending:
             return out

@@ -7,7 +7,6 @@ import inspect
 import math
 import os
 import random
-import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -21,7 +20,7 @@ from jax.extend import core
 from pallas_spec import settings
 from pallas_spec.device import Device
 from pallas_spec.explanation import Call, explain
-from pallas_spec.launch import LAUNCHES
+from pallas_spec.launch import SHARDS
 from pallas_spec.op import Problem
 from pallas_spec.tuning.search import Space
 from pallas_spec.tuning.text import chosen, one_line
@@ -29,6 +28,8 @@ from pallas_spec.views import RunTime, View, contiguous_strides, view
 from pallas_spec.workload import Suite, Workload, normal
 
 FIXED = 128  # Random shapes keep smaller numbers as they are: those count heads, groups and the like.
+
+_fresh = jax.make_user_context(None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,25 +98,18 @@ def calls_of(subject: Any, *args: Any) -> list[Call]:
     calls = list(explain(traced, *args))
     if any(workloads):  # Built again, since these may have closed over tracers.
         return calls_of(subject(*args))
-    return _per_shard(traced, args, calls)
-
-
-def _per_shard(fn: Callable[..., Any], args: Sequence[Any], calls: list[Call]) -> list[Call]:
-    """Over Auto mesh axes, only the compiler knows each shard's shape, so it is asked."""
-    shardings = [getattr(x, "sharding", None) for x in jax.tree.leaves(args)]
-    meshes = [jax.sharding.get_abstract_mesh(), *(getattr(s, "mesh", None) for s in shardings)]
-    if not any(mesh is not None and mesh.size > 1 and mesh.auto_axes for mesh in meshes):
+    if not any(call.problem in SHARDS for call in calls):
         return calls
-    text = jax.jit(fn).lower(*args).compile().as_text() or ""
-    launches = [
-        LAUNCHES[name] for name in dict.fromkeys(re.findall(r"jit\((\w+)\)", text)) if name in LAUNCHES
-    ]
-    whole = {call.problem for call in calls}
-    shards = [launch for launch in launches if launch.problem not in whole]
-    split = {launch.problem.op for launch in shards}
-    count = lambda op: max((call.count for call in calls if call.problem.op is op), default=1)
-    found = [Call(x.problem, x.choice, count(x.problem.op), ()) for x in shards]
-    return [*found, *(call for call in calls if call.problem.op not in split)]
+    # Over Auto mesh axes, only the compiler knows each shard's shape. It has to meet fresh traces.
+    SHARDS.clear()
+    with _fresh(object()):
+        jax.jit(traced).lower(*args).compile()
+    return [shard for call in calls for shard in _shards(call) or [call]]
+
+
+def _shards(call: Call) -> list[Call]:
+    found = {launch: None for launches in SHARDS.get(call.problem, ()) for launch in launches}
+    return [Call(x.problem, x.choice, call.count, ()) for x in found if x.problem != call.problem]
 
 
 def _is_workloads(result: Any) -> bool:
@@ -223,7 +217,7 @@ def sampled(problem: Problem, seed: int, operands: Sequence[View | None]) -> tup
     made = problem.op.sample(problem, operands, np.random.default_rng(seed))
 
     def placed(old: View, new: View) -> View:
-        if jax.tree.structure(old) == jax.tree.structure(new) and old.base.shape == new.base.shape:
+        if len({jax.tree.structure(old), jax.tree.structure(new)}) == 1 and old.base.shape == new.base.shape:
             return new
         at = dataclasses.replace(old, base=jnp.arange(old.base.size).reshape(old.base.shape)).materialize()
         base = old.base.ravel().at[at].set(new.materialize().astype(old.dtype))

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import statistics
-import threading
 import time
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -24,6 +23,7 @@ from pallas_spec.tuning.text import one_line
 from pallas_spec.tuning.timer import Timer, device_time, memcpy_bytes, wall_time
 from pallas_spec.views import poison
 
+OUTRUN = 4  # A slow program that takes this many times the fastest's time is timed only twice.
 RACE_SECONDS = 1.5  # Slow programs get fewer repeats than were asked for, but at least three.
 
 
@@ -98,9 +98,10 @@ class Lab:
             raise RuntimeError("the worker process finds no GPU")
         self.device, self.timer, self.jobs = device, timer, jobs
         self.cases: dict[str, Case] = {}
-        self.built: dict[str, dict[Hashable, Any]] = {}
+        self.shapes: dict[str, Any] = {}
+        self.lowered: dict[tuple[str, Hashable], Callable[[], Any]] = {}  # Each finishes the compilation.
+        self.built: dict[str, dict[Hashable, Any]] = {}  # A string stands for an error.
         self.arrays: dict[tuple[str, str], Any] = {}
-        self.tracing = threading.RLock()  # Tracing and lowering hold the GIL anyway. XLA and ptxas do not.
 
     def add(self, case: Case) -> None:
         self.cases[case.name], self.built[case.name] = case, {}
@@ -109,27 +110,40 @@ class Lab:
         del self.cases[name], self.built[name]
         self.arrays.clear()
 
+    def lower(self, wanted: Sequence[tuple[str, Hashable]]) -> None:
+        """The part of compiling that holds the GIL. Unlike XLA's autotuner, it leaves the GPU alone."""
+        list(self._lowering(wanted))
+
     def compile(self, wanted: Sequence[tuple[str, Hashable]]) -> None:
         """Compiles these programs and what their checks need, in parallel. Errors wait until use."""
-        tasks = {
-            (name, part): None
-            for name, label in wanted
-            for part in (self.cases[name].reference, _EXACT, _INPUTS, label, _COMPARISON)
-            if part not in self.built[name]
-        }
 
-        def build(name: str, part: Hashable) -> None:
+        def finish(name: str, part: Hashable) -> None:
             try:
-                self.built[name][part] = self._build(self.cases[name], part)
+                self.built[name][part] = self.lowered.pop((name, part))()
             except Exception as error:
                 self.built[name][part] = one_line(error)
 
         with ThreadPoolExecutor(self.jobs) as pool:
-            list(pool.map(build, *zip(*tasks)))
+            for job in self._lowering(wanted):
+                pool.submit(finish, *job)
+
+    def _lowering(self, wanted: Sequence[tuple[str, Hashable]]) -> Iterator[tuple[str, Hashable]]:
+        """Lowers in this thread alone, since contexts are thread-local. Yields each part once lowered."""
+        needs = lambda name, label: (self.cases[name].reference, _EXACT, _INPUTS, label, _COMPARISON)
+        jobs = dict.fromkeys((name, part) for name, label in wanted for part in needs(name, label))
+        for name, part in jobs:
+            if part in self.built[name]:
+                continue
+            try:
+                if (name, part) not in self.lowered:
+                    self.lowered[name, part] = self._lower(self.cases[name], part)
+            except Exception as error:
+                self.built[name][part] = one_line(error)
+            else:
+                yield name, part
 
     @contextlib.contextmanager
     def _within(self, program: Program) -> Iterator[None]:
-        """These contexts are thread-local."""
         with (
             settings.assume_device(self.device),
             settings.backend(program.backend),
@@ -137,55 +151,54 @@ class Lab:
         ):
             yield
 
-    def _build(self, case: Case, part: Hashable) -> Any:
+    def _lower(self, case: Case, part: Hashable) -> Callable[[], Any]:
         reference = case.program(case.reference)
-        if part not in (_INPUTS, _EXACT, _COMPARISON):
-            return self._build_program(case, case.program(part))
-        if case.model and part != _INPUTS:
-            return None
-        with self.tracing, self._within(reference):
-            inputs = jax.eval_shape(case.inputs)
+        if case.model and part in (_EXACT, _COMPARISON):
+            return lambda: None
+        with self._within(reference):
+            if case.name not in self.shapes:
+                self.shapes[case.name] = jax.eval_shape(case.inputs)
+            inputs = self.shapes[case.name]
             if part == _INPUTS:
-                lowered = [jax.jit(case.inputs).lower()]
-            elif part == _COMPARISON:
-                lowered = accuracy.lower_comparisons(jax.eval_shape(reference.fn, *inputs))
-            else:
+                return jax.jit(case.inputs).lower().compile
+            if part == _EXACT:
                 with jax.enable_x64(True):
-                    lowered = [jax.jit(lambda *x: reference.fn(*accuracy.widened(x))).lower(*inputs)]
-        options = {"xla_gpu_autotune_level": 0} if part == _EXACT else None  # Its speed is of no interest.
-        compiled = [x.compile(options) for x in lowered]
-        return compiled[0] if compiled else None
+                    exact = jax.jit(lambda *x: reference.fn(*accuracy.widened(x))).lower(*inputs)
+                return lambda: exact.compile({"xla_gpu_autotune_level": 0})  # Its speed is of no interest.
+            results = part == _COMPARISON and jax.eval_shape(reference.fn, *inputs)
+        if part == _COMPARISON:  # Outside the contexts, as `check` calls it.
+            comparisons = accuracy.lower_comparisons(results)
+            return lambda: [comparison.compile() for comparison in comparisons]
+        with self._within(program := case.program(part)):
+            return self._lower_program(case, program, inputs)
 
-    def _build_program(self, case: Case, program: Program) -> _Built:
-        unjitted = lambda *args: program.fn(*args[:-1])
-        if program.foreign:
-            return _Built(unjitted, Outcome())
-        with self.tracing, self._within(program):
-            inputs = jax.eval_shape(case.inputs)
-            start = time.perf_counter()
-            fn = jax.jit(program.fn)
-            served = "+".join(sorted({call.backend for call in explain(fn, *inputs)})) or "xla"
-            if not program.jit:
-                return _Built(unjitted, Outcome(served=served))
-            results = jax.tree.leaves(fn.eval_shape(*inputs))
-            blanks, sources = _reuse(jax.tree.leaves([inputs[i] for i in case.donate]), results, case.model)
-            donated = (*case.donate, len(inputs))
-            whole = jax.jit(lambda *args: fn(*args[:-1]), donate_argnums=donated, keep_unused=True)
-            lowered = whole.lower(*inputs, blanks)
-            lowering = time.perf_counter() - start
+    def _lower_program(self, case: Case, program: Program, inputs: Any) -> Callable[[], _Built]:
+        start, fn = time.perf_counter(), jax.jit(program.fn)
+        calls = () if program.foreign else explain(fn, *inputs)
+        served = "+".join(sorted({call.backend for call in calls})) or "xla"
+        if not program.jit:
+            return lambda: _Built(lambda *args: program.fn(*args[:-1]), Outcome(served=served))
+        results = jax.tree.leaves(fn.eval_shape(*inputs))
+        blanks, sources = _reuse(jax.tree.leaves([inputs[i] for i in case.donate]), results, case.model)
+        donated = (*case.donate, len(inputs))
+        whole = jax.jit(lambda *args: fn(*args[:-1]), donate_argnums=donated, keep_unused=True)
+        lowered, lowering = whole.lower(*inputs, blanks), time.perf_counter() - start
         by_cupti = self.timer is device_time and not case.wall
         no_graphs = {"xla_gpu_enable_command_buffer": ""} if by_cupti else {}
-        start = time.perf_counter()
-        executable = lowered.compile({**no_graphs, **program.compiler_options})
-        seconds = lowering + time.perf_counter() - start
-        memory = executable.memory_analysis()
-        outcome = Outcome(
-            served=served,
-            compile_seconds=seconds,
-            temporary_bytes=memory and memory.temp_size_in_bytes,
-            memcpy_bytes=memcpy_bytes(executable.as_text() or "") if by_cupti else 0,
-        )
-        return _Built(executable, outcome, blanks, sources)
+
+        def finish() -> _Built:
+            start = time.perf_counter()
+            executable = lowered.compile({**no_graphs, **program.compiler_options})
+            seconds, memory = lowering + time.perf_counter() - start, executable.memory_analysis()
+            outcome = Outcome(
+                served=served,
+                compile_seconds=seconds,
+                temporary_bytes=memory and memory.temp_size_in_bytes,
+                memcpy_bytes=memcpy_bytes(executable.as_text() or "") if by_cupti else 0,
+            )
+            return _Built(executable, outcome, blanks, sources)
+
+        return finish
 
     def _part(self, case: Case, part: Hashable) -> Any:
         if isinstance(built := self.built[case.name][part], str):
@@ -253,6 +266,8 @@ class Lab:
         for repeat in range(repeats):
             for step in range(len(runs)):
                 i = (repeat + step) % len(runs)
+                if repeat >= 2 and min(samples[i]) > max(OUTRUN * min(map(max, samples)), 5e-3):
+                    continue
                 with contextlib.nullcontext() if programs[i].jit else self._within(programs[i]):
                     samples[i].append(timer(runs[i]))
             if repeat >= 2 and time.monotonic() - start > RACE_SECONDS:
@@ -291,7 +306,7 @@ class _Run:
         result = self.built.call(*self.inputs, self.blanks)
         if self.built.sources:
             leaves = jax.tree.leaves(result)
-            updated, self.blanks = self.tree.unflatten([leaves[i] for i in self.built.sources])
+            updated, self.blanks = jax.tree.unflatten(self.tree, [leaves[i] for i in self.built.sources])
             for i, x in zip(self.donate, updated):
                 self.inputs[i] = x
         return result

@@ -20,7 +20,7 @@ def untuned(tasks: Sequence[Task], store: Store) -> list[Task]:
 def describe(task: Task, store: Store, extra: Sequence[Mapping[str, Any]], every: bool = False) -> str:
     """The seeds in order, and why other configs are illegal: `every` one, or one of each kind."""
     problem, now = task.problem, choice_for(task.problem, store)
-    seeds = []
+    seeds: list[tuple[Any, ...]] = []
     for entry, origin in seeds_for(task, store, extra).items():
         kernel = task.space.kernel(entry)
         cost = kernel.cost(problem, entry.config) if kernel else 0

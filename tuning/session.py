@@ -18,6 +18,8 @@ from pallas_spec.tuning.timer import Timer, device_time, wall_time
 from pallas_spec.tuning.worker import START_SECONDS, Fault, Worker
 
 COMPILE_FACTOR = 6  # Compiling may take this many times the limit for running.
+MODEL_EFFORT = 16  # Each model, or this many kernels, adds that much again.
+MEMORY_FRACTION = 0.88  # The most that a worker takes.
 INHERITED = ("jax_enable_x64", "jax_default_matmul_precision", "jax_compilation_cache_dir")
 
 
@@ -41,25 +43,28 @@ def device_for(timer: Timer) -> Device:
     return gpu
 
 
+def threads(jobs: int | None) -> int:
+    return jobs or min(os.cpu_count() or 1, 16)
+
+
+def _compilation(jobs: Sequence[tuple[Case, Hashable]]) -> tuple[list[Case], list[Any], float]:
+    """The cases, the worker's names for the programs, and how many time limits compiling them may take."""
+    effort = sum(MODEL_EFFORT if case.model and case.wall else 1 for case, _ in jobs)
+    wanted = [(case.name, label) for case, label in jobs]
+    return [case for case, _ in jobs], wanted, COMPILE_FACTOR * (1 + effort // MODEL_EFFORT)
+
+
 class Session:
-    """Measures programs in a worker process. `memory_fraction` of the GPU is reserved for it, if given."""
+    """Measures programs in a worker process, which takes GPU memory only as it needs it."""
 
     def __init__(
-        self,
-        device: Device,
-        timer: Timer,
-        timeout_s: float,
-        jobs: int | None = None,
-        memory_fraction: float | None = None,
-        deadline: float = math.inf,
+        self, device: Device, timer: Timer, timeout_s: float, jobs: int | None, deadline: float = math.inf
     ) -> None:
         config = {name: getattr(jax.config, name) for name in INHERITED}
-        self._build = functools.partial(Lab, device, timer, jobs or min(os.cpu_count() or 1, 16), config)
-        self._environment = {"XLA_PYTHON_CLIENT_PREALLOCATE": str(bool(memory_fraction)).lower()}
-        if memory_fraction and not any(name.endswith("CLIENT_MEM_FRACTION") for name in os.environ):
-            self._environment["XLA_CLIENT_MEM_FRACTION"] = str(memory_fraction)
+        self._build = functools.partial(Lab, device, timer, threads(jobs), config)
         self._timeout, self._deadline = timeout_s, deadline
         self._worker: Worker | None = None
+        self._restarted = False
         self._sent: set[Case] = set()
         self._waiting: dict[tuple[Case, Hashable], None] = {}  # To be compiled together, in order.
 
@@ -67,33 +72,57 @@ class Session:
         return self
 
     def __exit__(self, *_: Any) -> None:
-        if self._worker and self._worker.alive:
+        self.close()
+
+    def close(self) -> None:
+        if self._worker:
             self._worker.close()
 
-    def _call(self, cases: Sequence[Case], method: str, *args: Any, patience: float = 1) -> Any:
-        if time.monotonic() >= self._deadline:
-            raise OutOfTime
-        if not (self._worker and self._worker.alive):
-            self._sent.clear()
-            try:
-                self._worker = Worker(self._build, self._environment)
-            except Fault as fault:
-                raise MeasurementError(f"The worker process cannot start: {fault}.") from None
+    def _start(self) -> Worker:
+        environment = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+        if not any(name.endswith("CLIENT_MEM_FRACTION") for name in os.environ):
+            environment["XLA_CLIENT_MEM_FRACTION"] = str(MEMORY_FRACTION)
+        self._sent.clear()
+        self._restarted = self._worker is not None
+        self._worker = Worker(self._build, environment)
+        return self._worker
+
+    def _post(self, worker: Worker, cases: Sequence[Case], message: Any, patience: float) -> None:
         for case in cases:
             if case not in self._sent:
-                self._worker.call("add", case, timeout=START_SECONDS)
+                worker.post(("add", (case,)), START_SECONDS)
                 self._sent.add(case)
+        worker.post(message, self._timeout * patience)
+
+    def _wait(self, worker: Worker) -> Any:
         try:
-            limit = min(self._timeout * patience, self._deadline - time.monotonic(), 1e6)
-            return self._worker.call(method, *args, timeout=limit)
+            return worker.wait(self._deadline)
         except Fault:
             if time.monotonic() >= self._deadline:
                 raise OutOfTime from None
             raise
 
+    def _call(self, cases: Sequence[Case], method: str, *args: Any, patience: float = 1) -> Any:
+        if time.monotonic() >= self._deadline:
+            raise OutOfTime
+        worker = self._worker
+        if not (worker and worker.alive):
+            try:
+                self._wait(worker := self._start())
+            except Fault as fault:
+                raise MeasurementError(f"The worker process cannot start: {fault}.") from None
+        self._post(worker, cases, (method, args), patience)
+        return self._wait(worker)
+
     def expect(self, case: Case, labels: Sequence[Hashable]) -> None:
         """Announces programs, so that they are compiled in parallel before the first is needed."""
         self._waiting.update(dict.fromkeys((case, label) for label in labels))
+
+    def lower_ahead(self) -> None:
+        """Starts the worker on the announced programs, while another session has the GPU."""
+        cases, wanted, patience = _compilation(list(self._waiting))
+        with contextlib.suppress(Fault):  # It will come up again, and be blamed on someone.
+            self._post(self._start(), cases, ("lower", (wanted,)), patience)
 
     def forget(self, case: Case) -> None:
         self._waiting = {job: None for job in self._waiting if job[0] is not case}
@@ -103,15 +132,16 @@ class Session:
                 self._call([], "forget", case.name)
 
     def _compile(self, jobs: Sequence[tuple[Case, Hashable]]) -> None:
-        wanted = [(case.name, label) for case, label in jobs]
-        self._call(
-            [case for case, _ in jobs], "compile", wanted, patience=COMPILE_FACTOR * (1 + len(jobs) // 16)
-        )
+        cases, wanted, patience = _compilation(jobs)
+        self._call(cases, "compile", wanted, patience=patience)
 
     def _ready(self, case: Case, labels: Sequence[Hashable]) -> None:
         """Brings a worker, perhaps a new one, to where it can run these programs."""
+        own = [(case, label) for label in labels]
+        # Faults come in runs, and each loses all that was compiled, so after one there is less at stake.
+        wary = self._restarted or bool(self._worker and not self._worker.alive)
         try:
-            self._compile([*((case, label) for label in labels), *self._waiting])
+            self._compile([*own, *(job for job in self._waiting if job[0] is case or not wary)])
         except Fault:
             self._waiting.clear()  # The culprit is unknown, so each will be compiled alone.
         try:
@@ -119,7 +149,7 @@ class Session:
             self._call([case], "establish", case.name, patience=COMPILE_FACTOR)
         except Fault as fault:
             raise NoReference(f"its reference cannot be computed: {fault}") from None
-        self._compile([(case, label) for label in labels])
+        self._compile(own)
 
     def check(self, case: Case, label: Hashable) -> Outcome:
         """Runs a program once, from poisoned buffers, and compares its result with the references."""

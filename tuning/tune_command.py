@@ -9,6 +9,7 @@ from absl import flags
 
 from pallas_spec import store
 from pallas_spec.device import DEVICES, Device, local_gpu
+from pallas_spec.settings import use_store
 from pallas_spec.tuning import command, text
 
 USAGE = """
@@ -28,7 +29,7 @@ def run(argv: Sequence[str] | None = None, **overrides: Any) -> int:
         "shapes"
     ].help = "Shapes of one op, as in 4096x4096x14336,16x4096x14336, or `board` for the benchmark's."
     values["budget_s"].help = "Seconds for the whole run. By default 20 for each key."
-    where = {"flag_values": values}
+    where: dict[str, Any] = {"flag_values": values}
     flags.DEFINE_string("search", "guided", "guided, exhaustive or random.", **where)
     flags.DEFINE_integer("max_trials", None, "The most configs to try for one key.", lower_bound=1, **where)
     flags.DEFINE_multi_string(
@@ -84,7 +85,7 @@ def _main(values: flags.FlagValues, overrides: dict[str, Any]) -> int:
         plot_search(report, plot)
     statuses = [result.status for result in report]
     text.log(f"Stored {statuses.count('tuned')} of {len(report)} keys in {path}.")
-    if "out of time" in statuses:
+    if tuner.UNFINISHED in statuses:
         text.log("The budget is spent. The same command goes on from here.")
     return command.FAILED if any(status.startswith("failed") for status in statuses) else 0
 
@@ -143,7 +144,8 @@ def _preview(
 
     if not (device := assumed or local_gpu()):
         raise ValueError(f"There is no NVIDIA GPU here. Name one with --device: {', '.join(DEVICES)}.")
-    tasks = discovery.find_tasks(device, subjects)
+    with use_store(existing.path):
+        tasks = discovery.find_tasks(device, subjects)
     tuner.check_seeds(tasks, seeds)
     if values.dry_run:
         descriptions = [preview.describe(task, existing, seeds, values.verbose) for task in tasks]

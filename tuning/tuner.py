@@ -28,6 +28,7 @@ KEY_SECONDS = 20  # The default budget, for each key.
 FINALISTS = 3
 TRIAL_REPEATS, FINAL_REPEATS = 3, 15
 NOISE = 0.01  # The default stays unless it is slower than the best by more than this.
+UNFINISHED = "out of time"
 SURVEY_KEYS = 8  # Keys whose defaults are compiled together.
 
 
@@ -72,7 +73,7 @@ class Result:
 
     task: Task
     default: Entry
-    status: str = "out of time"
+    status: str = UNFINISHED
     winner: Entry | None = None
     trials: dict[Entry, Outcome] = dataclasses.field(default_factory=dict)
     final: dict[Entry, Outcome] = dataclasses.field(default_factory=dict)
@@ -80,7 +81,7 @@ class Result:
 
     def seconds(self, entry: Entry | None) -> float | None:
         outcome = self.final.get(entry) or self.trials.get(entry) if entry else None
-        return outcome and outcome.seconds
+        return outcome.seconds if outcome else None
 
     @property
     def configs_tried(self) -> int:
@@ -123,7 +124,8 @@ def tune(subject: Any, *args: Any, **options: Any) -> Report:
     how = Options(**options)
     path = store.check_writable(how.store or settings.current().store.path)
     device = device_for(how.timer)
-    tasks = find_tasks(device, subject, *args)
+    with settings.use_store(path):
+        tasks = find_tasks(device, subject, *args)
     try:
         with Session(device, how.timer, how.timeout_s, how.jobs) as session:
             return Tuner(session, path, how).run(tasks)
@@ -186,6 +188,7 @@ class Tuner:
     def __init__(self, session: Session, path: Path, options: Options, stored_seeds: bool = True) -> None:
         self.session, self.path, self.options, self.stored_seeds = session, path, options, stored_seeds
         self.store, self.journal = Store.read(path), Journal(path)
+        self.results: dict[str, Result] = {}
         self._cases: dict[str, Case] = {}
 
     def case(self, result: Result) -> Case:
@@ -193,31 +196,43 @@ class Tuner:
             self._cases[result.task.key] = case_of(result.task.problem, self.options.random_seed)
         return self._cases[result.task.key]
 
-    def begin(self, task: Task) -> Result:
-        default = choice_for(task.problem, store.EMPTY)
-        return Result(task, Entry(default.backend, default.config))
-
     def run(self, tasks: Sequence[Task]) -> Report:
         check_seeds(tasks, self.options.seeds)
-        results, todo = [self.begin(task) for task in tasks], []
-        for result in results:
-            choice = choice_for(result.task.problem, self.store)
-            if choice.tuned and not self.options.retune:
-                source = self.store if choice.source == str(self.path) else store.shipped()
-                result.status, result.winner = "already tuned", source.entries[result.task.key]
-            else:
-                recalled = self.journal.recall(result.task.problem.key).items()
-                result.trials = {
-                    e: outcome for e, outcome in recalled if e == XLA or result.task.space.kernel(e)
-                }
-                todo.append(result)
+        todo = self._admit(tasks)
         try:
             self._spend(todo)
         finally:
-            self.journal.keep(
-                {r.task.problem.key: r.trials if r.status == "out of time" else {} for r in todo}
+            unfinished = lambda result: result.trials if result.status == UNFINISHED else {}
+            self.journal.keep({result.task.problem.key: unfinished(result) for result in todo})
+        return Report(self.results.values())
+
+    def _admit(self, tasks: Sequence[Task]) -> list[Result]:
+        """Starts a result for each new key, and returns those that need tuning."""
+        todo = []
+        for task in (task for task in tasks if task.key not in self.results):
+            default, now = (choice_for(task.problem, source) for source in (store.EMPTY, self.store))
+            result = self.results[task.key] = Result(task, Entry(default.backend, default.config))
+            if now.tuned and not self.options.retune:
+                source = self.store if now.source == str(self.path) else store.shipped()
+                result.status, result.winner = "already tuned", source.entries[task.key]
+            else:
+                recalled = self.journal.recall(task.problem.key).items()
+                result.trials = {
+                    entry: x for entry, x in recalled if entry == XLA or task.space.kernel(entry)
+                }
+                todo.append(result)
+        return todo
+
+    def _inner_tasks(self, result: Result) -> list[Task]:
+        """A kernel may call other ops, at shapes that depend on its config."""
+        problem = result.task.problem
+        if result.winner in (result.default, XLA):
+            return []
+        with settings.use_store(self.path):
+            found = find_tasks(
+                problem.device, functools.partial(problem.op, **problem.options), *problem.operands
             )
-        return Report(results)
+        return [Task(task.problem, task.count * result.task.count) for task in found]
 
     def _spend(self, todo: list[Result]) -> None:
         """Each key gets a share of the time left. Half is split evenly, and half by what its calls cost."""
@@ -233,7 +248,7 @@ class Tuner:
         begun = time.monotonic()
         for i, result in enumerate(todo):
             now, rest = time.monotonic(), todo[i:]
-            if i and now > deadline:
+            if i and now > deadline and self.options.budget_s:
                 break
             left = min(max(deadline - now, 0), (now - begun) / i * len(rest) if i else math.inf)
             about = f", about {left:.0f} s left" if left < math.inf else ""
@@ -249,6 +264,8 @@ class Tuner:
             self.session.forget(self.case(result))
             if result.winner:
                 self.store = store.update(self.path, {result.task.key: result.winner})
+                todo += (more := self._admit(self._inner_tasks(result)))
+                deadline += 0 if self.options.budget_s else KEY_SECONDS * len(more)
             else:
                 self.options.progress(result.status)
 

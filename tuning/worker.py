@@ -1,5 +1,8 @@
 """An object in another process, so that a hang or a crash there costs one call and not the run."""
 
+import collections
+import contextlib
+import functools
 import importlib
 import io
 import linecache
@@ -11,7 +14,8 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -25,7 +29,7 @@ START_SECONDS = 180
 
 
 class Fault(Exception):
-    """A call raised, hung or killed its process. The process is gone in each case."""
+    """A call raised, hung or killed its process, which is then gone. Or it could not be sent."""
 
 
 class Worker:
@@ -45,29 +49,44 @@ class Worker:
                 stderr=self._log,
                 start_new_session=True,  # Ctrl-C is for the parent, which then ends the whole group.
             )
-        self._exchange(build, START_SECONDS)
+        self._patience: collections.deque[float] = collections.deque()  # For each message not yet answered.
+        with self._guarded():
+            self.post(build, START_SECONDS)
 
     @property
     def alive(self) -> bool:
         return not self._pipe.closed
 
-    def call(self, method: str, *args: Any, timeout: float) -> Any:
-        return self._exchange((method, args), timeout)
+    def post(self, message: Any, timeout: float) -> None:
+        """Asks for a call, given as (method, arguments), without waiting for it."""
+        data = _dumps(message)
+        with self._guarded():
+            self._pipe.send_bytes(data)
+            self._patience.append(timeout)
 
-    def _exchange(self, message: Any, timeout: float) -> Any:
+    def wait(self, deadline: float) -> Any:
+        """Waits for all that was posted, and returns the last result."""
+        result = None
+        with self._guarded():
+            while self._patience:
+                timeout = min(self._patience.popleft(), max(deadline - time.monotonic(), 0), 1e6)
+                if not self._pipe.poll(timeout):
+                    raise Fault(f"it hung: no answer in {timeout:.3g} s")
+                error, result = self._pipe.recv()
+                if error:
+                    raise Fault(error)  # A CUDA error spoils the process for good.
+        return result
+
+    @contextlib.contextmanager
+    def _guarded(self) -> Iterator[None]:
         try:
-            self._pipe.send_bytes(_dumps(message))
-            if not self._pipe.poll(timeout):
-                raise Fault(f"it hung: no answer in {timeout:.3g} s")
-            error, result = self._pipe.recv()
-            if error:
-                raise Fault(error)  # A CUDA error spoils the process for good.
-            return result
-        except (EOFError, ConnectionError):
-            raise Fault(self._last_words()) from None
-        finally:
-            if sys.exception():
-                self.close()
+            try:
+                yield
+            except (EOFError, ConnectionError):
+                raise Fault(self._last_words()) from None
+        except BaseException:
+            self.close()
+            raise
 
     def _last_words(self) -> str:
         code = self._process.wait()
@@ -77,6 +96,8 @@ class Worker:
         return ": ".join([f"it crashed ({how})", *map(one_line, lines[-1:])])
 
     def close(self) -> None:
+        if not self.alive:
+            return
         if self._process.poll() is None:
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.communicate()  # Its GPU memory is free only once it has gone.
@@ -105,7 +126,7 @@ def _dumps(message: Any) -> bytes:
     buffer = io.BytesIO()
     try:
         _Pickler(buffer).dump(message)
-    except (pickle.PicklingError, TypeError, ValueError) as error:
+    except (pickle.PicklingError, AttributeError, TypeError, ValueError) as error:
         raise Fault(
             f"it cannot be sent to a worker process ({one_line(error)}). "
             f"Define the op at the top level of an importable module"
@@ -122,10 +143,13 @@ class _Pickler(cloudpickle.Pickler):
         if type(obj).__name__ == "JITFunction":  # A Triton kernel, which holds a lock.
             name, file = _global_name(obj), obj.fn.__code__.co_filename
             return (_imported, name) if name else (_triton_kernel, (obj.fn, file, linecache.getlines(file)))
+        if isinstance(obj, _CACHED) and not _global_name(obj):
+            return functools.cache, (obj.__wrapped__,)
         return super().reducer_override(obj)
 
 
-_JITTED = type(jax.jit(lambda: None))
+_JITTED: Any = type(jax.jit(lambda: None))
+_CACHED: Any = type(functools.cache(lambda: None))
 
 
 def _global_name(obj: Any) -> tuple[str, str] | None:
