@@ -70,6 +70,8 @@ class ScatterDesc:
         self.mask = None if mask is None else as_array(mask)
         self.chunk_size, self.stride = _positive("chunk_size", chunk_size), _positive("stride", stride)
         require_integers("ScatterDesc", offsets=self.offsets)
+        if self.offsets.dtype.itemsize < 4:  # So that `advance` has room.
+            self.offsets = self.offsets.astype(jnp.int32)
         if 0 < view(x).size < self.chunk_size:
             raise ValueError(
                 f"ScatterDesc: a chunk must fit in `x`, but chunk_size is {chunk_size} and x has shape "
@@ -108,6 +110,10 @@ class ScatterDesc:
             raise ValueError(
                 f"ScatterDesc.advance: `delta` must have shape () or {self.offsets.shape}, but got "
                 f"{delta.shape}. Broadcast it."
+            )
+        if delta.dtype.itemsize > self.offsets.dtype.itemsize:
+            delta = jnp.clip(
+                delta, -INT32_MAX if jnp.issubdtype(delta.dtype, jnp.signedinteger) else 0, INT32_MAX
             )
         moved = self.offsets + delta.astype(self.offsets.dtype)
         limits = jnp.iinfo(moved.dtype)

@@ -192,6 +192,12 @@ def test_append_skips_bad_sequences_and_the_last_writer_wins(backend):
         np.testing.assert_array_equal(updated, pages.at[1, 3].set(2))
 
 
+def test_one_array_of_zeros_may_start_both_caches():
+    zeros, new = ps.view(jnp.zeros((2, 1, 8, 1, 8)))[1], jnp.ones((1, 1, 8))
+    k, v = append_pages(zeros, zeros, new, 2 * new, [[0]], [1])
+    assert (k.sum(), v.sum()) == (8, 16)
+
+
 def test_gradients_equal_those_of_dense_attention():
     cache = Cache((20, 3), size=8, dtype=jnp.float32)
     q = cache.query(2, 2)

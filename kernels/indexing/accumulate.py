@@ -16,7 +16,6 @@ from jax.experimental import pallas as pl
 
 from pallas_spec.descriptor import round_up
 from pallas_spec.kernels.indexing.columns import Columns, Piece
-from pallas_spec.kernels.indexing.reference import sum_dtype
 from pallas_spec.kernels.indexing.runs import Runs
 
 UPPER_TILE = 32  # Lanes in a tile of partial sums. There are few, so short walks beat long ones.
@@ -42,7 +41,7 @@ def _add_levels(target: Any, runs: Runs, values: Array, tile: int, lanes: int, z
         keys = jnp.pad(keys, padding, constant_values=dropped)
         order = None if order is None else jnp.pad(order, padding)
         tiles = keys.size // tile
-        partial_sums = jax.ShapeDtypeStruct((2 * tiles, runs.chunks.chunk), sum_dtype(target.dtype))
+        partial_sums = jax.ShapeDtypeStruct((2 * tiles, runs.chunks.chunk), _sum_dtype(target.dtype))
         sums = columns.launch(
             "scatter_add",
             functools.partial(_walk, columns, target, zeros, tile, lanes),
@@ -54,6 +53,11 @@ def _add_levels(target: Any, runs: Runs, values: Array, tile: int, lanes: int, z
             return
         keys = keys.reshape(tiles, tile)[:, :: tile - 1].ravel()
         values, order, tile, lanes = sums, None, UPPER_TILE, min(lanes, 8)
+
+
+def _sum_dtype(dtype: Any) -> Any:
+    """Narrow integers wrap when they are stored, to the same value as if they had at each step."""
+    return jnp.float32 if jnp.issubdtype(dtype, jnp.floating) else jnp.int32
 
 
 def _walk(
@@ -69,7 +73,7 @@ def _walk(
     values: Any,
     partial_sums: Any = None,
 ) -> None:
-    chunks, dtype, begin = columns.chunks, sum_dtype(target.dtype), index * tile
+    chunks, dtype, begin = columns.chunks, _sum_dtype(target.dtype), index * tile
     first_key = keys[begin]
     nothing = lambda: [piece.full(0, dtype) for piece in pieces]
 

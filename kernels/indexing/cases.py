@@ -14,8 +14,8 @@ from pallas_spec.scatter_desc import ScatterDesc
 from pallas_spec.workload import Suite, Workload, normal
 
 
-def _table_and_ids(rows: int, width: int, count: int, dtype: Any, skewed: bool) -> tuple[Array, Array]:
-    rng = np.random.default_rng(0)
+def _table_and_ids(shape: tuple[int, ...], dtype: Any, skewed: bool) -> tuple[Array, Array]:
+    (rows, width, count), rng = shape, np.random.default_rng(0)
     ids = zipf_ids(rng, rows, count) if skewed else rng.integers(0, rows, count)
     return normal(0, (rows, width), dtype), jnp.asarray(ids, jnp.int32)
 
@@ -32,9 +32,9 @@ def _workload(
     label: str = "",
     **more: Any,
 ) -> Workload:
-    """`more` may give `table_passes`: how often the whole table must be read or written."""
+    """`more` has `row_passes` and `table_passes`: how often the ids' rows and the whole table must move."""
     rows, width, count = shape
-    fields = {"args": functools.partial(_table_and_ids, *shape, dtype, skewed), **more}
+    fields = {"args": functools.partial(_table_and_ids, shape, dtype, skewed), **more}
     moved = fields.pop("row_passes") * count + fields.pop("table_passes", 0) * rows
     return Workload(
         name=f"{label}{rows}x{width}x{count}-{'zipf' if skewed else 'uniform'}-{jnp.dtype(dtype).name}",
@@ -71,7 +71,7 @@ def _scatter(
         dtype,
         True,
         f"{mode}-",
-        args=lambda: (*_table_and_ids(*shape, dtype, True), normal(1, (shape[2], shape[1]), dtype)),
+        args=lambda: (*_table_and_ids(shape, dtype, True), normal(1, (shape[2], shape[1]), dtype)),
         grad=grad,
         donate=() if grad else (0,),
         row_passes=2,

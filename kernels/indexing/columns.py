@@ -44,6 +44,10 @@ class Piece:
         return plgpu.layout_cast(jnp.full((self.size,), value, dtype), self.layout)
 
     def select(self, flag: jax.Array, if_true: jax.Array, if_false: jax.Array) -> jax.Array:
+        if if_true.dtype.itemsize == 1:  # Mosaic computes nothing on bytes.
+            return self.select(flag, if_true.astype(jnp.int32), if_false.astype(jnp.int32)).astype(
+                if_true.dtype
+            )
         return lax.select(jnp.broadcast_to(flag, (self.size,)), if_true, if_false)
 
 

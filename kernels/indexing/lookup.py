@@ -80,7 +80,7 @@ def _lookup_work(problem: Problem) -> tuple[Chunks, int]:
 def _run_lookup(problem: Problem, config: Config, table: View, ids: View, mask: View | None) -> Array:
     with Chunks(table.base.size, 1, 1).arithmetic():
         lanes = _lanes(table, ids.materialize(), materialize(mask))
-        flat, offsets, flags = (x if x is None else x.ravel() for x in lanes.tree_flatten()[0])
+        flat, offsets, flags = jax.tree.map(jnp.ravel, (lanes.x, lanes.offsets, lanes.mask))
         return move.gather(lanes.chunks, flat, offsets, flags, 0, **config).reshape(ids.size, table.shape[1])
 
 

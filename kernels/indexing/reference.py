@@ -18,7 +18,7 @@ _WRITE = lax.ScatterDimensionNumbers(
 )
 
 
-def sum_dtype(dtype: Any) -> Any:
+def _sum_dtype(dtype: Any) -> Any:
     return wide(dtype) if jnp.issubdtype(dtype, jnp.floating) else dtype
 
 
@@ -39,7 +39,7 @@ def gather(
     elif deterministic:
         rows = _read_with_ordered_gradient(chunks, flat, offsets, live)
     else:  # XLA fuses the casts away. They make the gradient sum wide.
-        rows = _read(chunks, flat.astype(sum_dtype(flat.dtype)), offsets, live).astype(flat.dtype)
+        rows = _read(chunks, flat.astype(_sum_dtype(flat.dtype)), offsets, live).astype(flat.dtype)
     rows = jnp.where(live[:, None], rows, poison(flat.dtype))
     return rows if mask is None else jnp.where(mask[:, None], rows, jnp.asarray(fill, flat.dtype))
 
@@ -57,7 +57,7 @@ def scatter(
     chunks = Chunks(flat.size, values.shape[1], stride)
     if mode == "set":
         return _write(set_runs, chunks, flat, offsets, mask, values)
-    if deterministic or sum_dtype(flat.dtype) != flat.dtype or chunks.count == 0:
+    if deterministic or _sum_dtype(flat.dtype) != flat.dtype or chunks.count == 0:
         return _write(functools.partial(_add, deterministic), chunks, flat, offsets, mask, values)
     with chunks.arithmetic():
         starts = _starts(chunks, offsets, live_lanes(chunks, offsets, mask), chunks.size)
@@ -116,7 +116,7 @@ def set_runs(flat: Array, runs: Runs, values: Array) -> Array:
 
 def _add(ordered: bool, flat: Array, runs: Runs, values: Array) -> Array:
     """Sums each run wide and rounds once. Only the rows that are written are widened."""
-    rows = _sorted(runs, values).astype(sum_dtype(flat.dtype))
+    rows = _sorted(runs, values).astype(_sum_dtype(flat.dtype))
     if ordered:
 
         def join(left: Any, right: Any) -> tuple[Array, Array]:

@@ -60,12 +60,9 @@ def paged_attention(
     """
     if isinstance(local_window_size, Sequence) and len(local_window_size) == 2:
         local_window_size = local_window_size[0]
-    integers = (
-        x if x is None else as_array(x) for x in (page_table, lengths, query_lengths, local_window_size)
-    )
-    out, lse = _paged_attention(
-        query, key_pages, value_pages, *integers, sinks, scale=scale, soft_cap=soft_cap, config=config
-    )
+    integers = _arrays(page_table, lengths, query_lengths, local_window_size)
+    options: Any = {"sinks": sinks, "scale": scale, "soft_cap": soft_cap, "config": config}
+    out, lse = _paged_attention(query, key_pages, value_pages, *integers, **options)
     return (out, lse) if return_residual else out
 
 
@@ -129,11 +126,11 @@ def append_pages(
       config: Values for the kernel's config, in place of the tuned ones.
 
     Returns:
-      The updated key pages and value pages. For a view that is its whole base. For two views of one base,
+      The updated key pages and value pages. For a view that is its whole base. For two parts of one base,
       both results are that base, with both updates.
     """
-    integers = (x if x is None else as_array(x) for x in (page_table, lengths, query_lengths))
-    shared = view(key_pages).base is view(value_pages).base and isinstance(key_pages, View)
+    integers, k, v = _arrays(page_table, lengths, query_lengths), view(key_pages), view(value_pages)
+    shared = k.base is v.base and k.offset != v.offset  # One array of zeros may stand for both caches.
     return _append_pages(key_pages, value_pages, key, value, *integers, shared=shared, config=config)
 
 
@@ -162,6 +159,10 @@ def _append_pages(
     keys = append(k, new_k, *sequences, config=config)
     values = append(dataclasses.replace(v, base=keys) if shared else v, new_v, *sequences, config=config)
     return values if shared else keys, values
+
+
+def _arrays(*integers: Any) -> list[Any]:
+    return [x if x is None else as_array(x) for x in integers]
 
 
 def _pages(name: str, key_pages: Operand, value_pages: Operand) -> tuple[View, View]:

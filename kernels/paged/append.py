@@ -61,7 +61,7 @@ def append(pages: View, new: View, *sequences: Array | None, config: Any) -> Arr
         jnp.stack([pick.index for pick in pages.picks]) if pages.picks else None,
         new,
         *sequences,
-        placement=Placement(window, *pages.shape[:2], tuple(pick.extent for pick in pages.picks)),
+        placement=Placement(window, pages.shape[0], pages.shape[1], tuple(p.extent for p in pages.picks)),
         head_axis=head_axis if whole_heads else None,
         config=config,
     ).reshape(pages.base.shape)
@@ -97,10 +97,8 @@ def _append(
 ) -> Array:
     with Chunks(base.size, 1, 1).arithmetic():
         lanes = _lanes(placement, base, *operands)
-        values = operands[1].reshape(-1, lanes.chunk_size)
-        flat = write_runs(
-            write, base.ravel(), lanes.chunks, lanes.offsets.ravel(), lanes.mask.ravel(), values
-        )
+        flat, offsets, mask = jax.tree.map(jnp.ravel, (base, lanes.offsets, lanes.mask))
+        flat = write_runs(write, flat, lanes.chunks, offsets, mask, operands[1].reshape(-1, lanes.chunk_size))
     return flat.reshape(base.shape)
 
 

@@ -27,10 +27,9 @@ def _run(problem: Problem, config: Config, q: View, k: View, v: View, *rest: Vie
     limits = {"max_queries": q.shape[1], "capacity": _decoding(problem).capacity}
 
     def sight(sequence: Array, refs: Any) -> decode.Sight:
-        length, queries, window = (
-            ref if ref is None else ref[i] for ref, i in zip(refs, (sequence, sequence, 0))
-        )
-        return decode.Sight(*causal_bounds(length, queries, window, **limits))
+        lengths, counts, window = refs
+        queries, window = (None if ref is None else ref[i] for ref, i in ((counts, sequence), (window, 0)))
+        return decode.Sight(*causal_bounds(lengths[sequence], queries, window, **limits))
 
     return decode.attend(q, k, v, sinks, sight, scalars, config, table=table, **problem.options)
 

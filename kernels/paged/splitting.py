@@ -98,7 +98,7 @@ def combine(parts: Array, lse: Array, sinks: Array | None, queries: int, dtype: 
     lse = lse[..., None]
     if splits > _JOINED_AT_ONCE:
         fan = math.gcd(splits, 8)
-        parts, lse = _join(*(jnp.split(x, fan, axis=2) for x in (parts, lse)))
+        parts, lse = _join(jnp.split(parts, fan, axis=2), jnp.split(lse, fan, axis=2))
     if sinks is not None:
         sinks = jnp.tile(sinks.astype(lse.dtype).reshape(1, kv_heads, -1, 1), (1, 1, queries, 1))
     out, lse = _join(jnp.unstack(parts, axis=2), jnp.unstack(lse, axis=2), sinks)
