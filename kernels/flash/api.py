@@ -228,10 +228,10 @@ def _segments(ids: Any, scores: tuple[int, ...]) -> tuple[Any, Any]:
         )
     for x, count in zip(pair, (length, keys)):
         require_integers("attention", segment_ids=x)
-        if x.dtype.itemsize > 4:
-            raise TypeError(
-                f"attention: `segment_ids` must fit 32 bits, but got {x.dtype}. Cast it to int32."
-            )
         require_shape("attention", "segment_ids", x, (batch, count), (1, count), (count,))
-    q_ids, kv_ids = (jnp.broadcast_to(materialize(x).astype(jnp.int32), (batch, x.shape[-1])) for x in pair)
+    q_ids, kv_ids = map(materialize, pair)
+    if max(q_ids.dtype.itemsize, kv_ids.dtype.itemsize) > 4:  # Ranks keep equality, and fit 32 bits.
+        ordered = jnp.sort(jnp.concatenate([q_ids.ravel(), kv_ids.ravel()]))
+        q_ids, kv_ids = (jnp.searchsorted(ordered, x) for x in (q_ids, kv_ids))
+    q_ids, kv_ids = (jnp.broadcast_to(x.astype(jnp.int32), (batch, x.shape[-1])) for x in (q_ids, kv_ids))
     return q_ids, kv_ids

@@ -1,5 +1,6 @@
 """Attention's workloads."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -66,13 +67,19 @@ def training(
     )
 
 
+def _with_logsumexp(workload: Workload) -> Workload:
+    return dataclasses.replace(
+        workload, fn=functools.partial(workload.fn, return_residual=True), peers={}, forms={}
+    )
+
+
 SUITES = (
     Suite(
         name="attention",
         dims="BxTxNxKxH",
         example=(4, 4096, 32, 8, 128),
         build=training,
-        small=[training(1, 264, 2, 1, 128, kind="packed", span=100)],
+        small=[_with_logsumexp(training(1, 264, 2, 1, 128, kind="packed", span=100))],
         board=[
             *(
                 training(4, 4096, *heads, kind=kind)

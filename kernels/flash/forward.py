@@ -134,7 +134,12 @@ def _consume(
 
     def tile(item: Item, items_done: Array, steps_done: Array) -> Array:
         rows = x.walk.rows(item, warpgroup * WARPGROUP_ROWS)
-        q = smem.queries.wait(items_done)[0].at[rows.within_tile]
+        (queries,) = smem.queries.wait(items_done)
+
+        def start_scores(scores: Any, k: Any) -> None:
+            # Without the barrier, the address of each slice of q is kept in registers for the whole loop.
+            mine = pl.ds(lax.optimization_barrier(warpgroup) * WARPGROUP_ROWS, WARPGROUP_ROWS)
+            plgpu.wgmma(scores, queries.at[mine], k.transpose((1, 0)))
 
         def weigh(step: Array, state: softmax.State, scores: Array, bias: Any) -> Any:
             block, needs_masking = x.walk.block(item, step)
@@ -153,7 +158,7 @@ def _consume(
 
         def first_step(scores: Any) -> Any:
             k, *bias = smem.keys.wait(steps_done)
-            plgpu.wgmma(scores, q, k.transpose((1, 0)))
+            start_scores(scores, k)
             state, weights, _ = weigh(jnp.int32(0), softmax.start(WARPGROUP_ROWS), product(scores, 0), bias)
             smem.values.wait(steps_done)
             return state, weights.astype(dtype)
@@ -166,7 +171,7 @@ def _consume(
                 state, weights = carry
                 k, *bias = smem.keys.wait(steps_done + step)
                 await_turn()
-                plgpu.wgmma(scores, q, k.transpose((1, 0)))
+                start_scores(scores, k)
                 plgpu.wgmma(out, weights, values(step - 1))
                 pass_turn()
                 state, weights, decay = lax.optimization_barrier(weigh(step, state, product(scores, 1), bias))

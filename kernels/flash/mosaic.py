@@ -19,7 +19,7 @@ from pallas_spec.kernels.flash.walk import WARPGROUP_ROWS
 from pallas_spec.op import Config, Kernel, Problem
 
 MAX_HEAD_SIZE = 256
-SPARE_REGISTERS = 40  # Beside the tiles: addresses, counters and row statistics.
+SPARE_REGISTERS = 32  # Beside the tiles: addresses, counters and row statistics.
 ALIGNMENT = 1024  # Of each allocation in shared memory.
 TYPICAL_SPAN = 512  # Of a window or a document, whose real size is known only at run time.
 
@@ -81,7 +81,7 @@ def _unsupported(problem: Problem) -> str | None:
 
 
 def _overflow(problem: Problem, warpgroups: int, registers: float, buffers: Sequence[int]) -> str | None:
-    if registers + SPARE_REGISTERS > (limit := REGISTERS[warpgroups][0]) + 8 * (warpgroups == 3):
+    if registers + SPARE_REGISTERS > (limit := REGISTERS[warpgroups][0]):
         return f"its tiles take {registers:.0f} of a thread's {limit} registers"
     used = ALIGNMENT + sum(round_up(size, ALIGNMENT) for size in buffers)
     if used > problem.device.smem_bytes:
@@ -127,7 +127,7 @@ def _forward_illegal(problem: Problem, config: Config) -> str | None:
         config.stages * config.block_k * (n.both * 2 + config.block_q * n.bias_bytes),
         warpgroups * min(forward.STAGING_BYTES, WARPGROUP_ROWS * n.v_width * 2),
     )
-    registers = n.v_width / 2 + config.block_k / 2 * (1.5 + n.score_registers / 2)
+    registers = n.v_width / 2 + config.block_k / 2 * (1.5 + n.score_registers)
     return _overflow(problem, warpgroups, registers, buffers)
 
 

@@ -64,10 +64,10 @@ def _sample(problem: Problem, views: Any, rng: np.random.Generator) -> list[Any]
     operands = [q, k, v, bias, mask, bounds, q_ids, kv_ids, sinks]
     if not gradient:
         return operands
-    dout = gradient[0]
+    dout, _, dlse = gradient
     out, lse = attention_forward(*operands, **problem.options)
     delta = jnp.einsum("btnv,btnv->bnt", out, dout.materialize(), preferred_element_type=lse.dtype)
-    return [*operands, dout, view(lse), view(delta)]
+    return [*operands, dout, view(lse), view(delta - dlse.materialize())]
 
 
 def _op(name: str, axes: str, **fields: Any) -> Op:

@@ -151,8 +151,8 @@ def _consume(
     items_done: Array,
     steps_done: Array,
 ) -> Array:
-    stride = WARPGROUP_ROWS if len(sweep.roles) == 1 else 0
-    rows = x.walk.rows(item, warpgroup * stride)
+    offset = lambda warpgroup: lax.div(warpgroup, jnp.int32(len(sweep.roles))) * WARPGROUP_ROWS
+    rows = x.walk.rows(item, offset(warpgroup))
     by_row = []
     if not sweep.by_key:
         statistics = x.statistics.at[item.batch, item.head]
@@ -163,7 +163,7 @@ def _consume(
     def one_step(accumulators: dict[Want, Any], i: Array, row_sums: Any) -> Any:
         # Addresses that were worked out before the loop would take registers that the tiles need.
         me, batch = (lax.optimization_barrier(n) for n in (warpgroup, item.batch))
-        mine = rows._replace(item=item._replace(batch=batch), offset=me * stride)
+        mine = rows._replace(item=item._replace(batch=batch), offset=offset(me))
         head, block, needs_masking = _visit(sweep, x.walk, item, i)
         streamed = smem.streamed.wait(steps_done + i)
         step = Step(sweep, wants, x.walk, x.bias, mine, head, block, needs_masking, kept, streamed, by_row)
@@ -199,7 +199,10 @@ def _consume(
         if row_sums is not None:
             results.row_sums[item.batch, item.head, rows.slice] = row_sums
 
-    pl.run_scoped(all_steps, *(accumulator(ref.shape[3]) for ref in summed.values()))
+    if summed:
+        pl.run_scoped(all_steps, *(accumulator(ref.shape[3]) for ref in summed.values()))
+    else:
+        all_steps()
     if sweep.ordered:
         plgpu.wait_smem_to_gmem(0)
     return item.steps * sweep.fan
