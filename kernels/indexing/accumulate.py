@@ -15,6 +15,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from pallas_spec.descriptor import round_up
+from pallas_spec.kernels.direct import store
 from pallas_spec.kernels.indexing.columns import Columns, Piece
 from pallas_spec.kernels.indexing.runs import Runs
 
@@ -88,13 +89,13 @@ def _walk(
 
     def hand_on(row: Array, sums: Sequence[Array]) -> None:
         for piece, part in zip(pieces, sums):
-            partial_sums[row, piece.at()] = part
+            store(partial_sums.at[row, piece.at()], part)
 
     def finish(key: Array, sums: Sequence[Array], old: Sequence[Array] | None) -> None:
         def write() -> None:
             for i, (piece, part) in enumerate(zip(pieces, sums)):
                 total = part if old is None else old[i].astype(dtype) + part
-                target[piece.at(chunks.start(key))] = total.astype(target.dtype)
+                store(target.at[piece.at(chunks.start(key))], total.astype(target.dtype))
 
         if partial_sums is None:
             write()

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
+from pallas_spec.kernels.direct import store
 from pallas_spec.kernels.indexing.columns import Columns, Piece
 from pallas_spec.kernels.indexing.runs import Runs
 from pallas_spec.scatter_desc import Chunks
@@ -35,7 +36,7 @@ def gather(
 
         def write(lane: Array, parts: Sequence[Array]) -> None:
             for piece, part in zip(pieces, parts):
-                out[lane, piece.at()] = part
+                store(out.at[lane, piece.at()], part)
 
         _move(tile, lanes, count, read, write)
 
@@ -55,13 +56,13 @@ def set_runs(flat: Array, runs: Runs, values: Array, *, lanes: int) -> Array:
             source = order[lane]
             return keys[lane], following, [p.load(values.at[source, p.at()]) for p in pieces]
 
-        def write(_: Array, loaded: tuple[Array, Array, list[Array]]) -> None:
+        def write(lane: Array, loaded: tuple[Array, Array, list[Array]]) -> None:
             key, following, parts = loaded
 
             @pl.when(key != following)
-            def store() -> None:
+            def _() -> None:
                 for piece, part in zip(pieces, parts):
-                    target[piece.at(chunks.start(key))] = part
+                    store(target.at[piece.at(chunks.start(key))], part)
 
         _move(tile, lanes, count, read, write)
 
