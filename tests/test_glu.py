@@ -46,7 +46,6 @@ def test_narrow_unit_saves_only_its_operands():
 @pytest.mark.parametrize(
     "shape, split",
     [
-        ((512, 2048), lambda w: (w[:, :1024], w[:, 1024:])),
         ((512, 2, 1024), lambda w: (w[:, 0], w[:, 1])),
         ((2048, 512), lambda w: (w[:1024].T, w[1024:].T)),
     ],

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 from test_matmul import BF16, F32, check, dot, explained, shaped, two_sms
 
 import pallas_spec as ps
-from harness import assert_accurate, compiler, run
+from harness import compiler, run
 from harness.meshes import collectives, make_mesh
 from pallas_spec.device import local_gpu
 from pallas_spec.kernels import ragged_dot
@@ -84,6 +84,13 @@ def test_odd_shapes_and_transposed_weights(backend, dtype, grad):
         check(backend, fn, lambda lhs, rhs: by_slices(sizes)(lhs, rhs.mT), *args, grad=grad)
 
 
+def test_sliced_contraction_leaves_out_its_neighbours():
+    lhs, rhs = normal(0, (24, 128)).at[:, 72:].set(jnp.nan), normal(1, (2, 128, 64)).at[:, 72:].set(jnp.nan)
+    fn = lambda lhs, rhs: ragged_dot(ps.view(lhs)[:, :72], ps.view(rhs)[:, :72], jnp.array([9, 15]))
+    with two_sms():
+        check("mosaic", fn, lambda lhs, rhs: by_slices([9, 15])(lhs[:, :72], rhs[:, :72]), lhs, rhs)
+
+
 @pytest.mark.parametrize("m, groups", [(0, 2), (4, 0)])
 def test_no_rows_or_no_groups(backend, m, groups):
     loss = lambda lhs, rhs: ragged_dot(lhs, rhs, jnp.zeros(groups, jnp.int32)).sum()
@@ -138,21 +145,21 @@ def test_layer_of_stacked_experts_is_read_in_place():
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Explicit, AxisType.Auto])
-def test_experts_split_by_columns_then_rows_need_no_gather(axis_type):
+def test_sharded_tokens_and_experts_split_by_columns_then_rows_need_no_gather(axis_type):
     sizes = [5, 0, 20]
-    args = normal(0, (32, 64)), normal(1, (3, 64, 128)), normal(2, (3, 128, 64))
+    # Small integers, whose sums are exact in any order.
+    args = [normal(i, shape, F32).round() for i, shape in enumerate([(32, 64), (3, 64, 128), (3, 128, 64)])]
     step = lambda product: jax.grad(
         lambda x, up, down: product(product(x, up), down).astype(F32).sum(), (0, 1, 2)
     )
     mesh = make_mesh(axis_type)
-    specs = P(), P(None, None, "model"), P(None, "model")
+    specs = P("data"), P(None, None, "model"), P(None, "model")
     placed = [jax.device_put(x, NamedSharding(mesh, spec)) for x, spec in zip(args, specs)]
     with jax.set_mesh(mesh), ps.assume_device("h100"):
         ours = step(lambda lhs, rhs: ragged_dot(lhs, rhs, jnp.array(sizes)))
         compiled = jax.jit(ours).lower(*placed).compile()
     assert set(collectives(compiled)) == {"all-reduce"}
-    got = jax.device_get(compiled(*placed))
-    assert_accurate("xla", lambda *_: got, *args, reference=step(by_slices(sizes)))
+    jax.tree.map(np.testing.assert_array_equal, compiled(*placed), jax.jit(step(by_slices(sizes)))(*args))
 
 
 @pytest.mark.parametrize(

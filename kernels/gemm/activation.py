@@ -26,7 +26,7 @@ def _logistic(x: jax.Array) -> jax.Array:
     return root * root
 
 
-def _polynomial(series: Sequence[float], x: jax.Array) -> Any:
+def _polynomial(series: Sequence[Any], x: jax.Array) -> Any:
     return functools.reduce(lambda total, term: total * x + term, series[::-1])
 
 
@@ -160,7 +160,7 @@ class _Program:
             return [read(atom) for atom in closed.jaxpr.outvars]
 
         # The lambda is new each time, which keeps JAX from serving a closure's earlier trace.
-        closed = jax.make_jaxpr(lambda x: fn(x))(jax.ShapeDtypeStruct(shape, jnp.float32))
+        closed: Any = jax.make_jaxpr(lambda x: fn(x))(jax.ShapeDtypeStruct(shape, jnp.float32))
         if any((out.shape, out.dtype) != (shape, jnp.float32) for out in closed.out_avals):
             raise NotFusable("it changes the shape or dtype of its input")
         results = inline(closed, [0])

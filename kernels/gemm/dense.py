@@ -59,7 +59,11 @@ def matmul(
             f"{bias.shape}. Pass anything else as `residual`, which is added after the activation."
         )
     out_dtype = result_dtype("matmul", out_dtype, a.dtype)
-    static = {"layout": layout, "precision": resolved_precision(precision, a.dtype), "config": config}
+    static: dict[str, Any] = {
+        "layout": layout,
+        "precision": resolved_precision(precision, a.dtype),
+        "config": config,
+    }
     try:
         fused = None if activation is None else fuse(activation, layout.shape, a.dtype)
     except NotFusable as reason:
@@ -205,7 +209,12 @@ def gradient_of(x: View, left: View, right: View, precision: str | None) -> View
         return gradient_of(x.mT, right.mT, left.mT, precision).mT
     summed = broadcast_dims(x, jnp.broadcast_shapes(left.shape[:-2], right.shape[:-2]))
     out_dtype = result_dtype("matmul", wide(x.dtype), x.dtype) if summed else None
-    options = {"activation": None, "out_dtype": out_dtype, "slope": None, "precision": precision}
+    options: dict[str, Any] = {
+        "activation": None,
+        "out_dtype": out_dtype,
+        "slope": None,
+        "precision": precision,
+    }
     product = MATMUL(left, right, None, None, batch_dims=x.ndim - 3, **options)
     return view(product.sum(summed, keepdims=True) if summed else product)
 

@@ -16,6 +16,7 @@ from pallas_spec.kernels.gemm.operands import (
     Layout,
     batch_names,
     broadcast_dims,
+    is_transposed,
     resolved_precision,
     result_dtype,
     same_floats,
@@ -149,10 +150,14 @@ def _backward(context: Context, saved: Any, cotangent: jax.Array) -> Sequence[An
     if context.wanted[0]:
         summed = broadcast_dims(x, cotangent.shape[:-2])
         out_dtype = result_dtype("gated_linear_unit", wide(x.dtype), x.dtype) if summed else None
-        dx = TWO_PRODUCTS(
+        dx = INPUT_GRADIENT(
             d_gate, w_gate.mT, d_up, w_up.mT, batch_dims=x.ndim - 3, out_dtype=out_dtype, precision=precision
         )
         dx = dx.sum(summed, keepdims=True) if summed else dx
+    like_products = w_gate.shape[:-2] == cotangent.shape[:-2] and not any(map(is_transposed, (w_gate, w_up)))
+    if slopes is None and all(context.wanted[1:3]) and like_products:
+        # A narrow gradient has too few tiles for the SMs, so two at once need half as many splits.
+        return dx, *WEIGHT_GRADIENTS(x.mT, d_gate, d_up, batch_dims=x.ndim - 3, precision=precision), None
     return (
         dx,
         gradient_of(w_gate, x.mT, d_gate, precision) if context.wanted[1] else None,
@@ -161,19 +166,28 @@ def _backward(context: Context, saved: Any, cotangent: jax.Array) -> Sequence[An
     )
 
 
-def _two_axes(batch_dims: int, **_: Any) -> str:
+def _input_axes(batch_dims: int, **_: Any) -> str:
     batch = batch_names(batch_dims)
     return f"{batch} m k, {batch} k n, {batch} m k, {batch} k n -> {batch} m n"
 
 
-def _two_reference(
+def _input_reference(
     a: jax.Array, b: jax.Array, c: jax.Array, d: jax.Array, *, out_dtype: Any, precision: Any, **_: Any
 ) -> jax.Array:
     return jnp.astype(wide_product(a, b, precision) + wide_product(c, d, precision), out_dtype or a.dtype)
 
 
-def _two_describe(a: View, b: View, c: View, d: View, *, out_dtype: Any, **_: Any) -> Product:
+def _input_describe(a: View, b: View, c: View, d: View, *, out_dtype: Any, **_: Any) -> Product:
     return Product(((a, b), (c, d)), Epilogue.plain(out_dtype or a.dtype))
+
+
+def _weight_axes(batch_dims: int, **_: Any) -> str:
+    batch = batch_names(batch_dims)
+    return f"{batch} k m, {batch} m n, {batch} m n -> {batch} k n, {batch} k n"
+
+
+def _weight_reference(a: jax.Array, *rights: jax.Array, precision: Any, **_: Any) -> tuple[jax.Array, ...]:
+    return tuple(wide_product(a, b, precision, a.dtype) for b in rights)
 
 
 _KERNEL = mosaic_kernel(_describe)
@@ -193,10 +207,17 @@ GATE_GRADIENTS = Op(
     kernels=(_KERNEL,),
     bucketed=("m",),
 )
-TWO_PRODUCTS = Op(
+INPUT_GRADIENT = Op(
     name="gated_linear_unit_input_gradient",
-    reference=_two_reference,
-    axes=_two_axes,
-    kernels=(mosaic_kernel(_two_describe),),
+    reference=_input_reference,
+    axes=_input_axes,
+    kernels=(mosaic_kernel(_input_describe),),
+    bucketed=("m",),
+)
+WEIGHT_GRADIENTS = Op(
+    name="gated_linear_unit_weight_gradients",
+    reference=_weight_reference,
+    axes=_weight_axes,
+    kernels=(mosaic_kernel(lambda *term, **_: Product((term,), Epilogue.plain(*[term[0].dtype] * 2))),),
     bucketed=("m",),
 )

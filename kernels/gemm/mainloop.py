@@ -66,12 +66,13 @@ def launch(
 
     operands = epilogue.operands(tiling.share[1])
     staging = epilogue.scratch(tiling.share[1], staging_depth)
+    scratch: Any = {"ring": ring, "handshake": handshake, "staging": staging}
 
     def call(total: Any, out_type: Sequence[jax.ShapeDtypeStruct] = ()) -> Any:
         return plgpu.kernel(
             functools.partial(body, total),
             out_type=out_type,
-            scratch_types={"ring": ring, "handshake": handshake, "staging": staging},
+            scratch_types=scratch,
             grid=(clusters,),
             grid_names=("cluster",),
             cluster=(2,) * (tiling.cluster_size - 1),
@@ -130,7 +131,7 @@ class _Block:
         left_shared = "pair" if self.tiling.cluster == "columns" else None
         right_shared = "pair" if self.tiling.cluster == "rows" else None
 
-        def visit(tile: Tile, turn: jax.Array, _: jax.Array, first: jax.Array) -> None:
+        def visit(tile: Tile, turn: jax.Array, _more: jax.Array, first: jax.Array) -> None:
             @pl.loop(jnp.int32(0), tile.steps)
             def _(step: jax.Array) -> None:
                 depth = tile.depth + step * self.block_k

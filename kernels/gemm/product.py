@@ -18,9 +18,7 @@ from pallas_spec.kernels.gemm.mainloop import Term, launch
 from pallas_spec.kernels.gemm.schedule import Dense, RaggedDepth, RaggedRows, Schedule, checked_sizes
 from pallas_spec.kernels.gemm.tiling import SWIZZLE, Gemm, Tiling
 from pallas_spec.notes import after_kernel, copied
-
-# The settings of `jax.default_matmul_precision` under which XLA multiplies float32 as tf32.
-_TF32 = ("default", "bfloat16", "fastest", "high", "tensorfloat32", "bfloat16_3x", "TF32_TF32_F32")
+from pallas_spec.triton_model import TF32_PRECISIONS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,7 +91,7 @@ def mosaic_kernel(describe: Callable[..., Product]) -> Kernel:
 
 
 def _unsupported(problem: Problem) -> str | None:
-    if (precision := problem.options["precision"]) not in (None, *_TF32):
+    if (precision := problem.options["precision"]) not in (None, *TF32_PRECISIONS):
         return f"the tensor cores multiply float32 as tf32, and the precision is {precision!r}"
     return None
 
@@ -125,22 +123,24 @@ def _slower(product: Product, seconds: float, problem: Problem) -> str | None:
 
 def _run(problem: Problem, tiling: Tiling, product: Product, views: Sequence[View | None]) -> list[jax.Array]:
     (m, k), n = product.terms[0][0].shape[-2:], product.terms[0][1].shape[-1]
-    checks = [x.valid for x in views if x is not None and x.picks]
+    checks: list[Any] = [x.valid for x in views if x is not None and x.picks]
     terms, gemm, batch = _descriptors(product, tiling), product.gemm, product.batch
     left, right = terms[0][:2]
     block_k = left.tile_shape[1]
 
+    overhang = any(desc.overhangs(-2 if i else -1) for term in terms for i, desc in enumerate(term))
+    owned_depth = (0, k) if overhang else None
+
     schedule: Schedule
     if product.sizes is None:
-        masked = any(desc.overhangs(-2 if i else -1) for term in terms for i, desc in enumerate(term))
-        schedule = Dense(math.prod(batch), m, k, n, block_k, tiling, masked)
+        schedule = Dense(math.prod(batch), m, k, n, block_k, tiling, owned_depth)
     else:
         sizes, valid = checked_sizes(product.sizes.materialize(), m if product.ragged == "rows" else k)
         checks.append(valid)
         # A copy starts on a tile's edge, which is coarser along an operand's contiguous dimension.
         if product.ragged == "rows":
             alignment = block_k if left.transposed else TILE_ROWS
-            schedule, batch = RaggedRows.of(sizes, m, gemm.steps, n, alignment, tiling), ()
+            schedule, batch = RaggedRows.of(sizes, m, gemm.steps, n, alignment, tiling, owned_depth), ()
         else:
             alignment = TILE_ROWS if left.transposed and not right.transposed else block_k
             schedule, batch = RaggedDepth.of(sizes, m, n, block_k, alignment, tiling), sizes.shape

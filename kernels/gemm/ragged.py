@@ -1,5 +1,6 @@
 """`ragged_dot`: consecutive groups of rows, each with its own matrix, as in a mixture of experts."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -20,7 +21,7 @@ from pallas_spec.kernels.gemm.operands import (
 )
 from pallas_spec.kernels.gemm.product import Product, mosaic_kernel
 from pallas_spec.kernels.gemm.schedule import checked_sizes
-from pallas_spec.views import Operand
+from pallas_spec.views import Operand, materialize
 
 
 @entry("out_dtype", "precision", "config")
@@ -108,15 +109,25 @@ def _outer_describe(lhs: View, rhs: View, sizes: View, *, out_dtype: Any, **_: A
 
 
 def _across(
+    summed: str,
     launch: Callable[..., Any],
     mesh_axes: Mapping[str, Any],
     lhs: View,
-    *rest: View,
-    out_dtype: Any,
+    rhs: View,
+    sizes: Operand,
     **options: Any,
 ) -> jax.Array:
-    partial = launch(lhs, *rest, out_dtype=result_dtype("ragged_dot", wide(lhs.dtype), lhs.dtype), **options)
-    return lax.psum(partial, mesh_axes["k"]).astype(out_dtype or lhs.dtype)
+    """A shard of the rows takes its part of each group. Shards of `summed` add up in float32."""
+    if over := mesh_axes.get("@m"):
+        rows = lhs.shape[0]
+        whole, valid = checked_sizes(materialize(sizes), rows * lax.axis_size(over))
+        stops = jnp.clip(jnp.cumsum(whole) - lax.axis_index(over) * rows, 0, rows)
+        sizes = jnp.where(valid, jnp.diff(stops, prepend=0), -1)
+    if summed not in mesh_axes:
+        return launch(lhs, rhs, sizes, **options)
+    unrounded = {**options, "out_dtype": result_dtype("ragged_dot", wide(lhs.dtype), lhs.dtype)}
+    total = lax.psum(launch(lhs, rhs, sizes, **unrounded), mesh_axes[summed])
+    return total.astype(options["out_dtype"] or lhs.dtype)
 
 
 def _backward(context: Context, saved: Any, cotangent: jax.Array) -> Sequence[Any]:
@@ -143,18 +154,19 @@ def _sample(problem: Problem, views: Sequence[View], rng: np.random.Generator) -
 RAGGED_DOT = Op(
     name="ragged_dot",
     reference=_reference,
-    axes="_m k, _groups k n, _groups -> _m n",
+    axes="@m k, _groups k n, _groups -> @m n",
     kernels=(mosaic_kernel(_describe),),
-    bucketed=("_m",),
+    bucketed=("@m",),
     backward=_backward,
-    across=_across,
+    across=functools.partial(_across, "k"),
     sample=_sample,
 )
 RAGGED_OUTER = Op(
     name="ragged_dot_weight_gradient",
     reference=_outer_reference,
-    axes="_m k, _m n, _groups -> _groups k n",
+    axes="@m k, @m n, _groups -> _groups k n",
     kernels=(mosaic_kernel(_outer_describe),),
-    bucketed=("_m",),
+    bucketed=("@m",),
+    across=functools.partial(_across, "@m"),
     sample=_sample,
 )

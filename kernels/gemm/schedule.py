@@ -70,7 +70,7 @@ class Dense:
     n: int
     block_k: int
     tiling: Tiling
-    masked: bool  # Whether the last step would take in a slice's neighbours.
+    owned_depth: tuple[int, int] | None  # Set if the last step would take in a slice's neighbours.
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -88,14 +88,15 @@ class Dense:
         rows, columns = _grid(self.m, self.n, self.tiling)
         out, index = _divmod(index, rows * columns)
         i, j = _banded(index, rows, columns, self.tiling)
-        batch, first, steps = out, 0, pl.cdiv(self.k, self.block_k)
+        batch = out
+        first: Any = 0
+        steps: Any = pl.cdiv(self.k, self.block_k)
         if (splits := self.tiling.splits) > 1:
             split, batch = _divmod(out, self.batch)
             first, last = (_divmod(s * steps, splits)[0] for s in (split, split + 1))
             steps = last - first
         row, column = i * self.tiling.span[0], j * self.tiling.span[1]
-        owned = (0, self.k) if self.masked else None
-        return Tile(batch, out, row, column, first * self.block_k, steps, owned_depth=owned)
+        return Tile(batch, out, row, column, first * self.block_k, steps, owned_depth=self.owned_depth)
 
 
 @_with_table
@@ -113,9 +114,19 @@ class RaggedRows:
     n: int
     alignment: int
     tiling: Tiling
+    owned_depth: tuple[int, int] | None
 
     @classmethod
-    def of(cls, sizes: jax.Array, m: int, steps: int, n: int, alignment: int, tiling: Tiling) -> "RaggedRows":
+    def of(
+        cls,
+        sizes: jax.Array,
+        m: int,
+        steps: int,
+        n: int,
+        alignment: int,
+        tiling: Tiling,
+        owned_depth: Any = None,
+    ) -> "RaggedRows":
         """Masked sums stand in for cumsum and gather, so that XLA builds the table in a few small fusions."""
         groups, height = sizes.shape[0], tiling.span[0]
         starts = _sums_before(sizes, groups + 1)
@@ -129,7 +140,14 @@ class RaggedRows:
         inside = (strip >= 0) & (strip < counts)
         columns = [jnp.where(inside, field, 0) for field in fields] + [jnp.broadcast_to(counts, inside.shape)]
         return cls(
-            jnp.stack(columns, axis=1).sum(-1, dtype=jnp.int32), groups, m, steps, n, alignment, tiling
+            jnp.stack(columns, axis=1).sum(-1, dtype=jnp.int32),
+            groups,
+            m,
+            steps,
+            n,
+            alignment,
+            tiling,
+            owned_depth,
         )
 
     @property
@@ -149,7 +167,7 @@ class RaggedRows:
         steps = jnp.where(group < self.groups, jnp.int32(self.steps), 0)
         group = jnp.minimum(group, self.groups - 1)
         row = pl.multiple_of(row, self.alignment)
-        return Tile(group, 0, row, j * self.tiling.span[1], 0, steps, owned_rows=(start, stop))
+        return Tile(group, 0, row, j * self.tiling.span[1], 0, steps, (start, stop), self.owned_depth)
 
 
 @_with_table
