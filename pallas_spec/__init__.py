@@ -10,7 +10,7 @@ from pallas_spec.settings import assume_device, backend, reload_store, use_store
 from pallas_spec.specialization import specialize
 from pallas_spec.static import entry
 from pallas_spec.triton_bridge import triton_call, triton_kernel
-from pallas_spec.triton_entry import Result
+from pallas_spec.triton_entry import Result, triton_tensor
 from pallas_spec.views import View, as_strided, view
 from pallas_spec.workload import Suite, Workload
 
@@ -37,6 +37,7 @@ __all__ = [
     "specialize",
     "triton_call",
     "triton_kernel",
+    "triton_tensor",
     "use_store",
     "view",
 ]

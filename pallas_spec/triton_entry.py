@@ -74,7 +74,7 @@ class _Int64:
     step: int | RunTime
 
 
-def tensor(x: Any) -> Tensor:
+def triton_tensor(x: Any) -> Tensor:
     """The parts of `x`, for a kernel that takes pointers, extents and strides as separate arguments."""
     source, block = (x.view, x.block) if isinstance(x, TensorDesc) else (view(x), ())
     wide = source.base.size >= INT32_ELEMENTS
@@ -120,7 +120,7 @@ class Entry:
             case jax.Array() | np.ndarray() if not x.shape:
                 return self._load(x)
             case jax.Array() | np.ndarray() | View() | TensorDesc() | Result():
-                return self._text(tensor(x))
+                return self._text(triton_tensor(x))
         if not type(x).__module__.startswith("triton."):
             raise TypeError(
                 f"A Triton kernel takes arrays, views, descriptors, numbers, strings, None, Triton's dtypes "
@@ -166,7 +166,7 @@ def literal(x: float | str | None) -> str:
 def jit_source(
     name: str, parameters: tuple[str, ...], body: tuple[str, ...], objects: tuple[Any, ...]
 ) -> Any:
-    """A `triton.jit` function from lines of source, which see `tl` and the `objects` as object0, object1..."""
+    """A `triton.jit` function from source, which sees `tl`, and `objects` as object0, object1 and so on."""
     import triton
 
     lines = [f"def {name}({', '.join(parameters)}):\n", *(f"    {line}\n" for line in body)]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from pallas_spec.device import Device
 
 CLOCK = 1.6e9  # Roughly that of every GPU.
-SMEM_RATE = 128  # Bytes that an SM reads from shared memory in a cycle.
+SMEM_RATE, L2_RATE = 128, 40  # Bytes that an SM reads in a cycle.
 TF32_PRECISIONS = ("default", "bfloat16", "fastest", "high", "tensorfloat32", "bfloat16_3x", "TF32_TF32_F32")
 
 
@@ -23,7 +23,7 @@ def dot_precision(dtype: Any, precision: str | None) -> str:
 
 
 def reads_smem(device: Device, rows: int) -> bool:
-    """Whether the tensor cores read shared memory themselves (wgmma, tcgen05), where mma.sync reads registers."""
+    """Whether the tensor cores read shared memory (wgmma, tcgen05), and not registers (mma.sync)."""
     return device.capability[0] in (9, 10) and rows >= 64
 
 

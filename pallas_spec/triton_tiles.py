@@ -39,14 +39,20 @@ def _block(x: Tensor, index: tl.tuple) -> tl.tuple:
 
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, precision: tl.constexpr) -> tl.tensor:
-    """a @ b + total in float32, where `total` may be None. `precision` matters only for float32 operands."""
-    if a.dtype == tl.float32 and precision == "tf32":
-        a, b = _nearest_tf32(a), _nearest_tf32(b)
-    return tl.dot(a, b, total, input_precision=precision)
+    """a @ b + total in float32, where `total` may be None.
+
+    For float32 operands, `precision` is "ieee", "tf32", or "rounded" if `b` holds tf32 values already.
+    """
+    if a.dtype == tl.float32 and precision != "ieee":
+        a = _nearest_tf32(a)
+        if precision == "tf32":
+            b = _nearest_tf32(b)
+    return tl.dot(a, b, total, input_precision="ieee" if precision == "ieee" else "tf32")
 
 
 @triton.jit
 def _nearest_tf32(x: tl.tensor) -> tl.tensor:
     """The tensor cores would truncate, which biases every sum toward zero."""
-    bits = (x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
-    return tl.where(x == x, bits.to(tl.float32, bitcast=True), x)
+    return tl.inline_asm_elementwise(
+        "cvt.rna.tf32.f32 $0, $1;", "=r,r", [x], tl.float32, is_pure=True, pack=1
+    )

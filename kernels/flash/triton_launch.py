@@ -3,7 +3,7 @@
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from pallas_spec.descriptor import TensorDesc
 from pallas_spec.kernels.flash.plan import Visibility
@@ -16,7 +16,7 @@ from pallas_spec.kernels.flash.triton_backward import (
 from pallas_spec.kernels.flash.triton_forward import attention_forward
 from pallas_spec.kernels.flash.triton_plan import Cache, Cut, Given, Scoring, Walk
 from pallas_spec.kernels.paged.splitting import LEAST_KEYS, combine
-from pallas_spec.notes import after_kernel
+from pallas_spec.notes import after_kernel, copied
 from pallas_spec.op import Config, Problem
 from pallas_spec.triton_bridge import triton_call
 from pallas_spec.triton_entry import Result
@@ -46,10 +46,13 @@ def attend(
     cut = Cut.of(config, q, k, v, problem.device)
     out = Result((splits * batch, length, heads, v.shape[3]), q.dtype if splits == 1 else jnp.float32)
     lse = Result((splits * batch, heads, 1 if bias is None else 2, length), jnp.float32)
+    scoring = Scoring.of(q, k, bias, problem.options)
+    if table is None and not cut.mask_all:
+        scoring, k, v = _rounded(scoring, k, v)
     results = triton_call(
         attention_forward,
         *(q, Cache(k, v, table, heads // k.shape[2]), usable, sinks if splits == 1 else None, out, lse),
-        *(Walk.of(visibility, cut, heads, cut.fan), Scoring.of(q, k, bias, problem.options), cut),
+        *(Walk.of(visibility, cut, heads, cut.fan), scoring, cut),
         least_steps=LEAST_KEYS // cut.columns,
         results=(out, lse),
         grid=(cut.programs(q), splits),
@@ -119,7 +122,16 @@ def _visibility(operands: Any) -> Visibility:
 def _given(problem: Problem, operands: Any) -> tuple[Given, Scoring]:
     q, k, v, bias, *_, dout, lse, delta = operands
     lse = usable_logsumexp(lse.materialize(), delta.materialize())
-    return Given(q, k, v, dout, lse, delta[:, :, None]), Scoring.of(q, k, bias, problem.options)
+    scoring, *streamed = _rounded(Scoring.of(q, k, bias, problem.options), q, k, v, dout)
+    return Given._make([*streamed, lse, delta[:, :, None]]), scoring
+
+
+def _rounded(scoring: Scoring, *streamed: View) -> tuple[Any, ...]:
+    """Rounds float32 once. In the kernel every warp would do it again, and no load would be pipelined."""
+    if streamed[0].dtype != jnp.float32 or scoring.precision != "tf32":
+        return scoring, *streamed
+    copies = (copied(x, "float32 is rounded to tf32").materialize() for x in streamed)
+    return scoring._replace(precision="rounded"), *(view(lax.reduce_precision(x, 8, 10)) for x in copies)
 
 
 def _launch(problem: Problem, config: Config) -> dict[str, Any]:

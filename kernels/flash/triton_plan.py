@@ -63,7 +63,7 @@ class Cut(NamedTuple):
 
 
 class Scoring(NamedTuple):
-    """How a score becomes a logit. Kernels hold logit / `unit`, which folds the scale into the exponential."""
+    """How a score becomes a logit. Kernels hold logit / `unit`, so that scaling costs nothing."""
 
     scale: float
     soft_cap: float | None

@@ -17,6 +17,7 @@ from pallas_spec.op import Config, Kernel, Problem
 from pallas_spec.triton_bridge import late, on_triton
 from pallas_spec.triton_model import (
     CLOCK,
+    L2_RATE,
     SMEM_RATE,
     dot_precision,
     flops_per_cycle,
@@ -27,7 +28,7 @@ from pallas_spec.triton_model import (
 
 TILE_REGISTERS = 192  # Of a thread's 255, what tiles may take before ptxas spills.
 SCORE_RATE = 12  # Scores that an SM's softmax takes in a cycle.
-STEP_CYCLES, LATENCY_CYCLES = 150, 1200
+STEP_CYCLES, LATENCY_CYCLES = 250, 1200
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,13 +92,16 @@ class Pass:
         """Blocks that are loaded ahead of their use."""
         return (config.num_stages - 1) // (2 if self.paged else 1)
 
+    def _held_bytes(self, rows: int) -> int:
+        width = self.widths[0] if self.kind == "forward" else sum(self.widths)
+        return rows * width * self.problem.operands[0].dtype.itemsize
+
     def smem_bytes(self, config: Config) -> int:
         rows, columns, itemsize = (
             config.block_rows,
             config.block_columns,
             self.problem.operands[0].dtype.itemsize,
         )
-        held = rows * (self.widths[0] if self.kind == "forward" else sum(self.widths)) * itemsize
         block = columns * sum(self.widths) * itemsize + 4 * (self.masks * max(rows, columns) + 3 * columns)
         if self.bias is not None:
             block += rows * columns * self.bias.dtype.itemsize
@@ -107,7 +111,7 @@ class Pass:
             rows < max(columns, *self.widths) or itemsize == 4 or self.problem.device.capability[0] == 10
         )
         weights = rows * columns * itemsize * passing * (1 if self.kind == "forward" else 2)
-        return held + buffers * block + weights + 512
+        return self._held_bytes(rows) + buffers * block + weights + 512
 
     def registers(self, config: Config) -> int:
         rows, columns, itemsize = (
@@ -127,7 +131,9 @@ class Pass:
         operands = (
             columns * max(self.widths) / 128 if along_rows else (rows * 4 + columns) * max(self.widths) / 256
         )
-        return math.ceil(tiles + operands * itemsize / 2 * (1 + (along_rows and self.kind != "forward")))
+        if along_rows and self.kind == "forward":
+            operands += rows * self.widths[0] / threads / 4
+        return math.ceil(tiles + operands * itemsize / 2)
 
     def cost(self, config: Config) -> float:
         (q, k, _), device = self.problem.operands[:3], self.problem.device
@@ -147,10 +153,16 @@ class Pass:
             readers = (
                 config.num_warps if rows >= max(self.widths) else 1 + rows * config.num_warps / columns / 2
             )
-        reading = block_bytes * (1 + readers * depth / both) / SMEM_RATE
+        reading = (block_bytes * (1 + readers * depth / both) + self._held_bytes(rows)) / SMEM_RATE
         registers = self.registers(config)
         together = resident(device, self.smem_bytes(config), config.num_warps, registers + 63)
-        step = max(tensor, reading) + rows * columns / SCORE_RATE + STEP_CYCLES / together
+        softmax = rows * (columns + self.widths[1] / 6) / SCORE_RATE  # The sums are rescaled too.
+        reading += block_bytes / L2_RATE / 2
+        if rows < max(columns, *self.widths) and not self._direct(
+            config
+        ):  # The warps exchange their weights.
+            softmax += STEP_CYCLES + rows * columns * q.dtype.itemsize * config.num_warps / SMEM_RATE
+        step = max(tensor, reading) + min(tensor, reading) / 4 + softmax + STEP_CYCLES / together**0.5
         step *= 1 + 1 / (together * config.num_warps) + max(registers - TILE_REGISTERS, 0) / 64
         alone = max(
             step, (LATENCY_CYCLES + step) / max(self._ahead(config), 1)
@@ -160,6 +172,7 @@ class Pass:
         busy = programs * (steps * max(step, alone / together) + splits * start / together) / device.sms
         longest = math.ceil(steps * (2 if self.seen < self.keys else 1) / splits) * alone + start
         streaming = batch * k.shape[2] * self.seen * both * q.dtype.itemsize / device.bandwidth * CLOCK
+        streaming *= 1 + 0.1 * (self._ahead(config) < 2)  # Its loads pause while it computes.
         joining = 8 * q.size * splits / device.bandwidth * CLOCK + 3 * LATENCY_CYCLES if splits > 1 else 0
         return (max(busy, streaming, longest) + longest / 2 + busy / 10 + joining) / CLOCK
 

@@ -165,7 +165,7 @@ def _list_of(x: Tensor, tile: Tile) -> tl.tensor:
 def hide(
     x: tl.tensor, fill: tl.constexpr, walk: Walk, tile: Tile, route: Route, head: tl.tensor, block: tl.tensor
 ) -> tl.tensor:
-    """A block of scores with `fill` at the hidden pairs. `head` is the query head: one, or one for each row."""
+    """A block of scores with `fill` at the hidden pairs. `head` is one query head, or one for each row."""
     columns: tl.constexpr = x.shape[1]
     offset = tl.arange(0, columns)[None, :]
     start = block * columns

@@ -27,7 +27,7 @@ def run(backend, fn, *args):
 
 
 def _triton():
-    """Skips without the extra. XLA's CPU backend multiplies float32 in full, so by default Triton does too."""
+    """Skips without the extra. XLA's CPU backend multiplies float32 in full, so Triton does too."""
     if why := missing():
         pytest.skip(why)
     if local_gpu():

@@ -5,7 +5,7 @@ config of every Triton kernel on the board.
 """
 
 import dataclasses
-import os
+import pathlib
 import re
 import subprocess
 import sys
@@ -26,6 +26,7 @@ from pallas_spec.workload import suites
 class Compiled:
     name: str
     smem_bytes: int
+    hot_spills: int
     registers: int
     spill_bytes: int
     serialized_wgmma: bool
@@ -57,12 +58,24 @@ def _assembled(result):
         if int(architecture[3:].rstrip("a")) >= 100
         else triton.knobs.nvidia.ptxas
     )
-    with tempfile.NamedTemporaryFile("w", suffix=".ptx") as source:
-        source.write(result.binary)
-        source.flush()
-        command = [ptxas.path, "-v", f"--gpu-name={architecture}", source.name, "-o", os.devnull]
-        log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-    return Compiled(result.name, result.shared_mem_bytes, **vars(compiler._read(log, result.binary)))
+    output = lambda *command: subprocess.run(command, capture_output=True, text=True, check=True)
+    with tempfile.TemporaryDirectory() as folder:
+        ptx, cubin = pathlib.Path(folder, "kernel.ptx"), pathlib.Path(folder, "kernel.cubin")
+        ptx.write_text(result.binary)
+        log = output(ptxas.path, "-v", f"--gpu-name={architecture}", ptx, "-o", cubin).stderr
+        report = compiler._read(log, result.binary)
+        sass = output(triton.knobs.nvidia.nvdisasm.path, "-c", cubin).stdout if report.spill_bytes else ""
+    return Compiled(result.name, result.shared_mem_bytes, _spills_in_pipelines(sass), **vars(report))
+
+
+def _spills_in_pipelines(sass):
+    """The most accesses to local memory in one loop that copies asynchronously, as the hot ones do."""
+    counts = [0]
+    for label in re.finditer(r"^(\.L_x_\d+):", sass, re.MULTILINE):
+        end = sass.rfind(f"`({label[1]})")
+        if "LDGSTS" in (loop := sass[label.end() : max(end, 0)]):
+            counts.append(len(re.findall(r"\b(LDL|STL)\b", loop)))
+    return max(counts)
 
 
 def main(device, *families):

@@ -43,6 +43,14 @@ def _dot(a, b, total, precision, _):
     return TensorHandle(a.astype(dtype) @ b.astype(dtype) + total.data, total.dtype.scalar)
 
 
+def _assembly(text, constraints, operands, dtype, **_):
+    """The one instruction that our kernels ask for by name."""
+    assert text.startswith("cvt.rna.tf32.f32"), text
+    (x,) = operands
+    rounded = ((np.ascontiguousarray(x.handle.data).view(np.int32) + 0x1000) & -0x2000).view(np.float32)
+    return tl.tensor(TensorHandle(np.where(np.isnan(x.handle.data), x.handle.data, rounded), dtype), x.type)
+
+
 def _checked(method, arrays, pointers_at, mask_at):
     spans = [(x.ctypes.data, x.ctypes.data + x.nbytes) for x in arrays]
 
@@ -86,6 +94,7 @@ def _interpreting(arrays):
         scope = interpreter._patch_lang(mock.Mock(__globals__={"tl": tl, "core": tl.core}))
         stack.callback(scope.restore)
         scope.set_attr(tl.tensor, "__index__", lambda self: self.handle.data.item())
+        scope.set_attr(tl, "inline_asm_elementwise", _assembly)
         yield
 
 
