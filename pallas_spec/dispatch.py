@@ -122,7 +122,9 @@ class _Layers:
                 self.op, on_shard, views, options, _result_shapes(self.op, views, options)
             )
         whole, mesh = self.plan(views, options), sharding.mesh_with(AxisType.Auto, views)
-        if whole.choice.kernel is None or mesh is None:
+        # References run on shards too: XLA's own partitioner gathers whatever one of them flattens.
+        sized = all(x is None or (isinstance(x.size, int) and x.size) for x in views)
+        if mesh is None or (whole.choice.kernel is None and (mesh.manual_axes or not sized)):
             return whole(*views)
         if mesh.manual_axes and self.now.backend == "auto":
             reason = "under a shard_map over only some Auto axes, XLA would gather a kernel's operands"

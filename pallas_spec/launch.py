@@ -11,6 +11,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
 
 from pallas_spec.notes import after_kernel, named_jit
 from pallas_spec.op import Problem
@@ -51,7 +53,7 @@ class Launch:
     def _kernel(self, *operands: View | None) -> Any:
         kernel = self.choice.kernel
         assert kernel is not None
-        result = kernel.run(self.problem, self.choice.config, *operands)
+        result = kernel.run(self.problem, self.choice.config, *_unvarying(operands))
         if not kernel.poisons and any(x is not None and x.picks for x in operands):
             result = after_kernel("NaN if a traced index is out of range", _poisoned)(result, operands)
         return vary(result, varying_axes(operands))
@@ -89,3 +91,16 @@ def vary(tree: Any, axes: frozenset[Any]) -> Any:
         return lax.pcast(x, missing, to="varying") if missing else x
 
     return jax.tree.map(cast, tree) if axes else tree
+
+
+def _unvarying(tree: Any) -> Any:
+    """Undoes `vary` in the types alone: Pallas cannot update in place an array that is marked as varying."""
+    return jax.tree.map(lambda x: _unvary_p.bind(x) if varying_axes(x) else x, tree)
+
+
+_unvary_p = Primitive("unvary")
+_unvary_p.def_abstract_eval(
+    lambda x: x.update(manual_axis_type=x.manual_axis_type.update(varying=frozenset()))
+)
+batching.defvectorized(_unvary_p)
+mlir.register_lowering(_unvary_p, lambda _, x: [x])
