@@ -32,6 +32,8 @@ class Workload:
         JAX sets `whole_step = True` on itself, and then stands for all of `step()`, outside jit.
       forms: Our other forms of `fn`, by name, such as "deterministic". They are reported beside it.
       donate: The arguments that are updated in place. They come back among the results.
+      tile: The elements in a tile of the accuracy check, if one row is too few: where a row's true value is
+        zero by cancellation, plain JAX may be exact by luck.
       target: The speed aimed at, in words.
     """
 
@@ -44,6 +46,7 @@ class Workload:
     peers: Mapping[str, Callable[..., Any]] = dataclasses.field(default_factory=dict)
     forms: Mapping[str, Callable[..., Any]] = dataclasses.field(default_factory=dict)
     donate: tuple[int, ...] = ()
+    tile: int = 0
     target: str = ""
 
     def step(self, fn: Callable[..., Any] | None = None) -> Callable[..., Any]:

@@ -186,6 +186,14 @@ def test_random_shapes_are_seeded_valid_and_both_small_and_large():
     )
 
 
+def test_a_larger_tile_forgives_a_lucky_row_but_not_a_wrong_one():
+    exact = np.ones((4, 128)) * [[0], [1], [1], [1]]
+    plain = exact.astype(np.float32)
+    noisy, wrong = (plain + np.float32([[error], [0], [0], [0]]) for error in (1e-7, 1e-5))
+    assert accuracy.mismatch(noisy, plain, exact) and accuracy.mismatch(wrong, plain, exact, tile=256)
+    assert accuracy.mismatch(noisy, plain, exact, tile=256) is None
+
+
 def test_a_model_is_compared_as_a_whole():
     plain = [np.array([1.0, -np.inf, 2.0]), np.array([1e-9, 0.0])]
     assert accuracy.divergence([plain[0] * 1.01, -plain[1]], plain) is None

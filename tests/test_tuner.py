@@ -47,6 +47,7 @@ def path(tmp_path, monkeypatch):
     monkeypatch.setattr(
         "pallas_spec.tuning.tuner.KEY_SECONDS", 1e4
     )  # No outcome depends on the machine's speed.
+    monkeypatch.setattr("pallas_spec.tuning.tuner.RUN_SECONDS", 1e5)
     monkeypatch.setattr("pallas_spec.tuning.study.KEY_SECONDS", 1e4)
     ps.reload_store()
     with ps.assume_device(TINY):
@@ -76,7 +77,7 @@ def test_wrong_and_unwritten_outputs_are_rejected():
         lambda x: double(x, faults=faults), array(64, 128), timer=Valley(64), search="exhaustive"
     )
     assert {entry.config.block for entry, x in result.trials.items() if x.wrong} == {16, 64, 128}
-    assert "is inf" in result.trials[block(16)].wrong
+    assert result.wrong == 3 and "is inf" in result.trials[block(16)].wrong
     assert "no layout" in result.trials[block(256)].error
     assert result.winner == block(32)
 

@@ -1,5 +1,6 @@
 """The accuracy contract: at most twice the error of plain JAX in the same dtype, or 4 ulp if that is more."""
 
+import functools
 import math
 from typing import Any
 
@@ -21,17 +22,20 @@ def widened(tree: Any) -> Any:
     return jax.tree.map(lambda x: jnp.asarray(x, jnp.float64) if _floating(x) else x, tree)
 
 
-def mismatch(got: Any, plain: Any, exact: Any) -> str | None:
-    """How `got` breaks the contract, or None. `plain` is plain JAX's result, `exact` that in float64."""
+def mismatch(got: Any, plain: Any, exact: Any, tile: int = 0) -> str | None:
+    """How `got` breaks the contract, or None. `plain` is plain JAX's result, `exact` that in float64.
+
+    `tile` raises the number of elements in a tile above `TILE`.
+    """
     if len({jax.tree.structure(got), jax.tree.structure(plain)}) > 1:
         return f"the results are {jax.tree.structure(got)}, not {jax.tree.structure(plain)}"
     for i, arrays in enumerate(zip(*map(jax.tree.leaves, (got, plain, exact)), strict=True)):
-        if why := _mismatch(*arrays):
+        if why := _mismatch(max(tile, TILE), *arrays):
             return f"result {i}: {why}"
     return None
 
 
-def _mismatch(got: Any, plain: Any, exact: Any) -> str | None:
+def _mismatch(tile: int, got: Any, plain: Any, exact: Any) -> str | None:
     if (got.shape, got.dtype) != (plain.shape, plain.dtype):
         return f"it is {got.dtype}{list(got.shape)}, not {plain.dtype}{list(plain.shape)}"
     if got.size == 0:
@@ -40,7 +44,7 @@ def _mismatch(got: Any, plain: Any, exact: Any) -> str | None:
         wrong = np.count_nonzero(np.asarray(got) != np.asarray(exact))
         return f"{wrong} elements differ" if wrong else None
     with jax.enable_x64(True):
-        errors, bounds = map(np.asarray, _errors_and_bounds(got, plain, exact))
+        errors, bounds = map(np.asarray, _errors_and_bounds(tile, got, plain, exact))
     worst = int(np.argmax(errors - bounds))
     if errors[worst] <= bounds[worst]:
         return None
@@ -48,13 +52,15 @@ def _mismatch(got: Any, plain: Any, exact: Any) -> str | None:
     return f"the error over {where} is {errors[worst]:.3g}, and {bounds[worst]:.3g} is allowed"
 
 
-@jax.jit
-def _errors_and_bounds(got: jax.Array, plain: jax.Array, exact: jax.Array) -> tuple[jax.Array, jax.Array]:
+@functools.partial(jax.jit, static_argnums=0)
+def _errors_and_bounds(
+    least: int, got: jax.Array, plain: jax.Array, exact: jax.Array
+) -> tuple[jax.Array, jax.Array]:
     """First for the whole, as root mean squares, and then for each tile, as maxima."""
     info = jnp.finfo(got.dtype)
     rounded = exact.astype(got.dtype)
     width = got.shape[-1] if got.ndim > 1 else 1
-    tile = min(width * math.ceil(TILE / width), got.size)
+    tile = min(width * math.ceil(least / width), got.size)
 
     def error(x: jax.Array) -> jax.Array:
         same = (x == rounded) & jnp.isinf(x) | jnp.isnan(x) & jnp.isnan(exact)
@@ -74,12 +80,14 @@ def _errors_and_bounds(got: jax.Array, plain: jax.Array, exact: jax.Array) -> tu
     return summary(error(got)), jnp.maximum(2 * summary(finite(error(plain))), 4 * summary(ulp))
 
 
-def lower_comparisons(results: Any) -> list[jax.stages.Lowered]:
+def lower_comparisons(results: Any, tile: int) -> list[jax.stages.Lowered]:
     """What `mismatch` will run on results of these shapes. Compiling it ahead fills jit's cache."""
     kinds = {(x.shape, x.dtype) for x in jax.tree.leaves(results) if x.size and _floating(x)}
     with jax.enable_x64(True):
         return [
-            _errors_and_bounds.lower(*(jax.ShapeDtypeStruct(shape, d) for d in (dtype, dtype, jnp.float64)))
+            _errors_and_bounds.lower(
+                max(tile, TILE), *(jax.ShapeDtypeStruct(shape, d) for d in (dtype, dtype, jnp.float64))
+            )
             for shape, dtype in kinds
         ]
 

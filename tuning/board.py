@@ -112,6 +112,7 @@ class Row:
             program=programs.__getitem__,
             reference=reference,
             donate=work.donate,
+            tile=work.tile,
             wall=self.interface in ("eager", "model"),
             model=self.interface in ("flax", "model"),
         )

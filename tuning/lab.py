@@ -50,6 +50,7 @@ class Case:
       program: The program that a label stands for.
       reference: The label of the plain-JAX program.
       donate: The arguments that the programs update in place.
+      tile: As in `Workload`.
       wall: Whether it is timed by the wall clock.
       model: Whether it is a layer or a whole model, to which the contract of one op does not apply.
     """
@@ -60,6 +61,7 @@ class Case:
     reference: Hashable
     finish: Callable[[tuple[Any, ...]], tuple[Any, ...]] = lambda inputs: inputs
     donate: tuple[int, ...] = ()
+    tile: int = 0
     wall: bool = False
     model: bool = False
 
@@ -167,7 +169,7 @@ class Lab:
                 return lambda: exact.compile({"xla_gpu_autotune_level": 0})  # Its speed is of no interest.
             results = part == _COMPARISON and jax.eval_shape(reference.fn, *inputs)
         if part == _COMPARISON:  # Outside the contexts, as `check` calls it.
-            comparisons = accuracy.lower_comparisons(results)
+            comparisons = accuracy.lower_comparisons(results, case.tile)
             return lambda: [comparison.compile() for comparison in comparisons]
         with self._within(program := case.program(part)):
             return self._lower_program(case, program, inputs)
@@ -251,7 +253,9 @@ class Lab:
             got = self._result(case, label)
         except ImportError as error:  # An unjitted peer that is not installed. The process is still sound.
             return Outcome(error=one_line(error))
-        wrong = accuracy.divergence(got, plain) if case.model else accuracy.mismatch(got, plain, exact)
+        wrong = (
+            accuracy.divergence(got, plain) if case.model else accuracy.mismatch(got, plain, exact, case.tile)
+        )
         return dataclasses.replace(built.outcome, wrong=wrong)
 
     def race(self, name: str, labels: Sequence[Hashable], repeats: int) -> list[float]:

@@ -28,7 +28,7 @@ def run(argv: Sequence[str] | None = None, **overrides: Any) -> int:
     values[
         "shapes"
     ].help = "Shapes of one op, as in 4096x4096x14336,16x4096x14336, or `board` for the benchmark's."
-    values["budget_s"].help = "Seconds for the whole run. By default 20 for each key."
+    values["budget_s"].help = "Seconds for the whole run. By default 20 for each key, up to about 300."
     where: dict[str, Any] = {"flag_values": values}
     flags.DEFINE_string("search", "guided", "guided, exhaustive or random.", **where)
     flags.DEFINE_integer("max_trials", None, "The most configs to try for one key.", lower_bound=1, **where)
@@ -87,7 +87,8 @@ def _main(values: flags.FlagValues, overrides: dict[str, Any]) -> int:
     text.log(f"Stored {statuses.count('tuned')} of {len(report)} keys in {path}.")
     if tuner.UNFINISHED in statuses:
         text.log("The budget is spent. The same command goes on from here.")
-    return command.FAILED if any(status.startswith("failed") for status in statuses) else 0
+    failed = any(result.wrong or result.status.startswith("failed") for result in report)
+    return command.FAILED if failed else 0
 
 
 def _subjects(values: flags.FlagValues) -> list[Any]:

@@ -24,7 +24,7 @@ from pallas_spec.tuning.search import STRATEGIES, XLA, Space
 from pallas_spec.tuning.session import NoReference, Session, device_for
 from pallas_spec.tuning.timer import Timer, device_time
 
-KEY_SECONDS = 20  # The default budget, for each key.
+KEY_SECONDS, RUN_SECONDS = 20, 300  # The default budget for each key, and the most for all.
 FINALISTS = 3
 TRIAL_REPEATS, FINAL_REPEATS = 3, 15
 NOISE = 0.01  # The default stays unless it is slower than the best by more than this.
@@ -38,7 +38,8 @@ class Options:
 
     Attributes:
       store: The file to write. By default, the store in force.
-      budget_s: Seconds for the whole run. By default, 20 for each key that a guided search has to tune.
+      budget_s: Seconds for the whole run. By default a guided search takes 20 for each key and about
+        300 in all, but tries the seeds of every key.
       search: "guided", "exhaustive" or "random".
       max_trials: The most configs to try for one key.
       seeds: Configs to try too, on each key where they are legal. Fields may be left out.
@@ -84,6 +85,11 @@ class Result:
         return outcome.seconds if outcome else None
 
     @property
+    def wrong(self) -> int:
+        """How many candidates were rejected for their results."""
+        return sum(bool(outcome.wrong) for outcome in {**self.trials, **self.final}.values())
+
+    @property
     def configs_tried(self) -> int:
         return len(self.trials.keys() - {XLA})
 
@@ -104,6 +110,7 @@ def _row(result: Result) -> tuple[Any, ...]:
     share = task.floor / times[1] if times[1] else math.inf
     peak = f"{'' if task.dense else '≤'}{share:.0%}" if share <= 1 else "-"
     choice = [search.name(winner)] if winner else []
+    choice += [f"({result.wrong} gave WRONG results)"] * bool(result.wrong)
     status = [] if result.status == "tuned" else [f"({result.status})"]
     return (
         task.key,
@@ -237,7 +244,7 @@ class Tuner:
     def _spend(self, todo: list[Result]) -> None:
         """Each key gets a share of the time left. Half is split evenly, and half by what its calls cost."""
         guided = self.options.search == "guided"
-        budget = self.options.budget_s or (KEY_SECONDS * len(todo) if guided else math.inf)
+        budget = self.options.budget_s or (min(KEY_SECONDS * len(todo), RUN_SECONDS) if guided else math.inf)
         start = time.monotonic()
         deadline = start + budget
         weight = lambda r: r.task.count * (r.seconds(r.default) or 2 * r.task.floor)
@@ -253,10 +260,14 @@ class Tuner:
             left = min(max(deadline - now, 0), (now - begun) / i * len(rest) if i else math.inf)
             about = f", about {left:.0f} s left" if left < math.inf else ""
             self.options.progress(f"[{i + 1}/{len(todo)}{about}] {result.task.key}")
+            least = 0 if self.options.budget_s else 1  # Enough to start on the seeds.
             share = (1 / len(rest) + weight(result) / sum(map(weight, rest))) / 2
             try:
                 self.search(
-                    result, self.options.search, now + (deadline - now) * share, self.options.max_trials
+                    result,
+                    self.options.search,
+                    now + max((deadline - now) * share, least),
+                    self.options.max_trials,
                 )
                 self.decide(result)
             except NoReference as error:
