@@ -112,9 +112,12 @@ class Projection:
         product = jnp.matmul(materialize(a), materialize(b), preferred_element_type=dtype)
         return product if residual is None else residual + product
 
+    def _logits(self, x: jax.Array, w: Operand) -> jax.Array:
+        return self._product(x, w, jnp.promote_types(x.dtype, self.logits_dtype))
+
     def _call(self, op: Op, *operands: Any, **options: Any) -> Any:
         return (op if self.kernels else op.reference)(
-            *operands, objective=self.objective, nested=False, **options
+            *operands, objective=self.objective, leading=1, **options
         )
 
     def _padded(self, w: Operand) -> View:
@@ -143,7 +146,7 @@ class Projection:
         padded = self._padded(w)
 
         def chunk_losses(w: Operand, x: jax.Array, labels: jax.Array, weights: jax.Array) -> jax.Array:
-            logits = self._product(self._visible(x, labels, weights), w, self.logits_dtype)
+            logits = self._logits(self._visible(x, labels, weights), w)
             return self.objective.losses(self._statistics(logits, labels, numbers, padding), labels)
 
         padding = padded.shape[1] - w.shape[1]
@@ -174,7 +177,7 @@ class Projection:
         def step(dw: Any, fresh: jax.Array, x: jax.Array, labels: jax.Array, weights: jax.Array) -> Any:
             labels = jnp.where(fresh, labels, self.objective.ignore_index)
             x = self._visible(x, labels, weights)
-            logits = self._product(x, padded, self.logits_dtype)
+            logits = self._logits(x, padded)
             options = {"padding": padding, "dtype": x.dtype.name}
             if self.vocab_axes:
                 statistics = self._statistics(logits, labels, numbers, padding)

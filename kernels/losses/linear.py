@@ -14,6 +14,7 @@ from pallas_spec import Config, Context, Kernel, Op, Problem, View, entry, view
 from pallas_spec.dtypes import require_floats, wide
 from pallas_spec.kernels.losses.chunks import Projection
 from pallas_spec.kernels.losses.objective import Objective, axis_names, checked_labels, vocabulary
+from pallas_spec.kernels.rows.job import leading_dims, row_axes
 from pallas_spec.views import Operand, materialize
 
 NAME = "linear_cross_entropy"
@@ -79,6 +80,7 @@ def linear_cross_entropy(
     result = LOSS(
         *(x, w, labels, weights, numbers),
         objective=objective,
+        leading=leading_dims(x),
         summed=reduction != "none",
         logits_dtype=jnp.promote_types(x.dtype, logits_dtype or x.dtype).name,
         chunk_bytes=int(chunk_bytes),
@@ -120,12 +122,19 @@ def _weighted(losses: jax.Array, weights: jax.Array, summed: bool) -> jax.Array:
     return terms.sum() if summed else terms
 
 
-def _losses(x: Any, w: Any, labels: Any, weights: Any, numbers: Any, *, summed: bool, **options: Any) -> Any:
-    return _weighted(Projection(**options).losses(x, w, labels, weights, numbers), weights, summed)
+def _flat(x: jax.Array, w: Operand, labels: jax.Array, weights: jax.Array, numbers: Any) -> tuple[Any, ...]:
+    return x.reshape(labels.size, x.shape[-1]), w, labels.ravel(), weights.ravel(), numbers
 
 
-def _gradients(*operands: Any, wanted: Sequence[bool], **options: Any) -> Any:
-    return Projection(**options).gradients(*operands, wanted=wanted)
+def _losses(*operands: Any, summed: bool, leading: int, **options: Any) -> jax.Array:
+    weights = operands[3]
+    return _weighted(Projection(**options).losses(*_flat(*operands)).reshape(weights.shape), weights, summed)
+
+
+def _gradients(*operands: Any, wanted: Sequence[bool], leading: int, **options: Any) -> Any:
+    shape = operands[0].shape
+    losses, dx, dw = Projection(**options).gradients(*_flat(*operands), wanted=wanted)
+    return losses.reshape(shape[:-1]), None if dx is None else dx.reshape(shape), dw
 
 
 def _reference(*operands: Any, summed: bool, **options: Any) -> jax.Array:
@@ -187,7 +196,7 @@ def _across(over: Callable[..., Any]) -> Callable[..., Any]:
     """`over(tokens, vocab, **options)` gives the mesh axes that each result is summed over."""
 
     def across(launch: Callable[..., Any], split: Mapping[str, Any], *views: Any, **options: Any) -> Any:
-        tokens, vocab = split.get("tokens", ()), split.get("vocab", ())
+        tokens, vocab = split.get("rows", ()), split.get("vocab", ())
         terms = launch(*views, **{**options, "vocab_axes": options["vocab_axes"] + vocab})
         return jax.tree.map(lax.psum, terms, over(tokens, vocab, **options))
 
@@ -199,13 +208,13 @@ def _sample(problem: Problem, views: Sequence[Any], rng: Any) -> Sequence[Any]:
     return x, w, view(jnp.asarray(rng.integers(0, w.shape[1], labels.shape), labels.dtype)), *rest
 
 
-_OPERANDS = "*tokens _width, _width vocab, *tokens, *tokens, vocab"
+_OPERANDS = "... _width, _width vocab, ..., ..., vocab"
 
 LOSS = Op(
     name=NAME,
     reference=_reference,
-    axes=lambda summed, **_: f"{_OPERANDS} -> {'' if summed else '*tokens'}",
-    bucketed=("tokens",),
+    axes=lambda summed, **options: row_axes(f"{_OPERANDS} -> {'' if summed else '...'}")(**options),
+    bucketed=("rows",),
     kernels=[_kernel(_losses)],
     forward=_forward,
     backward=_backward,
@@ -215,8 +224,8 @@ LOSS = Op(
 GRADIENTS = Op(
     name=f"{NAME}_with_gradients",
     reference=functools.partial(_gradients, kernels=False),
-    axes=f"{_OPERANDS} -> *tokens, *tokens _width, _width vocab",
-    bucketed=("tokens",),
+    axes=row_axes(f"{_OPERANDS} -> ..., ... _width, _width vocab"),
+    bucketed=("rows",),
     kernels=[_kernel(_gradients)],
     across=_across(
         lambda tokens, vocab, wanted, **_: (

@@ -17,7 +17,7 @@ from pallas_spec import Context, Op, Problem, View, entry, view
 from pallas_spec.dtypes import require_floats, wide
 from pallas_spec.kernels.losses.objective import Objective, Statistics, axis_names, checked_labels, vocabulary
 from pallas_spec.kernels.rows.exponentials import LOWEST, add_exponentials
-from pallas_spec.kernels.rows.job import Job, is_nested, present, row_axes
+from pallas_spec.kernels.rows.job import Job, leading_dims, present, row_axes
 from pallas_spec.kernels.rows.skeleton import row_kernel
 from pallas_spec.kernels.rows.sweeps import Arrays, Piece, Rows
 from pallas_spec.views import Operand
@@ -56,7 +56,7 @@ def cross_entropy(
     labels = checked_labels("cross_entropy", labels, logits.shape[:-1])
     classes, numbers = vocabulary(logits, axis_name)
     objective = Objective(classes, ignore_index, label_smoothing, z_loss, soft_cap)
-    options = {"objective": objective, "padding": 0, "nested": is_nested(logits)}
+    options = {"objective": objective, "padding": 0, "leading": leading_dims(logits)}
     statistics = Statistics(*STATISTICS(logits, labels, numbers, config=config, **options))
     if axis_name is not None:
         statistics = statistics.across(axis_names(axis_name))
@@ -71,7 +71,7 @@ def _unless_ignored(statistics: Statistics, labels: jax.Array, objective: Object
 def _logit_slopes(
     capped: Any, exponents: Any, is_label: Any, slopes: Statistics, objective: Objective
 ) -> Any:
-    """The chain rule from the statistics back to the logits. `exponents` are `capped`, with padding hidden."""
+    """The chain rule from the statistics to the logits. `exponents` are `capped`, with padding hidden."""
     result = slopes.total * jnp.exp(exponents - slopes.top)
     result = jnp.where(is_label, result + slopes.picked, result)
     result = result if slopes.plain is None else result + slopes.plain

@@ -94,7 +94,7 @@ class Cut:
 
     @property
     def smem_share(self) -> int:
-        return self.device.smem_bytes // self.config.blocks - SMEM_OVERHEAD
+        return max(self.device.smem_bytes // self.config.blocks - SMEM_OVERHEAD, 0)
 
     @property
     def sums_in_smem(self) -> int:
@@ -125,7 +125,7 @@ class Cut:
         return sum(span.columns * span.count for span in self.streamed if span.stashed)
 
     def slot(self, span: Span, index: Any = 0) -> Any:
-        """Where a piece lies in shared memory. Every slot starts at a multiple of a tile, as ldmatrix needs."""
+        """Where a piece lies in shared memory: at a multiple of a tile, as ldmatrix needs."""
         return pl.ds(self.covered if span.kind == "tail" else span.start + index * span.columns, span.columns)
 
     @property

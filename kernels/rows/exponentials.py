@@ -10,7 +10,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from pallas_spec import Context, Op, View, entry, view
 from pallas_spec.dtypes import require_floats, wide
-from pallas_spec.kernels.rows.job import Job, is_nested, row_axes
+from pallas_spec.kernels.rows.job import Job, leading_dims, row_axes
 from pallas_spec.kernels.rows.skeleton import row_kernel
 from pallas_spec.kernels.rows.sweeps import Piece, Rows
 from pallas_spec.views import Operand
@@ -29,7 +29,7 @@ def softmax(x: Operand, axis: int = -1, *, config: Mapping[str, Any] | None = No
         raise IndexError(f"softmax: `axis` names a dimension of shape {x.shape}, but got {axis}.")
     axis = operator.index(axis) % x.ndim
     moved = view(x).transpose(*(d for d in range(x.ndim) if d != axis), axis)
-    return jnp.moveaxis(SOFTMAX(moved, nested=is_nested(moved), config=config), -1, axis)
+    return jnp.moveaxis(SOFTMAX(moved, leading=leading_dims(moved), config=config), -1, axis)
 
 
 def add_exponentials(

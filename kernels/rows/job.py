@@ -7,9 +7,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
+from jax.sharding import AxisType
 
 from pallas_spec import TensorDesc, View
 from pallas_spec.kernels.rows.tile import ACCESS_BYTES
+from pallas_spec.sharding import mesh_with
 from pallas_spec.views import Operand, contiguous_strides, view
 
 
@@ -18,14 +20,27 @@ def present[T](**values: T | None) -> dict[str, T]:
 
 
 def row_axes(signature: str) -> Callable[..., str]:
-    """An op's `axes`, from a signature in which `...` stands for the leading dimensions."""
-    return lambda nested, **_: signature.replace("...", "*outer rows" if nested else "*rows")
+    """An op's `axes`, from a signature in which `...` stands for the `leading` dimensions."""
+
+    def axes(leading: int, **_: Any) -> str:
+        apart = [*(f"rows.{d}" for d in range(leading - 1)), "rows"]
+        return signature.replace("...", " ".join(apart) if leading > 1 else "*rows")
+
+    return axes
 
 
-def is_nested(*operands: Operand | None, trailing: int = 1) -> bool:
-    """Whether the last leading dimension must stay apart, as in `logits[:, :-1]`, to avoid a copy."""
+def leading_dims(*operands: Operand | None, trailing: int = 1) -> int:
+    """How many leading dimensions an op should see: one, unless merging them would cost something.
+
+    That is a copy for a view such as `logits[:, :-1]`, and on an Auto mesh a gather of any that is split.
+    """
     views = [view(x) for x in operands if x is not None]
-    return any(x.size and x.try_reshape((-1, *x.shape[x.ndim - trailing :])) is None for x in views)
+    apart = any(_merged(x, trailing) is None for x in views if x.size) or mesh_with(AxisType.Auto, views)
+    return max(views[0].ndim - trailing, 1) if apart else 1
+
+
+def _merged(x: View, trailing: int) -> View | None:
+    return x.try_reshape((-1, *x.shape[x.ndim - trailing :]))
 
 
 def direct(x: View, *block: int) -> TensorDesc:
@@ -80,6 +95,14 @@ class Job:
     live: float
     work: float
     approx_math: bool = False
+
+    def merged(self) -> "Job":
+        """With one leading dimension if that takes no copy, so that tiles can span all of them."""
+        inputs: dict[str, Any] = {name: _merged(x, 1) for name, x in self.inputs.items()}
+        row_inputs: dict[str, Any] = {name: _merged(x, 0) for name, x in self.row_inputs.items()}
+        if None in (*inputs.values(), *row_inputs.values()):
+            return self
+        return dataclasses.replace(self, inputs=inputs, row_inputs=row_inputs)
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -11,7 +11,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from pallas_spec import Context, Op, View, entry
 from pallas_spec.dtypes import require_floats, wide
-from pallas_spec.kernels.rows.job import Job, is_nested, present, row_axes
+from pallas_spec.kernels.rows.job import Job, leading_dims, present, row_axes
 from pallas_spec.kernels.rows.skeleton import row_kernel
 from pallas_spec.kernels.rows.sweeps import Arrays, Piece, Rows
 from pallas_spec.views import Operand
@@ -71,8 +71,8 @@ def _norm(op: Op, x: Any, residual: Any, scale: Any, offset: Any, eps: float, co
         )
     if not 0 <= eps < math.inf:
         raise ValueError(f"{op.name}: `eps` is finite and not negative, but got {eps}. The default is 1e-6.")
-    nested = is_nested(x, residual)
-    normed, total = op(x, residual, scale, offset, eps=float(eps), nested=nested, config=config)
+    leading = leading_dims(x, residual)
+    normed, total = op(x, residual, scale, offset, eps=float(eps), leading=leading, config=config)
     return normed if residual is None else (normed, total)
 
 
@@ -198,7 +198,7 @@ def _forward(
 
 def _define(name: str, centred: bool) -> Op:
     def bound(fn: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *args, nested, **options: fn(*args, centred=centred, **options)
+        return lambda *args, leading, **options: fn(*args, centred=centred, **options)
 
     gradient = Op(
         name=f"{name}_backward",

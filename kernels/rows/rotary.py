@@ -11,7 +11,7 @@ import numpy as np
 from pallas_spec import Context, Op, View, entry, view
 from pallas_spec.dtypes import require_floats, wide
 from pallas_spec.kernels.rows import rotary_kernel
-from pallas_spec.kernels.rows.job import is_nested, row_axes
+from pallas_spec.kernels.rows.job import leading_dims, row_axes
 from pallas_spec.views import Operand, materialize
 
 
@@ -45,8 +45,8 @@ def rope(
         )
     frequencies = _frequencies(x, theta, rotary_dim, frequencies)
     positions = _positions(x, view(positions))
-    nested = is_nested(x, trailing=2) or is_nested(positions, trailing=0)
-    options = {"interleaved": bool(interleaved), "inverse": False, "nested": nested}
+    leading = max(leading_dims(x, trailing=2), leading_dims(positions, trailing=0))
+    options = {"interleaved": bool(interleaved), "inverse": False, "leading": leading}
     return ROPE(x, positions, frequencies, config=config, **options)
 
 

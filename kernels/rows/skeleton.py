@@ -150,11 +150,14 @@ def row_kernel(
 
     @functools.lru_cache(maxsize=256)
     def job_of(problem: Problem) -> Job:
-        return describe(*problem.operands, **problem.options)
+        return describe(*problem.operands, **problem.options).merged()
 
     def run(problem: Problem, config: Config, *views: View | None) -> Any:
-        cut = Cut(describe(*views, **problem.options), config, problem.device)
+        job = describe(*views, **problem.options)
+        cut = Cut(job.merged(), config, problem.device)
         arrays = launch(cut, functools.partial(program, **problem.options), problem.op.name)
+        arrays |= {name: arrays[name].reshape(job.shape) for name in job.outputs}
+        arrays |= {name: arrays[name].reshape(job.shape[:-1]) for name in job.row_outputs}
         return arrays[results] if isinstance(results, str) else tuple(map(arrays.get, results))
 
     def slower(problem: Problem) -> str | None:

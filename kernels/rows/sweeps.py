@@ -173,7 +173,7 @@ class Rows:
         return jnp.where(column == at, self.window(name)[0, at].astype(jnp.float32), self.full(0))
 
     def _first_sweep[T](self, visit: Callable[[T, Piece], T], state: T) -> T:
-        """Fills the stash. With `prefetch`, each piece's loads are issued before the work on the one before."""
+        """Fills the stash. With `prefetch`, a piece's loads are issued before the work on the last."""
 
         def step(span: Span, index: Any, state: T, loaded: Arrays | None = None) -> T:
             piece = Piece(self, span, index)

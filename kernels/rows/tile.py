@@ -124,11 +124,13 @@ class Place:
 
     @classmethod
     def of(cls, index: Any, leading: Sequence[int], rows: int) -> "Place":
-        """That of whole tile number `index`. `leading` is [rows] or [outer, rows]."""
-        if len(leading) == 1:
-            return cls([], index * rows)
-        whole = jnp.int32(leading[-1] // rows)
-        return cls([lax.div(index, whole)], lax.rem(index, whole) * rows)
+        """That of whole tile number `index`. Tiles run along the last of the `leading` dimensions."""
+        indices: list[Any] = []
+        for extent in reversed((*leading[:-1], leading[-1] // rows)[1:]):
+            indices.insert(0, lax.rem(index, jnp.int32(extent)))
+            index = lax.div(index, jnp.int32(extent))
+        *outer, last = index, *indices
+        return cls(outer, last * rows)
 
 
 def visit_tile[T](

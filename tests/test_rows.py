@@ -1,0 +1,232 @@
+"""The norms, softmax and rope, and the skeleton under them."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import pallas_spec as ps
+from harness import assert_accurate, compiler, run
+from harness.meshes import collectives, make_mesh
+from pallas_spec.device import DEVICES
+from pallas_spec.kernels import layer_norm, rms_norm, rope, softmax
+from pallas_spec.kernels.rows import RESIDUAL_NAMES
+from pallas_spec.workload import normal
+
+F32, F16 = jnp.float32, jnp.float16
+# On this, persistent loops wrap and shared memory runs out at sizes that are quick to interpret.
+TINY = dataclasses.replace(DEVICES["h100"], name="tiny", sms=1, smem_bytes=48 * 1024)
+
+
+def summed(fn):
+    return lambda *args: sum(jnp.sum(y.astype(F32) ** 2) for y in jax.tree.leaves(fn(*args)))
+
+
+def calls_of(fn, *args, device="h100", backend="auto"):
+    with ps.assume_device(device), ps.backend(backend):
+        return ps.explain(fn, *args)
+
+
+def spec(*shape, dtype=jnp.bfloat16):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def test_references_match_the_definitions():
+    x, residual, scale, offset = (
+        np.asarray(normal(i, s, F32)) for i, s in enumerate([(3, 4, 10)] * 2 + [(10,)] * 2)
+    )
+    total = x + residual
+    close = functools.partial(np.testing.assert_allclose, rtol=1e-5, atol=1e-6)
+    close(rms_norm(x, scale, eps=0.1), x / np.sqrt((x**2).mean(-1, keepdims=True) + 0.1) * scale)
+    normed, returned = layer_norm(x, scale, offset, residual=residual)
+    close(normed, jax.nn.standardize(total, epsilon=1e-6) * scale + offset)
+    np.testing.assert_array_equal(returned, total)
+    close(softmax(x, 1), np.exp(x) / np.exp(x).sum(1, keepdims=True))
+    phases = np.exp(1j * np.arange(3)[:, None, None] * 500.0 ** -(np.arange(4) / 4))
+    for interleaved, (a, b) in {False: (np.s_[:4], np.s_[4:8]), True: (np.s_[0:8:2], np.s_[1:8:2])}.items():
+        y = np.asarray(rope(x, np.arange(3), theta=500.0, rotary_dim=8, interleaved=interleaved))
+        close(y[..., a] + 1j * y[..., b], (x[..., a] + 1j * x[..., b]) * phases)
+        np.testing.assert_array_equal(y[..., 8:], x[..., 8:])
+
+
+def test_variance_does_not_cancel(backend):
+    got = run(backend, lambda x: layer_norm(x, None, None), 10000 + jnp.arange(4.0))
+    np.testing.assert_allclose(got, [-1.342, -0.447, 0.447, 1.342], atol=1e-3)
+
+
+def test_softmax_of_masked_and_huge_logits(backend):
+    x = jnp.full((2, 4200), -jnp.inf).at[0, 4199].set(-1e30).at[1, :2].set(3e38)
+    got = run(backend, functools.partial(softmax, config={"chunk": 16, "vector": 4}), x)
+    np.testing.assert_array_equal(got, jnp.zeros(x.shape).at[0, 4199].set(1).at[1, :2].set(0.5))
+
+
+BACKWARD_PATHS = {
+    "rows left over, and a tail": ((21, 200), {"vector": 8, "lanes": 16, "depth": 1, "prefetch": False}),
+    "the next tile prefetched": ((40, 200), {"vector": 8, "lanes": 16, "depth": 1, "prefetch": True}),
+    "the next row prefetched into the stash": ((3, 2696), {"vector": 4, "chunk": 16, "prefetch": True}),
+    "part of the row read again": ((2, 4104), {"vector": 8, "chunk": 16, "blocks": 1}),
+    "column sums in global memory": ((3, 6152), {"vector": 8, "chunk": 32, "blocks": 1}),
+}
+
+
+@pytest.mark.parametrize(("shape", "config"), BACKWARD_PATHS.values(), ids=list(BACKWARD_PATHS))
+def test_each_path_of_the_backward_kernel(shape, config):
+    x, dy, scale = normal(0, shape), normal(1, shape), normal(2, shape[1:], F32)
+    gradient = jax.grad(summed(layer_norm), (0, 1, 2))
+    problem = calls_of(gradient, x, scale, scale)[-1].problem
+    fn = lambda x, scale, dy: problem.op(x, scale, dy, None, config=config, **problem.options)
+    with ps.assume_device(TINY):
+        assert_accurate("mosaic", fn, x, scale, dy)
+        with ps.backend("mosaic"):
+            jax.jit(fn).trace(x, scale, dy).lower(lowering_platforms=("cuda",))
+
+
+def test_odd_rows_use_wide_accesses_in_every_phase():
+    fn = functools.partial(softmax, config={"vector": 8, "chunk": 16, "prefetch": True, "blocks": 3})
+    with ps.assume_device(TINY):
+        assert_accurate("mosaic", fn, normal(0, (8, 7201), F16))
+
+
+VIEWS = {
+    "heads of a fused projection": (lambda x: rms_norm(ps.view(x)[:, :2, 1:4], None), (2, 3, 6, 64)),
+    "all but the last token": (lambda x: softmax(ps.view(x)[:, :-1]), (2, 4, 40)),
+    "columns at an odd offset": (lambda x: layer_norm(ps.view(x)[:, 3:70], None, None), (3, 80)),
+    "one element": (softmax, (1, 1)),
+}
+
+
+@pytest.mark.parametrize(("fn", "shape"), VIEWS.values(), ids=list(VIEWS))
+def test_views_are_read_in_place_and_hide_their_surroundings(fn, shape):
+    x = normal(0, shape)
+    unseen = jax.jit(jax.grad(lambda x: jnp.sum(jnp.sin(fn(x)))))(x.astype(F32)) == 0
+    got = assert_accurate("mosaic", fn, jnp.where(unseen & (x.size > 1), jnp.nan, x))
+    assert np.isfinite(got).all()
+    assert [(call.backend, call.copies) for call in calls_of(fn, x)] == [("mosaic", ())]
+
+
+def test_other_axes_go_to_xla_unless_forced():
+    fn, x = functools.partial(softmax, axis=0), normal(0, (6, 5))
+    assert [call.backend for call in calls_of(fn, x)] == ["xla"]
+    assert calls_of(fn, x, backend="mosaic")[0].copies
+    assert_accurate("mosaic", fn, x)
+
+
+def test_a_traced_layer_index(backend):
+    x, scales = normal(0, (2, 32)), normal(1, (3, 32))
+    fn = lambda x, scales, layers: jax.lax.map(lambda layer: rms_norm(x, ps.view(scales)[layer]), layers)
+    inside, outside = run(backend, fn, x, scales, jnp.array([2, 3]))
+    np.testing.assert_allclose(inside.astype(F32), rms_norm(x, scales[2]).astype(F32), rtol=2**-7)
+    assert np.isnan(outside).all()
+
+
+ROPES = {
+    "interleaved": ((5, 2, 64), {"interleaved": True, "rotary_dim": 48, "config": {"vector": 8}}),
+    "interleaved in an odd head": ((3, 1, 7), {"interleaved": True, "rotary_dim": 4}),
+    "little of a wide head": ((3, 1, 256), {"rotary_dim": 16, "config": {"vector": 8}}),
+}
+
+
+@pytest.mark.parametrize(("shape", "options"), ROPES.values(), ids=list(ROPES))
+def test_rope_variants_at_far_positions(shape, options):
+    fn, args = functools.partial(rope, **options), (normal(0, shape), 1_000_003 * jnp.arange(shape[0]))
+    assert_accurate("mosaic", fn, *args)
+    with ps.backend("mosaic"):
+        compiler.lower(fn, *args)
+
+
+def test_rope_has_gradients_for_learned_frequencies():
+    x, frequencies = normal(0, (2, 3, 2, 8), F32), normal(1, (3,), F32)
+    loss = lambda x, f: jnp.sum(jnp.sin(rope(x, jnp.arange(3), frequencies=f)))
+    assert_accurate("auto", jax.grad(loss, (0, 1)), x, frequencies)
+
+
+@pytest.mark.parametrize("shape", [(0, 2, 8), (3, 2, 0)])
+def test_empty_inputs(backend, shape):
+    def loss(x, scale):
+        return summed(lambda: (layer_norm(x, scale, scale), softmax(x), rope(x, jnp.arange(len(x)))))()
+
+    dx, d_scale = run(backend, jax.grad(loss, (0, 1)), jnp.ones(shape), jnp.ones(shape[-1]))
+    assert dx.shape == shape
+    np.testing.assert_array_equal(d_scale, np.zeros(shape[-1]))
+
+
+def test_per_example_scale_gradients():
+    x, scale = normal(0, (3, 4, 16), F32), normal(1, (16,), F32)
+    assert_accurate("auto", jax.vmap(jax.grad(summed(rms_norm), 1), (0, None)), x, scale)
+
+
+def test_a_frozen_scale_costs_no_column_sums():
+    backward = calls_of(jax.grad(summed(rms_norm)), spec(64, 256), spec(256))[-1]
+    assert backward.problem.options["sums"] == ()
+
+
+def test_a_remat_policy_can_keep_the_residual_sum():
+    fn = lambda x, residual: rms_norm(jnp.sin(x), None, residual=residual)[0].sum()
+
+    def forward_launches(*names):
+        kept = jax.checkpoint(fn, policy=jax.checkpoint_policies.save_only_these_names(*names))
+        calls = calls_of(jax.value_and_grad(kept), spec(64, 256), spec(64, 256))
+        return sum(call.count for call in calls if call.op == "rms_norm")
+
+    assert (forward_launches(), forward_launches(*RESIDUAL_NAMES)) == (2, 1)
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Explicit, AxisType.Auto])
+def test_sharded_rows_are_not_gathered(axis_type):
+    x, scale = normal(0, (8, 4, 16), F32), normal(1, (16,), F32)
+    gradient = jax.grad(summed(lambda x, scale: rope(rms_norm(x, scale), jnp.arange(8))), (0, 1))
+    want = gradient(x, scale)
+    mesh = make_mesh(axis_type)
+    with jax.set_mesh(mesh), ps.assume_device("h100"):
+        args = jax.device_put((x, scale), (NamedSharding(mesh, P("data", "model")), NamedSharding(mesh, P())))
+        compiled = jax.jit(gradient).lower(*args).compile()
+        got = compiled(*args)
+    assert set(collectives(compiled)) == {"all-reduce"}
+    jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-4), got, want)
+
+
+@pytest.mark.parametrize("device", ["h100", "l40s"])
+def test_every_width_has_a_kernel_and_no_copy(device):
+    for width in (1, 576, 1001, 50257, 262144):
+        fn = jax.grad(summed(lambda x, scale: softmax(layer_norm(x, scale, scale))), (0, 1))
+        calls = calls_of(fn, spec(1001, width), spec(width), device=device)
+        assert [(call.backend, call.copies) for call in calls] == [("mosaic", ())] * 4
+
+
+def test_offsets_within_a_tile_stay_below_two_to_the_31():
+    fn = lambda x, config=None: rms_norm(ps.view(x)[:, 0], None, config=config)
+    x = spec(64, 2**23, 32)
+    assert calls_of(fn, x)[0].backend == "mosaic"
+    with pytest.raises(ValueError, match=r"span 2\*\*31"):
+        calls_of(functools.partial(fn, config={"lanes": 4, "vector": 8}), x)
+
+
+X, ROW, AT = jnp.ones((2, 3, 8)), jnp.ones(8), jnp.arange(2)
+REFUSALS = [
+    (TypeError, "`x` must be bfloat16", lambda: rms_norm(X.astype(int), ROW)),
+    (ValueError, "scalar", lambda: rms_norm(jnp.ones(()), None)),
+    (ValueError, "`scale` has one value", lambda: rms_norm(X, ROW[:4])),
+    (ValueError, "`offset` has one value", lambda: layer_norm(X, ROW, X)),
+    (ValueError, "`residual` has the shape", lambda: rms_norm(X, ROW, residual=X[0])),
+    (ValueError, "`eps`", lambda: rms_norm(X, ROW, eps=float("nan"))),
+    (IndexError, "`axis`", lambda: softmax(X, 3)),
+    (TypeError, "one integer", lambda: softmax(X, (0, 1))),
+    (ValueError, "heads, head_dim", lambda: rope(X[0], AT)),
+    (ValueError, "must broadcast", lambda: rope(X, jnp.arange(3))),
+    (ValueError, "even number", lambda: rope(X, AT, rotary_dim=3)),
+    (ValueError, "even number", lambda: rope(X, AT, frequencies=ROW)),
+    (ValueError, "`theta`", lambda: rope(X, AT, theta=0)),
+    (TypeError, "`positions` in float32", lambda: rope(X, AT.astype(jnp.bfloat16))),
+    (TypeError, "`frequencies` in float32", lambda: rope(X, AT, frequencies=ROW[:4].astype(F16))),
+]
+
+
+@pytest.mark.parametrize(("error", "text", "call"), REFUSALS, ids=[text for _, text, _ in REFUSALS])
+def test_refusals(error, text, call):
+    with pytest.raises(error, match=text):
+        call()
