@@ -128,7 +128,7 @@ class Report:
                     for name, x in row.outcomes.items()
                     if name in row.ours
                 },
-                "peers": {name: vars(outcome) for name, outcome in row.peers.items()},
+                "peers": {name: {**vars(x), "served": name} for name, x in row.peers.items()},
             }
             for row in self.rows
         ]
