@@ -99,7 +99,9 @@ class _Layers:
         def separately(one: Callable[..., Any], stacks: Sequence[Any]) -> Any:
             example = one([jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in stacks])
             launch = self.plan(example, options)
-            if launch.choice.kernel is not None and len(stacks[0]):
+            if not len(stacks[0]):
+                launch = Launch(launch.problem, Choice(None, "an operand is empty"))
+            elif launch.choice.kernel is not None:
                 small = sum(x.nbytes for x in example if x is not None) < LOOP_BYTES
                 if self.now.backend != "auto" or not (small or sharding.mesh_with(AxisType.Auto, stacks)):
                     return lax.map(lambda slices: call(*one(slices)), stacks)

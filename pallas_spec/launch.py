@@ -12,10 +12,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
+from jax.interpreters import mlir
 
 from pallas_spec.notes import after_kernel, named_jit
 from pallas_spec.op import Problem
+from pallas_spec.portable import on_cuda_alone
 from pallas_spec.selection import Choice
 from pallas_spec.views import View, poison
 
@@ -44,7 +45,7 @@ class Launch:
         if self.choice.kernel is None:
             return self._reference(*operands)
         if self.portable:
-            return lax.platform_dependent(*operands, cuda=self._kernel, default=self._reference)
+            return on_cuda_alone(self._kernel, self._reference, operands)
         return self._kernel(*operands)
 
     def _reference(self, *operands: View | None) -> Any:
@@ -102,5 +103,5 @@ _unvary_p = Primitive("unvary")
 _unvary_p.def_abstract_eval(
     lambda x: x.update(manual_axis_type=x.manual_axis_type.update(varying=frozenset()))
 )
-batching.defvectorized(_unvary_p)
+_unvary_p.def_impl(lambda x: x)
 mlir.register_lowering(_unvary_p, lambda _, x: [x])

@@ -233,7 +233,10 @@ class View:
                 strides.append(0)
                 continue
             dim, (extent, stride) = next(dims)
-            if isinstance(item, slice):
+            if isinstance(item, slice) and item.start is item.stop is item.step is None:
+                shape.append(extent)  # It may be symbolic.
+                strides.append(stride)
+            elif isinstance(item, slice):
                 span = _span(item, extent)
                 shape.append(len(span))
                 strides.append(stride * span.step)
