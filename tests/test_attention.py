@@ -301,7 +301,7 @@ def test_nan_stays_where_it_is_visible(choice, deterministic):
     masks = dict(segment_ids=ids, query_seq_lengths=[48], is_causal=True, deterministic=deterministic)
     step = with_gradients(lambda q, k, v: attention(q, k, v, **masks), cotangent=lambda out: 1 + out)
     q, k, v = qkv(1, 72, 72, 1, 1, 32, dtype=jnp.float16)
-    broken = q.at[0, 44].set(jnp.inf), k.at[0, 40, 0, 3].set(jnp.nan), v.at[0, 30, 0, 5].set(jnp.nan)
+    broken = q.at[0, 44, 0, 1].set(jnp.inf), k.at[0, 40, 0, 3].set(jnp.nan), v.at[0, 30, 0, 5].set(jnp.nan)
     out, gradients = run(choice, step, *(x.at[0, 48:].set(jnp.nan) for x in broken))
     clean_out, clean_gradients = run("xla", step, q, k, v)
     for got, want in zip((out, *gradients), (clean_out, *clean_gradients)):

@@ -15,6 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_spec.descriptor import TensorDesc, round_up
+from pallas_spec.kernels import direct
 from pallas_spec.kernels.flash import scrub, softmax, tiles
 from pallas_spec.kernels.flash.launch import accumulator, launch, product
 from pallas_spec.kernels.flash.plan import Visibility
@@ -198,7 +199,7 @@ def _consume(
         out, top, log_total = pl.run_scoped(all_steps, out_type)
         tiles.store(out, smem.staging.at[warpgroup], out_ref.at[item.batch, rows.slice, item.head])
         for i, part in enumerate((top, log_total) if x.bias.present else (top + log_total,)):
-            lse_ref[item.batch, item.head, i, rows.slice] = part
+            direct.store(lse_ref.at[item.batch, item.head, i, rows.slice], part)
         return item.steps
 
     pl.when(warpgroup == warpgroups - 1)(pass_turn)

@@ -68,7 +68,7 @@ def forward(
         # Empty and NaN rows take their value from here, which keeps their cotangents out of the matmul.
         mass = probs.sum(axis=3).swapaxes(1, 2)[..., None]
         out = jnp.where(mass > 0, out, jnp.where(mass == 0, 0, mass)).astype(dtype)
-        rest = jnp.where(top == -jnp.inf, 0, jnp.log(total))
+        rest = jnp.log(total)
         lse = jnp.stack([top + rest] if bias is None else [top, rest], axis=3)
         return (out.swapaxes(0, 1), jnp.moveaxis(lse, 2, 0)), ()
 

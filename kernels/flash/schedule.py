@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_spec.kernels.flash.plan import blocked
+
 Order = tuple[jax.Array, jax.Array, jax.Array]  # The batch, head and tile of each item of work.
 
 
@@ -21,10 +23,10 @@ def longest_first(steps: jax.Array, heads: int, share: int, band: int, lanes: in
         lanes: Thread blocks.
     """
     tiles, count = steps.shape[1], steps.size
-    steps = steps.ravel()
     index = lax.iota(jnp.int32, count)
-    band_steps = jnp.pad(steps, (0, -count % band)).reshape(-1, band).sum(axis=1)
-    *_, ranked = lax.sort((-jnp.repeat(band_steps, band)[:count], index // band, -steps, index), num_keys=4)
+    band_steps = jnp.repeat(blocked(steps, 1, band).max(axis=2), band, axis=1)[:, :tiles]
+    band_start = index - index % tiles % band
+    *_, ranked = lax.sort((-band_steps.ravel(), band_start, -steps.ravel(), index), num_keys=4)
 
     # Every other round runs backwards, so that a lane's long items are offset by short ones.
     turn, lane = jnp.divmod(lax.iota(jnp.int32, count * heads), lanes)

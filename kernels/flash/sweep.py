@@ -10,6 +10,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_spec.descriptor import TensorDesc
+from pallas_spec.kernels import direct
 from pallas_spec.kernels.flash import scrub, softmax, tiles
 from pallas_spec.kernels.flash.launch import accumulator, launch, product
 from pallas_spec.kernels.flash.step import Pool, Step, Sweep, Want
@@ -197,7 +198,7 @@ def _consume(
             value = value * sweep.scale if want is Want.FIRST else value
             tiles.store(value, smem.staging.at[warpgroup], ref.at[item.batch, rows.slice, item.head])
         if row_sums is not None:
-            results.row_sums[item.batch, item.head, rows.slice] = row_sums
+            direct.store(results.row_sums.at[item.batch, item.head, rows.slice], row_sums)
 
     if summed:
         pl.run_scoped(all_steps, *(accumulator(ref.shape[3]) for ref in summed.values()))
