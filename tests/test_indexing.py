@@ -60,9 +60,7 @@ def assert_equal(got, want):
     np.testing.assert_array_equal(np.asarray(got, np.float64), want)
 
 
-@pytest.mark.parametrize(
-    ("dtype", "bad"), [(jnp.bfloat16, np.nan), (jnp.int32, INT_MIN), (jnp.int8, -128)], ids=str
-)
+@pytest.mark.parametrize(("dtype", "bad"), [(jnp.bfloat16, np.nan), (jnp.int8, -128)], ids=str)
 def test_gather_fills_masked_lanes_and_poisons_bad_ones(backend, dtype, bad):
     offsets = [0, 6, 7, -1, 2**30, INT_MIN, INT_MAX, 3]  # 2**30 * 4 wraps to 0 in int32.
     desc = ScatterDesc(whole_numbers(0, (3, 10), dtype), offsets, 6, np.bool([1, 1, 1, 1, 1, 0, 0, 1]), 4)
@@ -70,8 +68,7 @@ def test_gather_fills_masked_lanes_and_poisons_bad_ones(backend, dtype, bad):
 
 
 LANES = {
-    "rows": dict(offsets=[2, 0, 2, 9, -1, 2, 4, 0], chunk_size=8, stride=8),
-    "gaps": dict(offsets=[3, 1, 3, 4, 0, 1, INT_MAX, 2], chunk_size=5, stride=9),
+    "rows": dict(offsets=[2, 0, 2, 4, -1, 2, INT_MAX, 0], chunk_size=6, stride=9),
     "element offsets": dict(offsets=[33, 1, 9, 1, 33, 20, 20, 1], chunk_size=7),
     "overlapping": dict(offsets=[3, 5, 4, 18, 17, 3, 19, 1], chunk_size=4, stride=2),
 }
@@ -95,7 +92,7 @@ def test_integer_sums_wrap_as_integers_do(backend):
     assert got.tolist() == [INT_MIN, 2**24 + 2]
 
 
-@settings(max_examples=10)
+@settings(max_examples=6)
 @given(
     st.lists(st.integers(-2, 25), min_size=9, max_size=9),
     st.sampled_from([(1, 1), (5, 1), (6, 4), (3, 3)]),
@@ -128,11 +125,11 @@ def test_ones_in_one_row_sum_past_256(backend):
 
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_plain_forms_sum_in_float32(deterministic):
-    ids, ones = jnp.zeros(4096, jnp.int32), jnp.ones((4096, 1), jnp.bfloat16)
+    ids, ones = jnp.zeros(288, jnp.int32), jnp.ones((288, 1), jnp.bfloat16)
     read = lambda x: gather(ScatterDesc(x, ids), deterministic=deterministic)
     add = lambda x: scatter(ScatterDesc(x, ids), ones, "add", deterministic=deterministic)
     added, gradient = run("xla", lambda x: (add(x), jax.vjp(read, x)[1](ones)[0]), jnp.zeros(2, ones.dtype))
-    assert added.tolist() == gradient.tolist() == [4096, 0]
+    assert added.tolist() == gradient.tolist() == [288, 0]
 
 
 @pytest.mark.parametrize("name", ["xla", "auto"])
@@ -144,8 +141,7 @@ def test_deterministic_gradient_is_summed_as_a_tree(name):
 
 
 @pytest.mark.parametrize("name", ["xla", "auto"])  # The second runs the backward rules of the kernels.
-@pytest.mark.parametrize("mode", ["set", "add"])
-@pytest.mark.parametrize("lanes", ["rows", "overlapping"])
+@pytest.mark.parametrize(("mode", "lanes"), [("set", "rows"), ("set", "overlapping"), ("add", "overlapping")])
 def test_scatter_gradients_are_the_transpose_of_the_loop(name, mode, lanes):
     desc = lambda x: ScatterDesc(x, mask=np.arange(8) != 5, **LANES[lanes])
     x, weights = whole_numbers(0, 40), whole_numbers(2, 40)

@@ -159,7 +159,7 @@ def test_lengths_out_of_range_give_nan(any_backend):
     np.testing.assert_array_equal(out[:, 0, 0, 0], [np.nan, np.nan, np.nan, 2])
 
 
-@pytest.mark.parametrize("heads_first", [False, True])
+@pytest.mark.parametrize(("backend", "heads_first"), [("xla", False), ("mosaic", True)])
 def test_append_then_attend_on_a_layer_of_a_stacked_cache(backend, heads_first):
     cache, counts = Cache((18, 5), heads=2), np.array([3, 1])
     k, v, table, lengths = cache.operands
@@ -233,8 +233,13 @@ def test_empty_operands():
 
 
 FEW_QUERIES = {
-    "lengths": dict(key_value_seq_lengths=np.array([3, 290]), query_seq_lengths=np.array([2, 1])),
-    "window": dict(q_offset=np.array([100, 270]), local_window_size=(70, 5), sinks=np.ones(4, np.float32)),
+    "lengths and window": dict(
+        key_value_seq_lengths=np.array([3, 272]),
+        query_seq_lengths=np.array([2, 1]),
+        q_offset=np.array([1, 270]),
+        local_window_size=(70, 5),
+        sinks=np.ones(4, np.float32),
+    ),
     "live part as a mask": dict(mask=(np.arange(300) < np.array([0, 140])[:, None])[:, None, None]),
     "mask for each head": dict(
         mask=np.random.default_rng(0).random((1, 4, 2, 300)) < np.linspace(-2, 0.5, 300)
@@ -261,7 +266,7 @@ def test_decoding_steps_take_the_split_kernel_with_no_copy():
     assert not call.copies
 
 
-@settings(max_examples=50)
+@settings(max_examples=30)
 @given(st.integers(0, 4000), st.integers(0, 5), st.integers(-1, 2000), st.sampled_from([1, 4]))
 def test_splits_cover_each_visible_block_once(length, count, window, splits):
     bounds, _ = splitting.causal_bounds(

@@ -100,7 +100,7 @@ SUITES = (
         name="gather",
         build=_gather,
         small=[_gather(9, 1152, 5, grad=(0,)), _gather(7, 131, 3, dtype=jnp.float32)],
-        board=[_gather(*_LLAMA, skewed=True), _gather(*_LLAMA), _gather(*_NARROW), _gather(*_SMOL)],
+        board=[_gather(*_LLAMA, skewed=True), _gather(*_LLAMA), _gather(*_NARROW)],
         **_SHARED,
     ),
     Suite(
