@@ -22,17 +22,23 @@ def widened(tree: Any) -> Any:
     return jax.tree.map(lambda x: jnp.asarray(x, jnp.float64) if _floating(x) else x, tree)
 
 
-def mismatch(got: Any, plain: Any, exact: Any, tile: int = 0) -> str | None:
+def mismatch(got: Any, plain: Any, exact: Any, tile: Any = 0) -> str | None:
     """How `got` breaks the contract, or None. `plain` is plain JAX's result, `exact` that in float64.
 
-    `tile` raises the number of elements in a tile above `TILE`.
+    `tile` raises the number of elements in a tile above `TILE`: one number, or one for each part of `got`.
     """
     if len({jax.tree.structure(got), jax.tree.structure(plain)}) > 1:
         return f"the results are {jax.tree.structure(got)}, not {jax.tree.structure(plain)}"
-    for i, arrays in enumerate(zip(*map(jax.tree.leaves, (got, plain, exact)), strict=True)):
-        if why := _mismatch(max(tile, TILE), *arrays):
+    for i, leaves in enumerate(
+        zip(_tiles(tile, got), *map(jax.tree.leaves, (got, plain, exact)), strict=True)
+    ):
+        if why := _mismatch(*leaves):
             return f"result {i}: {why}"
     return None
+
+
+def _tiles(tile: Any, results: Any) -> list[int]:
+    return [max(n, TILE) for n in jax.tree.leaves(jax.tree.broadcast(tile, results))]
 
 
 def _mismatch(tile: int, got: Any, plain: Any, exact: Any) -> str | None:
@@ -74,21 +80,22 @@ def _errors_and_bounds(
         return jnp.concatenate([jnp.sqrt(jnp.mean(x * x))[None], tiles, x[-tile:].max()[None]])
 
     finite = lambda x: jnp.where(jnp.isfinite(x), x, 0)
-    ulp = jnp.maximum(
-        float(info.eps) * finite(jnp.abs(exact)), float(max(info.smallest_subnormal, np.float32(1.2e-38)))
-    )
+    binade = jnp.exp2(jnp.floor(jnp.log2(finite(jnp.abs(exact)))))
+    least_ulp = max(float(info.smallest_subnormal), float(np.finfo(np.float32).tiny))  # Subnormals may flush.
+    ulp = jnp.maximum(float(info.eps) * binade, least_ulp)
     return summary(error(got)), jnp.maximum(2 * summary(finite(error(plain))), 4 * summary(ulp))
 
 
-def lower_comparisons(results: Any, tile: int) -> list[jax.stages.Lowered]:
+def lower_comparisons(results: Any, tile: Any) -> list[jax.stages.Lowered]:
     """What `mismatch` will run on results of these shapes. Compiling it ahead fills jit's cache."""
-    kinds = {(x.shape, x.dtype) for x in jax.tree.leaves(results) if x.size and _floating(x)}
+    leaves = zip(_tiles(tile, results), jax.tree.leaves(results))
+    kinds = {(n, x.shape, x.dtype) for n, x in leaves if x.size and _floating(x)}
     with jax.enable_x64(True):
         return [
             _errors_and_bounds.lower(
-                max(tile, TILE), *(jax.ShapeDtypeStruct(shape, d) for d in (dtype, dtype, jnp.float64))
+                n, *(jax.ShapeDtypeStruct(shape, d) for d in (dtype, dtype, jnp.float64))
             )
-            for shape, dtype in kinds
+            for n, shape, dtype in kinds
         ]
 
 
