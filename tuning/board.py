@@ -112,7 +112,7 @@ class Row:
             program=programs.__getitem__,
             reference=reference,
             donate=work.donate,
-            tile=work.tile,
+            tile=work.gradient_tile if self.interface == "call" else work.tile,
             wall=self.interface in ("eager", "model"),
             model=self.interface in ("flax", "model"),
         )
@@ -164,6 +164,7 @@ def call_row(task: Task, seed: int) -> Row:
         args=functools.partial(random_operands, problem, seed),
         flops=flops,
         bytes=moved,
+        gradient_tile=problem.op.gradient_tile(problem),
     )
     finish = functools.partial(sampled, problem, seed)
     return Row(op=problem.op.name, workload=workload, interface="call", count=task.count, finish=finish)
