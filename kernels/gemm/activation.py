@@ -129,7 +129,8 @@ class _Program:
                 values[var] = constant(value, var.aval.dtype)
 
             def read(atom: Any) -> int:
-                return constant(atom.val, atom.aval.dtype) if isinstance(atom, core.Literal) else values[atom]
+                aval = atom.aval
+                return constant(atom.val, aval.dtype) if isinstance(atom, core.Literal) else values[atom]
 
             for eqn in closed.jaxpr.eqns:
                 name, inputs, out = (

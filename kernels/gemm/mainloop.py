@@ -161,7 +161,7 @@ class _Block:
                     tiles = self.ring.wait(first + step, self.team(turn))
                     if tile.owned_depth is not None:
                         self.mask(tiles, tile, step, consumer)
-                    a, *bs = (desc.oriented(tile) for desc, tile in zip(self.terms[0], tiles, strict=True))
+                    a, *bs = map(TensorDesc.oriented, self.terms[0], tiles)
                     for accumulator, b in zip(accumulators, bs, strict=True):
                         plgpu.wgmma(
                             accumulator,

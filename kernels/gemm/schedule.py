@@ -4,6 +4,7 @@ A schedule is a pytree whose tables become refs in the kernel. `count()` tiles a
 in turn, and `tile(index)` describes one; `limit` is a static bound on the count.
 """
 
+import abc
 import dataclasses
 import math
 from collections.abc import Sequence
@@ -55,13 +56,35 @@ def _banded(index: jax.Array, rows: Any, columns: int, tiling: Tiling) -> tuple[
     return plgpu.planar_snake(index, (rows, columns), 0, band)
 
 
-def _grid(m: int, n: int, tiling: Tiling) -> tuple[int, int]:
-    return pl.cdiv(m, tiling.span[0]), pl.cdiv(n, tiling.span[1])
+class _Matrices(abc.ABC):
+    """Covers a result of `shape` [matrices, m, n] with tiles, one matrix after the other."""
+
+    tiling: Tiling
+
+    @property
+    @abc.abstractmethod
+    def shape(self) -> tuple[int, int, int]: ...
+
+    @property
+    def _grid(self) -> tuple[int, int]:
+        return pl.cdiv(self.shape[1], self.tiling.span[0]), pl.cdiv(self.shape[2], self.tiling.span[1])
+
+    @property
+    def limit(self) -> int:
+        return self.shape[0] * math.prod(self._grid)
+
+    def count(self) -> Any:
+        return self.limit
+
+    def corner(self, index: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        matrix, index = _divmod(index, math.prod(self._grid))
+        i, j = _banded(index, *self._grid, self.tiling)
+        return matrix, i * self.tiling.span[0], j * self.tiling.span[1]
 
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
-class Dense:
+class Dense(_Matrices):
     """[batch, m, k] @ [batch, k, n]. Split s of batch b goes to result s * batch + b."""
 
     batch: int
@@ -76,18 +99,8 @@ class Dense:
     def shape(self) -> tuple[int, int, int]:
         return self.tiling.splits * self.batch, self.m, self.n
 
-    @property
-    def limit(self) -> int:
-        rows, columns = _grid(self.m, self.n, self.tiling)
-        return self.shape[0] * rows * columns
-
-    def count(self) -> Any:
-        return self.limit
-
     def tile(self, index: jax.Array) -> Tile:
-        rows, columns = _grid(self.m, self.n, self.tiling)
-        out, index = _divmod(index, rows * columns)
-        i, j = _banded(index, rows, columns, self.tiling)
+        out, row, column = self.corner(index)
         batch = out
         first: Any = 0
         steps: Any = pl.cdiv(self.k, self.block_k)
@@ -95,7 +108,6 @@ class Dense:
             split, batch = _divmod(out, self.batch)
             first, last = (_divmod(s * steps, splits)[0] for s in (split, split + 1))
             steps = last - first
-        row, column = i * self.tiling.span[0], j * self.tiling.span[1]
         return Tile(batch, out, row, column, first * self.block_k, steps, owned_depth=self.owned_depth)
 
 
@@ -172,7 +184,7 @@ class RaggedRows:
 
 @_with_table
 @dataclasses.dataclass(frozen=True)
-class RaggedDepth:
+class RaggedDepth(_Matrices):
     """[m, k] @ [k, n] -> [groups, m, n], where each group contracts its own range of k.
 
     The largest groups go first, so that dealing tiles in turn gives every SM about the same work.
@@ -200,22 +212,11 @@ class RaggedDepth:
     def shape(self) -> tuple[int, int, int]:
         return self.table.shape[0], self.m, self.n
 
-    @property
-    def limit(self) -> int:
-        rows, columns = _grid(self.m, self.n, self.tiling)
-        return self.shape[0] * rows * columns
-
-    def count(self) -> Any:
-        return self.limit
-
     def tile(self, index: jax.Array) -> Tile:
-        rows, columns = _grid(self.m, self.n, self.tiling)
-        place, index = _divmod(index, rows * columns)
-        i, j = _banded(index, rows, columns, self.tiling)
+        place, row, column = self.corner(index)
         group, start, stop = (self.table[place, field] for field in range(3))
         first = _divmod(start, self.alignment)[0] * self.alignment
         steps = jnp.where(stop > start, _divmod(stop - first + self.block_k - 1, self.block_k)[0], 0)
-        row, column = i * self.tiling.span[0], j * self.tiling.span[1]
         return Tile(0, group, row, column, first, steps, owned_depth=(start, stop))
 
 
