@@ -13,6 +13,7 @@ PYTHON = str(ROOT / ".venv/bin/python")
 TASKS = {
     "example": ("flax", ["examples/train_mlp.py"]),
     "test": ("test", ["-m", "pytest", "-n", "auto", "--maxprocesses=8", "--dist=worksteal"]),
+    "gpu": ("test", ["tests/gpu_checks.py"]),
 }
 
 
