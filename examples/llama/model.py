@@ -88,7 +88,8 @@ class Llama(nnx.Module):
 
     def loss(self, batch: Batch, remat: bool = False) -> Array:
         """The mean cross entropy of packed documents, none of which sees another."""
-        attend = lambda q, k, v, _: (self.attention(q, k, v, batch.segments), None)
+        # As a view, v would keep all of qkv for the backward pass, which is four times as much again.
+        attend = lambda q, k, v, _: (self.attention(q, k, ps.view(v).materialize(), batch.segments), None)
         x, _ = self.hidden(batch.tokens, batch.positions, attend, remat=remat)
         return self.cross_entropy(x, batch.labels)
 
