@@ -39,7 +39,7 @@ class Chunks:
 
     @classmethod
     def of(cls, tokens: int, limit: int) -> "Chunks":
-        if tokens <= limit:
+        if jax.export.is_symbolic_dim(tokens) or tokens <= limit:
             return cls(tokens, 1, tokens, 1)
         tile = min(TOKEN_TILE, floor_power_of_two(limit))
         count = pl.cdiv(tokens, limit // tile * tile)

@@ -122,7 +122,7 @@ def _weighted(losses: jax.Array, weights: jax.Array, summed: bool) -> jax.Array:
     return terms.sum() if summed else terms
 
 
-def _flat(x: jax.Array, w: Operand, labels: jax.Array, weights: jax.Array, numbers: Any) -> tuple[Any, ...]:
+def _flat(x: Any, w: Any, labels: Any, weights: Any, numbers: Any) -> tuple[Any, Any, Any, Any, Any]:
     return x.reshape(labels.size, x.shape[-1]), w, labels.ravel(), weights.ravel(), numbers
 
 

@@ -135,11 +135,12 @@ def _fused_reference(logits: jax.Array, labels: jax.Array, weights: jax.Array, *
     return _gradient_reference(logits, labels, None, *slopes, **options), *statistics
 
 
-def _job(logits: View, numbers: View | None, objective: Objective, **fields: Any) -> Job:
+def _job(logits: View, numbers: View | None, objective: Objective, padding: int, **fields: Any) -> Job:
+    extras = 2.5 * (objective.soft_cap is not None) + bool(objective.label_smoothing) + 1.5 * bool(padding)
     return Job(
         inputs={"logits": logits},
         constants=present(first=numbers),
-        live=0.5 + 1.0 * (objective.soft_cap is not None),
+        live=0.5 + 0.5 * extras,
         work=8 if objective.soft_cap is None else 30,
         # The hardware's tanh is good to 11 bits, which a cap of 30 would turn into an error of 0.01.
         approx_math=logits.dtype.itemsize < 4 and objective.soft_cap is None,
@@ -148,17 +149,24 @@ def _job(logits: View, numbers: View | None, objective: Objective, **fields: Any
 
 
 def _describe_statistics(
-    logits: View, labels: View, numbers: View | None, *, objective: Objective, **_: Any
+    logits: View, labels: View, numbers: View | None, *, objective: Objective, padding: int, **_: Any
 ) -> Job:
     names = Statistics._fields[: 4 if objective.label_smoothing else 3]
-    return _job(logits, numbers, objective, row_inputs={"labels": labels}, row_outputs=names)
+    return _job(logits, numbers, objective, padding, row_inputs={"labels": labels}, row_outputs=names)
 
 
 def _describe_gradient(
-    logits: View, labels: View, numbers: View | None, *slopes: Any, objective: Objective, dtype: str, **_: Any
+    logits: View,
+    labels: View,
+    numbers: View | None,
+    *slopes: Any,
+    objective: Objective,
+    padding: int,
+    dtype: str,
+    **_: Any,
 ) -> Job:
     row_inputs = present(labels=labels, **Statistics(*slopes)._asdict())
-    return _job(logits, numbers, objective, row_inputs=row_inputs, outputs={"gradient": dtype})
+    return _job(logits, numbers, objective, padding, row_inputs=row_inputs, outputs={"gradient": dtype})
 
 
 def _describe_fused(logits: View, labels: View, weights: View, *, dtype: str, **options: Any) -> Job:

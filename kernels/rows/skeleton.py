@@ -23,7 +23,7 @@ from pallas_spec.kernels.rows.seeds import objection, seconds, space
 from pallas_spec.kernels.rows.sweeps import Arrays, Buffers, Rows, repeat
 from pallas_spec.kernels.rows.tile import Place, compiler_params, store, visit_tile
 
-type Program = Callable[[Rows], None]
+type Program = Callable[[Rows], Any]
 
 FEW_WIDE_ROWS = 32768  # Past this width, one block takes longer over a row than the launches that XLA adds.
 
@@ -138,7 +138,7 @@ def launch(cut: Cut, program: Program, name: str) -> Arrays:
 
 
 def row_kernel(
-    describe: Callable[..., Job], program: Callable[..., None], results: str | Sequence[str]
+    describe: Callable[..., Job], program: Callable[..., Any], results: str | Sequence[str]
 ) -> Kernel:
     """The kernel of an op.
 

@@ -144,7 +144,7 @@ class Rows:
         self._swept = bool(stashed)
         return self
 
-    def _shift(self) -> jax.Array:
+    def _shift(self) -> Any:
         """The column of the row's first aligned element."""
         mask = self.cut.tile.vector - 1
         offset, _, *strides = addressing(next(iter(self.cut.job.inputs.values())))
