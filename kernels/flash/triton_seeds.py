@@ -27,6 +27,7 @@ from pallas_spec.triton_model import (
 )
 
 TILE_REGISTERS = 192  # Of a thread's 255, what tiles may take before ptxas spills.
+TENSOR_MEMORY = 512  # Words for each row on Blackwell.
 SCORE_RATE = 12  # Scores that an SM's softmax takes in a cycle.
 STEP_CYCLES, LATENCY_CYCLES = 250, 1200
 
@@ -75,9 +76,17 @@ class Pass:
             return f"it needs {needed} bytes of shared memory, and the GPU has {limit}"
         if (needed := self.registers(config)) > TILE_REGISTERS + 64:
             return f"its tiles take {needed} registers of each thread"
-        if self.problem.device.capability[0] == 10 and self._direct(config) and self._sums(config) > 448:
-            return "its sums do not fit in tensor memory"
+        if self._blackwell and self._direct(config) and self._tensor_memory(config) > TENSOR_MEMORY:
+            return "its tiles do not fit in tensor memory"
         return None
+
+    @property
+    def _blackwell(self) -> bool:
+        return self.problem.device.capability[0] == 10
+
+    def _tensor_memory(self, config: Config) -> int:
+        """Words for each row. Beside the sums, Triton may put the left operands there."""
+        return self._sums(config) + self._held_bytes(1) // 4 + config.block_columns * (self.kind == "forward")
 
     def _direct(self, config: Config) -> bool:
         return reads_smem(self.problem.device, config.block_rows)
@@ -107,11 +116,11 @@ class Pass:
             block += rows * columns * self.bias.dtype.itemsize
         buffers = max(self._ahead(config) + self._direct(config), 1)
         # Weights pass through shared memory unless each warp has whole rows of both products.
-        passing = (
-            rows < max(columns, *self.widths) or itemsize == 4 or self.problem.device.capability[0] == 10
-        )
+        passing = rows < max(columns, *self.widths) or itemsize == 4 or self._blackwell
         weights = rows * columns * itemsize * passing * (1 if self.kind == "forward" else 2)
-        return self._held_bytes(rows) + buffers * block + weights + 512
+        if itemsize == 4 and rows < 64 and self.kind != "forward":
+            weights += rows * max(self.widths) * itemsize
+        return self._held_bytes(rows) + buffers * block + weights + (8192 if self._blackwell else 512)
 
     def registers(self, config: Config) -> int:
         rows, columns, itemsize = (
@@ -125,7 +134,13 @@ class Pass:
             threads = min(threads, 2 * rows)
         tiles = rows * (self._sums(config) + extras * columns / 2) / threads
         if self._direct(config):
-            return math.ceil(tiles)
+            if (
+                self._blackwell and self.kind != "forward"
+            ):  # The sums stay in tensor memory, and scores do not.
+                tiles += rows * (columns - sum(self.widths) / 2) / threads
+            elif not self._blackwell:  # wgmma takes the weights from registers.
+                tiles += rows * columns / threads / 2
+            return math.ceil(tiles + max(self.widths) / 3 * (itemsize == 4))
         # mma.sync takes its operands from registers.
         along_rows = rows >= max(self.widths)
         operands = (

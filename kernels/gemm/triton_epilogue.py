@@ -13,15 +13,13 @@ _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": 
 _OPERATORS |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _FORMS = {
     **{name: f"{{0}} {operator} {{1}}" for name, operator in _OPERATORS.items()},
-    **{name: f"tl.{name}({{0}})" for name in ("abs", "erf", "exp", "exp2", "log", "rsqrt", "sqrt")},
+    **{name: f"tl.{name}({{0}})" for name in ("abs", "exp", "exp2", "log", "rsqrt", "sqrt")},
     "clamp": "tl.clamp({1}, {0}, {2}, tl.PropagateNan.ALL)",
     "convert_element_type": "{0}",
     "max": "tl.maximum({0}, {1}, tl.PropagateNan.ALL)",
     "min": "tl.minimum({0}, {1}, tl.PropagateNan.ALL)",
     "neg": "{0} * -1.0",
-    "not": "~{0}",
     "select_n": "tl.where({0}, {2}, {1})",
-    "sign": "tl.where({0} > 0, 1.0, tl.where({0} < 0, -1.0, {0}))",
     "square": "{0} * {0}",
 }
 
@@ -33,19 +31,12 @@ class NotTranslatable(Exception):
 def source_of(
     fn: Callable[..., Sequence[jax.Array]], arguments: int
 ) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The parameters and lines of a function from float32 blocks to a tuple of them.
-
-    Every value is held as float32 or bool, and rounded to the dtype that JAX gives it.
-    """
+    """The parameters and lines of a function from float32 blocks to a tuple of them."""
     lines: list[str] = []
 
     def define(expression: str, dtype: Any) -> str:
         name = f"v{len(lines)}"
-        held = (
-            f"({expression}) != 0"
-            if dtype == jnp.bool_
-            else f"tl.cast({expression}, tl.{dtype.name}).to(tl.float32)"
-        )
+        held = f"({expression}) != 0" if dtype == jnp.bool_ else f"tl.cast({expression}, tl.float32)"
         lines.append(f"{name} = {held}")
         return name
 

@@ -51,7 +51,7 @@ def _assembly(text, constraints, operands, dtype, **_):
     return tl.tensor(TensorHandle(np.where(np.isnan(x.handle.data), x.handle.data, rounded), dtype), x.type)
 
 
-def _checked(method, arrays, pointers_at, mask_at):
+def _checked(name, arrays, pointers_at, mask_at):
     spans = [(x.ctypes.data, x.ctypes.data + x.nbytes) for x in arrays]
 
     def access(*args):
@@ -59,7 +59,7 @@ def _checked(method, arrays, pointers_at, mask_at):
         touched = pointers[np.broadcast_to(args[mask_at].data, pointers.shape)]
         if touched.size and not any(start <= touched.min() and touched.max() < end for start, end in spans):
             raise IndexError("OUT OF BOUNDS: an access is not within one array")
-        return method(*args)
+        return getattr(interpreter.InterpreterBuilder, name)(interpreter_builder, *args)
 
     return access
 
@@ -84,9 +84,9 @@ def _interpreting(arrays):
         (builder, "create_fp_to_fp", _cast),
         (builder, "create_dot", _dot),
         (builder, "get_bf16", lambda x: TensorHandle(np.array([x], ml_dtypes.bfloat16), tl.bfloat16)),
-        (builder, "create_masked_load", _checked(builder.create_masked_load, arrays, 0, 1)),
-        (builder, "create_masked_store", _checked(builder.create_masked_store, arrays, 0, 2)),
-        (builder, "create_atomic_rmw", _checked(builder.create_atomic_rmw, arrays, 1, 3)),
+        (builder, "create_masked_load", _checked("create_masked_load", arrays, 0, 1)),
+        (builder, "create_masked_store", _checked("create_masked_store", arrays, 0, 2)),
+        (builder, "create_atomic_rmw", _checked("create_atomic_rmw", arrays, 1, 3)),
     ]
     with _LOCK, contextlib.ExitStack() as stack, np.errstate(all="ignore"):
         for owner, name, value in patches:
