@@ -237,6 +237,7 @@ class Op:
         axes. The default sums the results of `launch(*views, **options)`.
       sample: `sample(problem, views, rng)` turns random floats and zero integers into operands that
         are valid and typical, for the tuner.
+      gradient_tile: For an op whose results are gradients, `Workload.gradient_tile` of a problem.
     """
 
     name: str
@@ -249,6 +250,7 @@ class Op:
     backward: Callable[[Context, Any, Any], Sequence[Any]] | None = None
     across: Callable[..., Any] | None = None
     sample: Callable[..., Sequence[Any]] = lambda problem, views, rng: views
+    gradient_tile: Callable[[Problem], int] = lambda _: 0
 
     def axes_for(self, options: Mapping[str, Any]) -> Axes:
         return Axes.parse(self.axes if isinstance(self.axes, str) else self.axes(**options))

@@ -32,8 +32,8 @@ class Workload:
         JAX sets `whole_step = True` on itself, and then stands for all of `step()`, outside jit.
       forms: Our other forms of `fn`, by name, such as "deterministic". They are reported beside it.
       donate: The arguments that are updated in place. They come back among the results.
-      tile: The elements in a tile of the accuracy check, if one row is too few: where a row's true value is
-        zero by cancellation, plain JAX may be exact by luck.
+      gradient_tile: The elements in a tile of the gradients' accuracy check, if one row is too few: where a
+        row's true value is zero by cancellation, plain JAX may be exact by luck.
       target: The speed aimed at, in words.
     """
 
@@ -46,8 +46,13 @@ class Workload:
     peers: Mapping[str, Callable[..., Any]] = dataclasses.field(default_factory=dict)
     forms: Mapping[str, Callable[..., Any]] = dataclasses.field(default_factory=dict)
     donate: tuple[int, ...] = ()
-    tile: int = 0
+    gradient_tile: int = 0
     target: str = ""
+
+    @property
+    def tile(self) -> Any:
+        """The accuracy check's tile for each part of what `step()` returns."""
+        return (0, self.gradient_tile) if self.grad else 0
 
     def step(self, fn: Callable[..., Any] | None = None) -> Callable[..., Any]:
         """The whole work for `fn` or a peer: `step(*inputs())` returns the result and the gradients."""

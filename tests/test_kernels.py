@@ -14,13 +14,13 @@ def cases(kind):
 
 @pytest.mark.parametrize("workload", cases("small"))
 def test_kernels_match_float64(workload):
-    assert_accurate("mosaic", workload.step(), *workload.inputs())
+    assert_accurate("mosaic", workload.step(), *workload.inputs(), tile=workload.tile)
 
 
 @pytest.mark.parametrize("workload", cases("small"))
 def test_automatic_choice_matches_float64(workload):
     """With no GPU this checks each backward op's reference against JAX's own gradient."""
-    assert_accurate("auto", workload.step(), *workload.inputs())
+    assert_accurate("auto", workload.step(), *workload.inputs(), tile=workload.tile)
 
 
 _lowered = set()

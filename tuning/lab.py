@@ -61,7 +61,7 @@ class Case:
     reference: Hashable
     finish: Callable[[tuple[Any, ...]], tuple[Any, ...]] = lambda inputs: inputs
     donate: tuple[int, ...] = ()
-    tile: int = 0
+    tile: Any = 0
     wall: bool = False
     model: bool = False
 

@@ -181,6 +181,7 @@ def case_of(problem: Problem, seed: int) -> Case:
         finish=functools.partial(sampled, problem, seed),
         program=functools.partial(_program, problem),
         reference=XLA,
+        tile=problem.op.gradient_tile(problem),
     )
 
 

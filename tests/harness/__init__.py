@@ -42,10 +42,10 @@ def exact(fn, *args):
         return run("xla", fn, *widened(args))
 
 
-def assert_accurate(backend, fn, *args, reference=None):
+def assert_accurate(backend, fn, *args, reference=None, tile=0):
     """Holds `fn` on that backend to the accuracy contract, and returns its result."""
     reference = reference or fn
     got = run(backend, fn, *args)
-    why = mismatch(got, run("xla", reference, *args), exact(reference, *args))
+    why = mismatch(got, run("xla", reference, *args), exact(reference, *args), tile)
     assert why is None, why
     return got
