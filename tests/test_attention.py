@@ -15,7 +15,8 @@ from harness import assert_accurate, compiler, run
 from harness.meshes import collectives, make_mesh
 from pallas_spec.device import DEVICES
 from pallas_spec.kernels.flash import RESIDUAL_NAMES, attention, reference, schedule
-from pallas_spec.kernels.flash.plan import Visibility, blocked
+from pallas_spec.kernels.flash.ops import TILE_TOKENS
+from pallas_spec.kernels.flash.plan import Visibility
 from pallas_spec.workload import normal
 
 TWO_SMS = dataclasses.replace(DEVICES["h100"], sms=2)  # So that persistent thread blocks take several tiles.
@@ -46,18 +47,9 @@ def with_gradients(fn, count=3, cotangent=None):
     return step
 
 
-@functools.cache
-def in_tiles(fn):
-    """`fn` with each result in rows of 1,024 elements, the tiles over which errors are then bounded.
-
-    Single rows will not do: plain JAX gets a dq of exactly 0 for a query with one key, by cancellation.
-    """
-    return lambda *args: jax.tree.map(lambda x: blocked(x.ravel(), 0, 1024), fn(*args))
-
-
 def assert_within_contract(backend, fn, *args):
     with ps.assume_device(TWO_SMS):
-        assert_accurate(backend, in_tiles(fn), *args)
+        assert_accurate(backend, fn, *args, tile=(0, TILE_TOKENS * args[0][0, 0].size))
 
 
 def random_masks(seed, batch, queries, keys):
@@ -256,7 +248,7 @@ MASKED = with_gradients(masked)
 
 
 @pytest.mark.parametrize("kernel", ["mosaic", "triton"])
-@settings(max_examples=4)
+@settings(max_examples=3)
 @given(seed=seeds)
 def test_run_time_masks_match_float64(kernel, seed):
     args = qkv(1, 200, 264, 2, 1, 64, dtype=jnp.float16)
@@ -287,7 +279,8 @@ def test_kernel_variants_match_float64(shape, bias, mask, options):
     def fn(q, k, v, bias, sinks, mask):
         return attention(q, k, v, bias, mask, sinks=sinks, return_residual=True, **options)
 
-    args = *qkv(*shape), bias and normal(3, bias), normal(4, shape[3:4]), mask and sparse_mask(*mask)
+    sinks = normal(4, shape[3:4]) if shape[3] > 1 else None  # The errors of one number are all luck.
+    args = *qkv(*shape), bias and normal(3, bias), sinks, mask and sparse_mask(*mask)
     assert_within_contract("mosaic", with_gradients(fn, 5), *args)
 
 

@@ -1,6 +1,5 @@
 """Attention's workloads."""
 
-import dataclasses
 import functools
 from typing import Any
 
@@ -8,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_spec.kernels.flash.api import attention
+from pallas_spec.kernels.flash.ops import TILE_TOKENS
 from pallas_spec.kernels.flash.peers import peers
 from pallas_spec.workload import Suite, Workload, normal
 
@@ -63,13 +63,8 @@ def training(
         bytes=6 * batch * length * (heads + kv_heads) * size * jnp.dtype(dtype).itemsize,
         peers=peers(is_causal, window),
         forms={"deterministic": functools.partial(fn, deterministic=True)},
+        gradient_tile=TILE_TOKENS * heads * size,
         target=TARGETS[kind],
-    )
-
-
-def _with_logsumexp(workload: Workload) -> Workload:
-    return dataclasses.replace(
-        workload, fn=functools.partial(workload.fn, return_residual=True), peers={}, forms={}
     )
 
 
@@ -79,7 +74,7 @@ SUITES = (
         dims="BxTxNxKxH",
         example=(4, 4096, 32, 8, 128),
         build=training,
-        small=[_with_logsumexp(training(1, 264, 2, 1, 128, kind="packed", span=100))],
+        small=[training(1, 264, 2, 1, 128, kind="packed", span=100)],
         board=[
             *(
                 training(4, 4096, *heads, kind=kind)

@@ -1,5 +1,6 @@
 """The attention ops: forward, backward, and the gradient of the bias. `reference` lists their operands."""
 
+import math
 from typing import Any
 
 import jax
@@ -13,12 +14,14 @@ from pallas_spec.op import Context, Op, Problem
 from pallas_spec.views import View, view
 
 RESIDUAL_NAMES = ("attention_out", "attention_lse")  # Save these under remat to run the forward once.
+# Gradients' errors are bounded over so many tokens of all heads. One row is too few: for a query with one
+# key, plain JAX gets a dq of exactly 0 by cancellation.
+TILE_TOKENS = 16
 
 _Q, _K, _V, _OUT = "b _t n _h", "b _s n _h", "b _s n _v", "b _t n _v"
 _SCORES, _LSE = "b n _t _s", "b n _parts _t"
 _OPERANDS = f"{_Q}, {_K}, {_V}, {_SCORES}, {_SCORES}, b _bounds, b _t, b _s, n"
 _GRADIENT_OPERANDS = f"{_OPERANDS}, {_OUT}, {_LSE}, b n _t"
-_TYPICAL_SPAN = 512  # Of a window or a document.
 
 
 def _forward(context: Context, *operands: View | None) -> tuple[Any, Any]:
@@ -55,11 +58,11 @@ def _sample(problem: Problem, views: Any, rng: np.random.Generator) -> list[Any]
         mask = view(jnp.broadcast_to(jnp.tri(*mask.shape[2:], max(keys - length, 0), bool), mask.shape))
     if bounds is not None:
         offset = max(keys - length, 0) if "offset" in pattern else 0
-        reach = _TYPICAL_SPAN if "window" in pattern else length + keys
+        reach = mosaic.TYPICAL_SPAN if "window" in pattern else length + keys
         row = [length, keys, offset - reach, offset + (0 if "causal" in pattern else reach)]
         bounds = view(jnp.asarray([row] * batch, jnp.int32))
     if q_ids is not None:
-        ids = np.cumsum(rng.random((batch, max(length, keys))) < 1 / _TYPICAL_SPAN, axis=1)
+        ids = np.cumsum(rng.random((batch, max(length, keys))) < 1 / mosaic.TYPICAL_SPAN, axis=1)
         q_ids, kv_ids = (view(jnp.asarray(ids[:, -n:], jnp.int32)) for n in (length, keys))
     operands = [q, k, v, bias, mask, bounds, q_ids, kv_ids, sinks]
     if not gradient:
@@ -68,6 +71,10 @@ def _sample(problem: Problem, views: Any, rng: np.random.Generator) -> list[Any]
     out, lse = attention_forward(*operands, **problem.options)
     delta = jnp.einsum("btnv,btnv->bnt", out, dout.materialize(), preferred_element_type=lse.dtype)
     return [*operands, dout, view(lse), view(delta - dlse.materialize())]
+
+
+def _gradient_tile(problem: Problem) -> int:
+    return TILE_TOKENS * math.prod(problem.operands[0].shape[2:])
 
 
 def _op(name: str, axes: str, **fields: Any) -> Op:
@@ -94,11 +101,13 @@ attention_backward = _op(
     "attention_backward",
     f"{_GRADIENT_OPERANDS} -> {_Q}, {_K}, {_V}",
     reference=_qkv_gradients,
+    gradient_tile=_gradient_tile,
     kernels=(mosaic.BACKWARD, triton_seeds.BACKWARD),
 )
 attention_bias_backward = _op(
     "attention_bias_backward",
     f"{_GRADIENT_OPERANDS} -> {_SCORES}",
     reference=_bias_gradient,
+    gradient_tile=_gradient_tile,
     kernels=(mosaic.BIAS_BACKWARD, triton_seeds.BIAS_BACKWARD),
 )
