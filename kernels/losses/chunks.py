@@ -157,7 +157,7 @@ class Projection:
             visit = jax.checkpoint(lambda *chunk: chunk_losses(_through(narrow, wide_w), *chunk))
         step = lambda _, fresh, *chunk: (None, [visit(*chunk)])
         _, [losses] = self.chunks(x, w).run(
-            step, None, [x, labels, weights], [jnp.zeros(len(x), wide(x.dtype))]
+            step, None, [x, labels, weights], [jnp.zeros(x.shape[0], wide(x.dtype))]
         )
         return self._term(losses, numbers)
 
@@ -191,6 +191,6 @@ class Projection:
             return dw, [self.objective.losses(statistics, labels), dx]
 
         dw = jnp.zeros(padded.shape, wide(w.dtype)) if wanted[1] else None
-        outputs = [jnp.zeros(len(x), wide(x.dtype)), jnp.zeros(x.shape, x.dtype) if wanted[0] else None]
+        outputs = [jnp.zeros(x.shape[0], wide(x.dtype)), jnp.zeros(x.shape, x.dtype) if wanted[0] else None]
         dw, [losses, dx] = self.chunks(x, w).run(step, dw, [x, labels, weights], outputs)
         return self._term(losses, numbers), dx, None if dw is None else dw[:, : w.shape[1]]
