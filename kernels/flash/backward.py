@@ -79,9 +79,9 @@ def bias_gradient(problem: Problem, config: Config, *operands: Any) -> Array:
     if not tiles.is_matrix(bias):  # The dimension that the bias has becomes the rows.
         by_key = bias.shape[3] > 1
         rows = k.shape[1] if by_key else length
-        shape = jax.ShapeDtypeStruct((batch, heads, round_up(rows, blocks[0])), jnp.float32)
+        vector = jax.ShapeDtypeStruct((batch, heads, round_up(rows, blocks[0])), jnp.float32)
         sums = call.run(
-            call.sweep(by_key, (Want.ROW_SUMS,), config.stages), blocks, order, Results(row_sums=shape)
+            call.sweep(by_key, (Want.ROW_SUMS,), config.stages), blocks, order, Results(row_sums=vector)
         )
         return sum_to(jnp.expand_dims(sums.row_sums[..., :rows], 2 if by_key else 3), bias.shape).astype(
             bias.dtype
@@ -109,7 +109,7 @@ class _Call:
         mask, bounds, q_ids, kv_ids, self.sinks = map(materialize, small)
         self.queries, self.keys, self.bias = (q, dout), (k, v), bias
         self.lse, self.delta = lse.materialize(), delta.materialize()
-        self.visibility = Visibility(*q.shape[:2], k.shape[1], bounds, q_ids, kv_ids, mask)
+        self.visibility = Visibility(q.shape[0], q.shape[1], k.shape[1], bounds, q_ids, kv_ids, mask)
         self.group = q.shape[2] // k.shape[2]
         self.scale, self.soft_cap = problem.options["scale"], problem.options["soft_cap"]
 

@@ -47,7 +47,8 @@ class _Sizes:
         q, k, v, bias, _, _, ids = problem.operands[:7]
         pattern = problem.options["pattern"].split("+")
         return cls(
-            *q.shape[:2],
+            q.shape[0],
+            q.shape[1],
             k.shape[1],
             q.shape[2],
             q.shape[2] // k.shape[2],

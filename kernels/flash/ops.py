@@ -55,7 +55,9 @@ def _sample(problem: Problem, views: Any, rng: np.random.Generator) -> list[Any]
     (batch, length), keys = q.shape[:2], k.shape[1]
     pattern = problem.options["pattern"].split("+")
     if mask is not None:
-        mask = view(jnp.broadcast_to(jnp.tri(*mask.shape[2:], max(keys - length, 0), bool), mask.shape))
+        mask = view(
+            jnp.broadcast_to(jnp.tri(mask.shape[2], mask.shape[3], max(keys - length, 0), bool), mask.shape)
+        )
     if bounds is not None:
         offset = max(keys - length, 0) if "offset" in pattern else 0
         reach = mosaic.TYPICAL_SPAN if "window" in pattern else length + keys

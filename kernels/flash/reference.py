@@ -43,7 +43,7 @@ def forward(
     **_: Any,
 ) -> tuple[Array, Array]:
     dtype, wide = q.dtype, jnp.promote_types(q.dtype, jnp.float32)
-    visibility = Visibility(*q.shape[:2], k.shape[1], bounds, q_ids, kv_ids, mask)
+    visibility = Visibility(q.shape[0], q.shape[1], k.shape[1], bounds, q_ids, kv_ids, mask)
     (q, bad_q), (k, bad_k), (v, bad_v) = map(_scrubbed, (q, k, v))
     bad_keys = jnp.repeat(bad_k | bad_v, q.shape[2] // k.shape[2], axis=1)
     # Widened here and narrowed again per chunk, so that their gradients are summed wide.
@@ -96,7 +96,7 @@ def gradients(
 ) -> tuple[Array, Array, Array, Array | None]:
     """The gradients of q, k, v and the bias. `delta` is sum(out * dout) less the logsumexp's cotangent."""
     dtype, kv_heads = q.dtype, k.shape[2]
-    visibility = Visibility(*q.shape[:2], k.shape[1], bounds, q_ids, kv_ids, mask)
+    visibility = Visibility(q.shape[0], q.shape[1], k.shape[1], bounds, q_ids, kv_ids, mask)
     q, k, v, dout = (_scrubbed(x)[0] for x in (q, k, v, dout))  # lse and delta remember who saw these.
     lse = usable_logsumexp(lse, delta)
 

@@ -72,7 +72,8 @@ def finish(
 
     `sink` is one more logit per row, which has no value. An empty row gives 0, -inf and 0.
     """
-    top, total, kept = state.top * (scale or 1.0), state.total, 1.0
+    top, total = state.top * (scale or 1.0), state.total
+    kept: jax.Array | float = 1.0
     if sink is not None:
         keys_top, top = top, jnp.maximum(top, sink)
         kept = jnp.exp2((keys_top - _finite(top)) * LOG2E)
