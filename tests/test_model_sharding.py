@@ -18,8 +18,9 @@ from jax.sharding import PartitionSpec as P
 
 import pallas_spec as ps
 from frugal import assert_close, normal, quick_and_exact, random_like  # noqa: F401
+from harness import compiler
 from harness.meshes import collectives, make_mesh
-from op_calls import CALLS, TOLERANCE, expected, with_gradients
+from op_calls import CALLS, LENGTHS, TABLE, TOLERANCE, expected, with_gradients
 from pallas_spec import kernels
 from pallas_spec.kernels import layers
 from pallas_spec.workload import suites
@@ -210,3 +211,18 @@ def test_dot_general_gives_the_sharding_that_is_asked_for():
         assert_close(
             jax.jit(jnp.asarray, out_shardings=NamedSharding(mesh, WHOLE))(got), np.tensordot(*args, 1)
         )
+
+
+@pytest.mark.skipif(not compiler.AVAILABLE, reason="needs the CUDA plugin and ptxas")
+@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto], ids=lambda kind: kind.name)
+def test_the_kernel_itself_compiles_on_shards_of_gpus(kind):
+    mesh = jax.sharding.Mesh(compiler.absent_gpus("h100", 2), (M,), axis_types=(kind,))
+    spec = lambda shape, dtype, *axes: jax.ShapeDtypeStruct(
+        shape, dtype, sharding=NamedSharding(mesh, P(*axes))
+    )
+    args = spec((4, 16, 4, 64), jnp.float16, None, None, M), spec((4, 4, 64), jnp.float16, None, M)
+    append = lambda pages, new: kernels.append_pages(pages, pages, new, new, TABLE // 2, LENGTHS)[0]
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh), compiler.target("h100"):
+        compiled = jax.jit(append).trace(*args).lower(lowering_platforms=("cuda",)).compile()
+    assert "mosaic_gpu" in compiled.as_text()
+    assert not collectives(compiled)

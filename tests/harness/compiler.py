@@ -71,12 +71,16 @@ class Compiled:
     ptx: str = dataclasses.field(repr=False)
 
 
-def compile_for(fn, *args, device="h100", donate=()):
-    """The executable, and a `Compiled` for each kernel that this process had not compiled before."""
+def absent_gpus(device, count):
+    """Devices that programs can be compiled for, but not run on."""
     jax.devices()  # Loads the plugin.
     config = _TARGET.format(d=DEVICES[device])
-    gpu = topologies.get_topology_desc("gpu", "cuda", target_config=config, topology="1x1x1").devices[0]
-    sharding = jax.sharding.SingleDeviceSharding(gpu)
+    return topologies.get_topology_desc("gpu", "cuda", target_config=config, topology=f"1x1x{count}").devices
+
+
+def compile_for(fn, *args, device="h100", donate=()):
+    """The executable, and a `Compiled` for each kernel that this process had not compiled before."""
+    sharding = jax.sharding.SingleDeviceSharding(*absent_gpus(device, 1))
     specs = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args)
     with tempfile.TemporaryDirectory() as out, target(device):
         dump = dict(MOSAIC_GPU_DUMP_TO=out, MOSAIC_GPU_DUMP_PTX="1", MOSAIC_GPU_DUMP_PTXAS="1")
