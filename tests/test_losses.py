@@ -16,6 +16,7 @@ from harness.meshes import collectives, make_mesh
 from pallas_spec.kernels import cross_entropy, linear_cross_entropy
 from pallas_spec.kernels.losses.cases import EVERY_TERM, random_labels
 from pallas_spec.kernels.losses.chunks import Chunks
+from pallas_spec.tuning.accuracy import widened
 from pallas_spec.workload import normal
 
 F32, BF16 = jnp.float32, jnp.bfloat16
@@ -160,6 +161,16 @@ def test_float32_logits_are_not_rounded():
     assert_close(got, textbook(x.astype(F32) @ w.astype(F32), labels))
 
 
+def test_the_gradients_reference_runs_in_float64_with_the_same_options():
+    """The tuner checks a kernel that way."""
+    with ps.assume_device("h100"):
+        call = ps.explain(jax.grad(linear, (0, 1)), *problem(dtype=BF16))[0].problem
+    with jax.enable_x64(True):
+        reference = functools.partial(call.op.reference, **call.options)
+        results = jax.eval_shape(reference, *widened(problem()), None)
+    assert [x.dtype for x in results] == [jnp.float64] * 3
+
+
 def test_xla_has_forward_mode_and_higher_orders():
     x, w, labels, weights = problem(8, 3, 5)
     hessian = lambda fn: jax.hessian(lambda w: fn(x, w, labels, weights, z_loss=0.1))
@@ -203,6 +214,7 @@ def test_matmuls_for_each_chunk(reduction, argnums, count):
         assert jax.jit(fn).lower(*large(16384)).as_text().count("dot_general") == count
 
 
+@pytest.mark.compiling
 @pytest.mark.skipif(not compiler.AVAILABLE, reason="needs the CUDA plugin and ptxas")
 def test_temporary_memory_is_the_weight_gradient_and_one_chunk():
     executable, _ = compiler.compile_for(jax.value_and_grad(tied, (0, 1)), *large(262144))

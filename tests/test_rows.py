@@ -82,8 +82,6 @@ def test_each_path_of_the_backward_kernel(shape, config):
     fn = lambda x, scale, dy: problem.op(x, scale, dy, None, config=config, **problem.options)
     with ps.assume_device(TINY):
         assert_accurate("mosaic", fn, x, scale, dy)
-        with ps.backend("mosaic"):
-            jax.jit(fn).trace(x, scale, dy).lower(lowering_platforms=("cuda",))
 
 
 def test_odd_rows_use_wide_accesses_in_every_phase():
@@ -135,8 +133,17 @@ ROPES = {
 def test_rope_variants_at_far_positions(shape, options):
     fn, args = functools.partial(rope, **options), (normal(0, shape), 1_000_003 * jnp.arange(shape[0]))
     assert_accurate("mosaic", fn, *args)
+
+
+@pytest.mark.lowering
+def test_narrow_and_ragged_shapes_lower():
+    def ops(x):
+        turned = [rope(x, jnp.arange(len(x)), rotary_dim=2, interleaved=i) for i in (False, True)]
+        return layer_norm(x, x[0, 0], x[0, 0]), softmax(x[..., :1]), turned
+
     with ps.backend("mosaic"):
-        compiler.lower(fn, *args)
+        for shape in [(1, 1, 3), (21, 3, 1001)]:
+            assert "mosaic_gpu" in compiler.lower(jax.value_and_grad(summed(ops)), spec(*shape)).as_text()
 
 
 def test_rope_has_gradients_for_learned_frequencies():

@@ -164,7 +164,7 @@ def _kernel(fn: Callable[..., Any]) -> Kernel:
         options = {**problem.options, "chunk_bytes": problem.options["chunk_bytes"] // config.split}
         return fn(x.materialize(), w, *map(materialize, rest), kernels=True, **options)
 
-    return Kernel(backend="mosaic", run=run, space=lambda _: {"split": (1, 2, 4, 8)})
+    return Kernel(backend="mosaic", run=run, space=lambda _: {"split": (1, 4)})
 
 
 def _with_gradients(context: Context, *operands: Any) -> tuple[Any, Any, Any]:

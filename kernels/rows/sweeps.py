@@ -140,7 +140,7 @@ class Rows:
         for piece, loaded in zip(self._held, held):
             piece.loaded = loaded
         for name, values in stashed.items():
-            self.buffers.stash[name][...] = values
+            store(self.buffers.stash[name], values)
         self._swept = bool(stashed)
         return self
 
@@ -179,7 +179,7 @@ class Rows:
             piece = Piece(self, span, index)
             piece.loaded = loaded or piece.load_all()
             for name, ref in self.buffers.stash.items() if span.stashed else ():
-                ref[:, piece.slot] = piece.load(name)
+                store(ref.at[:, piece.slot], piece.load(name))
             return visit(state, piece)
 
         def overlapped(span: Span, index: Any, carry: tuple[T, Arrays]) -> tuple[T, Arrays]:

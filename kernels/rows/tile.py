@@ -12,6 +12,7 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_spec import TensorDesc
+from pallas_spec.kernels import direct
 
 THREADS = 128
 WARP = 32
@@ -98,7 +99,7 @@ class Tile:
 def store(ref: Any, value: jax.Array) -> None:
     """Rounds `value` to the dtype of `ref` and writes it."""
     if value.size > 1:
-        ref[...] = value.astype(ref.dtype)
+        direct.store(ref, value.astype(ref.dtype))
         return
     for _ in value.shape:  # Mosaic stores a single element only as a scalar.
         value = jnp.sum(value, axis=0)
