@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from pallas_spec.device import DEVICES, Device
 from pallas_spec.op import Config, Kernel, Problem
 from pallas_spec.triton_entry import Entry, Result, jit_source
-from pallas_spec.views import View, view
+from pallas_spec.views import View
 
 type Space = Mapping[str, Sequence[Any]]
 
@@ -107,7 +107,7 @@ def triton_kernel(
     def run(problem: Problem, config: Config, *operands: View | None) -> Any:
         shapes = jax.eval_shape(problem.reference, *problem.operands)
         results = jax.tree.map(lambda x: Result(x.shape, x.dtype, zeroed), shapes)
-        views = *operands, *map(view, jax.tree.leaves(results))
+        views = *operands, *(x.view for x in jax.tree.leaves(results))
         wanted = {*LAUNCH_SPACE, *getattr(kernel, "arg_names", ())}
         named = {name: x for name, x in {**problem.options, **config}.items() if name in wanted}
         launch = {"results": results, "grid": grid(config, *views), "device": problem.device}

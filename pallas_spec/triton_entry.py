@@ -17,14 +17,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_spec.descriptor import TensorDesc
-from pallas_spec.views import Pick, RunTime, View, view
+from pallas_spec.views import Pick, RunTime, View, contiguous_strides, view
 
 INT32_ELEMENTS = 2**31  # In a base of this many elements, offsets need 64 bits.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Result:
-    """An array that a kernel writes. It can be viewed and described like any other.
+    """An array that a kernel writes. Its `view` can be sliced and described like any other.
 
     It starts out as zeros if `zeroed`, and otherwise holds anything.
     """
@@ -33,9 +33,16 @@ class Result:
     dtype: Any
     zeroed: bool = False
 
+    def __post_init__(self) -> None:
+        vars(self).update(shape=tuple(self.shape), dtype=jnp.dtype(self.dtype))
+
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def view(self) -> View:
+        return View(self, self.shape, contiguous_strides(self.shape))
 
 
 class Tensor(NamedTuple):
@@ -103,6 +110,8 @@ class Entry:
                 _check_nesting(x)
                 items = "".join(f"{self._text(item)}, " for item in x)
                 return f"{self._object(type(x))}({items})" if hasattr(x, "_fields") else f"({items})"
+            case Result():
+                return self._text(x.view)
             case _Pointer(source):
                 moves = [f"{self._clamped(pick)} * {pick.stride}" for pick in source.picks]
                 return " + ".join([self._pointer(source.base), self._text(source.offset), *moves])
@@ -119,7 +128,7 @@ class Entry:
                 return literal(x)
             case jax.Array() | np.ndarray() if not x.shape:
                 return self._load(x)
-            case jax.Array() | np.ndarray() | View() | TensorDesc() | Result():
+            case jax.Array() | np.ndarray() | View() | TensorDesc():
                 return self._text(triton_tensor(x))
         if not type(x).__module__.startswith("triton."):
             raise TypeError(

@@ -308,6 +308,17 @@ def test_a_hidden_nan_changes_no_bit_of_the_output():
     np.testing.assert_array_equal(broken, clean)
 
 
+def test_a_dense_mask_hides_nan_from_every_gradient():
+    """Keys 33 to 39 and queries 5 to 9 take no part, inside blocks that do."""
+    mask = patchy_mask(1, 1, 40, 72) | np.tri(40, 72, 30, bool)
+    mask[..., 33:40] = mask[..., 5:10, :] = False
+    step = with_gradients(lambda q, k, v: attention(q, k, v, mask=mask), cotangent=lambda out: 1 + out)
+    q, k, v = qkv(1, 40, 72, 2, 1, 16, dtype=F16)
+    broken = q.at[0, 5:10].set(jnp.nan), k.at[0, 33:40].set(jnp.inf), v.at[0, 33:40].set(jnp.nan)
+    for got, want in zip(*(jax.tree.leaves(run("triton", step, *x)) for x in (broken, (q, k, v)))):
+        np.testing.assert_allclose(got, want, rtol=2**-10, atol=2**-20, equal_nan=False)
+
+
 @pytest.mark.parametrize("queries", [1, 48])
 def test_tf32_is_rounded_and_not_truncated(queries):
     """Truncation would turn every value into 1."""

@@ -104,7 +104,7 @@ def bias_backward(problem: Problem, config: Config, *operands: Any) -> Array:
     out = Result(shape, bias.dtype if shape == bias.shape else jnp.float32)
     sums = triton_call(
         attention_bias_gradient,
-        *(given, TensorDesc(view(out), (None, None, *block), "direct")),
+        *(given, TensorDesc(out.view, (None, None, *block), "direct")),
         *(Walk.of(_visibility(operands), cut, q.shape[2], None), scoring, cut),
         results=out,
         grid=shape[0] * shape[1] * blocks[0] * blocks[1],
@@ -115,8 +115,8 @@ def bias_backward(problem: Problem, config: Config, *operands: Any) -> Array:
 
 def _visibility(operands: Any) -> Visibility:
     q, k = operands[:2]
-    mask, *others = map(materialize, operands[4:8])
-    return Visibility(*q.shape[:2], k.shape[1], *others, mask=mask)  # type: ignore[misc]
+    mask, bounds, q_ids, kv_ids = map(materialize, operands[4:8])
+    return Visibility(q.shape[0], q.shape[1], k.shape[1], bounds, q_ids, kv_ids, mask)
 
 
 def _given(problem: Problem, operands: Any) -> tuple[Given, Scoring]:

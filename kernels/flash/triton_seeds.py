@@ -128,7 +128,9 @@ class Pass:
             config.block_columns,
             self.problem.operands[0].dtype.itemsize,
         )
-        extras = (self.bias is not None) + bool(self.problem.options["soft_cap"])
+        extras = int(bool(self.problem.options["soft_cap"]))
+        if self.bias is not None:  # If its rows are not aligned, each element has an address of its own.
+            extras += 5 if self.keys * self.bias.dtype.itemsize % 16 else 1
         threads = 32 * config.num_warps
         if self._direct(config) or rows >= max(self.widths):  # Then a warp has 16 rows or more.
             threads = min(threads, 2 * rows)

@@ -45,14 +45,15 @@ def source_of(
         names = dict(zip(closed.jaxpr.invars, inputs, strict=True))
         names |= {var: constant(x, var.aval.dtype) for var, x in zip(closed.jaxpr.constvars, closed.consts)}
         read = lambda atom: (
-            constant(atom.val, atom.aval.dtype) if isinstance(atom, core.Literal) else names[atom]
+            constant(atom.val, jnp.result_type(atom.val)) if isinstance(atom, core.Literal) else names[atom]
         )
         for eqn in closed.jaxpr.eqns:
             operands = [read(atom) for atom in eqn.invars]
             if eqn.primitive.name == "jit":
                 names.update(zip(eqn.outvars, inline(eqn.params["jaxpr"], operands), strict=True))
             else:
-                names[eqn.outvars[0]] = define(_expression(eqn, operands), eqn.outvars[0].aval.dtype)
+                (out,) = eqn.outvars
+                names[out] = define(_expression(eqn, operands), jnp.result_type(out.aval))
         return [read(atom) for atom in closed.jaxpr.outvars]
 
     parameters = tuple(f"x{i}" for i in range(arguments))

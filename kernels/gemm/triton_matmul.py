@@ -41,7 +41,7 @@ def strided_matmul(
     if bias is not None:
         acc += load_block(bias, batch + (j,)).to(tl.float32)[None, :]
         valid &= bias.valid
-    values = (acc,)
+    values = (acc,)  # type: tuple
     for n in tl.static_range(len(inputs)):
         values += (load_block(inputs[n], batch + (i, j)).to(tl.float32),)
         valid &= inputs[n].valid

@@ -7,10 +7,8 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from pallas_spec import Config, Kernel, Problem, Result, TensorDesc, View, triton_call
 from pallas_spec.kernels.gemm.product import Product
@@ -101,13 +99,12 @@ def _run(problem: Problem, config: Config, product: Product) -> jax.Array | tupl
     ((a, b),), epilogue, batch = product.terms, product.epilogue, product.batch
     m, k, n = (a.shape[-2], config.block_m), (a.shape[-1], config.block_k), (b.shape[-1], config.block_n)
 
-    def cut(x: Any, *dims: tuple[int, int]) -> TensorDesc:
+    def cut(x: View, *dims: tuple[int, int]) -> TensorDesc:
         extents, block = zip(*dims)
-        x = x.broadcast_to((*batch, *extents)) if isinstance(x, View) else x
-        return TensorDesc(x, (*[None] * len(batch), *block), "direct")
+        return TensorDesc(x.broadcast_to((*batch, *extents)), (*[None] * len(batch), *block), "direct")
 
-    results = tuple(Result((*batch, m[0], n[0]), jnp.dtype(dtype)) for dtype in epilogue.dtypes)
-    outputs = [cut(x, m, n) for x in results]
+    results = tuple(Result((*batch, m[0], n[0]), dtype) for dtype in epilogue.dtypes)
+    outputs = [cut(x.view, m, n) for x in results]
     arrays = triton_call(
         strided_matmul,
         *(cut(a, m, k), cut(b, k, n), epilogue.bias and cut(epilogue.bias, n)),

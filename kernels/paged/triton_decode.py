@@ -28,8 +28,8 @@ def _run(
     sees_no_page = ((entries < 0) | (entries >= pages)) & (start < hi) & (start + page_size > lo)
     usable = valid[:, None] & ~sees_no_page.any(axis=2)
     for x in (table, *rest):  # The kernel itself checks the traced indices of q, k and v.
-        if x is not None and x.picks:
-            usable &= x.valid
+        if x is not None and (in_range := x.valid) is not None:
+            usable &= in_range
     out, lse = attend(problem, config, q, k, v, sinks, visibility, table=table, usable=usable)
     return out, lse[:, :, 0].swapaxes(1, 2)
 
