@@ -197,8 +197,14 @@ def test_padded_queries_give_zeros(dropout_rate):
     assert_same(lambda q: layers.attention_fn(q, q, q, **options), theirs, q, grad=False)
 
 
-def test_rope_and_its_positions():
-    rope = nnx.RoPE(theta=100.0)
+class DoubledRoPE(nnx.RoPE):
+    def __call__(self, x, input_positions=None):
+        return 2 * super().__call__(x, input_positions)
+
+
+@pytest.mark.parametrize("cls", [nnx.RoPE, DoubledRoPE])
+def test_rope_and_its_positions(cls):
+    rope = cls(theta=100.0)
     make = lambda fn: nnx.MultiHeadAttention(
         2, 16, decode=False, attention_fn=functools.partial(fn, rope=rope), rngs=nnx.Rngs(0)
     )

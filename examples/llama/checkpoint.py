@@ -69,7 +69,7 @@ def load(folder: Path, cls: type[Llama] = Llama) -> Llama:
 
 def save(model: Llama, folder: Path, original: Path) -> None:
     """Writes a folder that `load` and transformers read. All but the weights is copied from `original`."""
-    tensors = {}
+    tensors: dict[str, np.ndarray] = {}
     for parameter, transposed, parts in _sources(jax.device_get(model)):
         joined = parameter.get_value().T if transposed else parameter.get_value()
         tensors |= zip(parts, map(np.ascontiguousarray, np.split(joined, np.cumsum(list(parts.values())))))

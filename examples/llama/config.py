@@ -29,15 +29,19 @@ class Config:
         heads, eos = json["num_attention_heads"], json.get("eos_token_id", 2)
         head_dim = json.get("head_dim") or json["hidden_size"] // heads
         rope = json.get("rope_scaling") or json.get("rope_parameters") or {}
+        frequencies = _frequencies(head_dim, {"rope_theta": json.get("rope_theta", 10000), **rope})
         return cls(
-            *(json[name] for name in ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers")),
-            heads,
-            json.get("num_key_value_heads") or heads,
-            head_dim,
-            json.get("rms_norm_eps", 1e-6),
-            json.get("tie_word_embeddings", False),
-            tuple(_frequencies(head_dim, {"rope_theta": json.get("rope_theta", 10000), **rope}).tolist()),
-            () if eos is None else tuple(np.ravel(eos).tolist()),
+            vocab_size=json["vocab_size"],
+            hidden_size=json["hidden_size"],
+            intermediate_size=json["intermediate_size"],
+            num_hidden_layers=json["num_hidden_layers"],
+            num_attention_heads=heads,
+            num_key_value_heads=json.get("num_key_value_heads") or heads,
+            head_dim=head_dim,
+            rms_norm_eps=json.get("rms_norm_eps", 1e-6),
+            tie_word_embeddings=json.get("tie_word_embeddings", False),
+            frequencies=tuple(frequencies.tolist()),
+            eos_token_ids=() if eos is None else tuple(np.ravel(eos).tolist()),
         )
 
 

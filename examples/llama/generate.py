@@ -91,7 +91,7 @@ def generate(
     config, lengths = model.config, np.int32([len(prompt) for prompt in prompts])
     table = page_table(lengths + count, model.paged)
     shape = (table.max() + 1, PAGE_SIZE, config.num_key_value_heads, config.head_dim)
-    zeros = lambda: jnp.zeros(shape, model.norm.scale.dtype)
+    zeros = lambda: jnp.zeros(shape, model.embed_tokens.embedding.dtype)
     cache, logits = [(zeros(), zeros()) for _ in model.layers], []
     for i, prompt in enumerate(prompts):
         last, kept = prefill(model, np.int32([prompt]))

@@ -40,9 +40,9 @@ def pack(documents: Sequence[Sequence[int]], length: int) -> Batch:
     if not pairs:
         raise ValueError("There is nothing to learn: no document has two tokens.")
     tokens, labels = map(np.concatenate, zip(*pairs))
-    segments = np.repeat(np.arange(len(pairs), dtype=np.int32), [len(inputs) for inputs, _ in pairs])
+    owners = np.repeat(np.arange(len(pairs), dtype=np.int32), [len(inputs) for inputs, _ in pairs])
     rows = lambda x, fill: np.pad(x, (0, -len(x) % length), constant_values=fill).reshape(-1, length)
-    segments, columns = rows(segments, len(pairs)), np.arange(length, dtype=np.int32)
+    segments, columns = rows(owners, len(pairs)), np.arange(length, dtype=np.int32)
     starts = np.maximum.accumulate(np.where(np.diff(segments, prepend=-1) != 0, columns, 0), axis=1)
     return Batch(rows(tokens, 0), rows(labels, IGNORED), columns - starts, segments)
 

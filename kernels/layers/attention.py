@@ -1,5 +1,6 @@
 """The attention kernel behind the signature that Flax's attention layers call."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -55,7 +56,7 @@ def attention_fn(
         )
     query, key = (_rotated(x, rope, input_positions) for x in (query, key))
     mask = None if mask is None else jnp.asarray(mask, bool)
-    einsums = {
+    einsums: dict[str, Any] = {
         "einsum_dot_general": einsum_dot_general,
         "qk_attn_weights_einsum": qk_attn_weights_einsum,
         "attn_weights_value_einsum": attn_weights_value_einsum,
@@ -75,7 +76,7 @@ def attention_fn(
     if is_causal:
         causal = jnp.tri(query.shape[-3], key.shape[-3], dtype=bool)
         mask = causal if mask is None else mask & causal
-    common = (
+    common: Any = (
         bias,
         mask,
         broadcast_dropout,
@@ -91,7 +92,8 @@ def attention_fn(
     else:  # Unlike NNX's, this form always heeds `precision`. It has no grouped heads.
         if (group := query.shape[-2] // key.shape[-2]) > 1:
             key, value = (_repeat_heads(x, group) for x in (key, value))
-        out = linen.dot_product_attention(query, key, value, *common, force_fp32_for_softmax, **einsums)
+        options = {**einsums, "force_fp32_for_softmax": force_fp32_for_softmax}
+        out = linen.dot_product_attention(query, key, value, *common, **options)
     if mask is not None:
         sighted = jnp.atleast_2d(jnp.atleast_1d(mask).any(-1))
         out = jnp.where(sighted.mT[..., None], out, 0)
@@ -110,8 +112,11 @@ def _repeat_heads(x: Array, group: int) -> Array:
 
 
 def _rotated(x: Array, rope: nnx.RoPE | None, positions: Array | None) -> Array:
-    if rope is not None:
+    if type(rope) is nnx.RoPE:
         return kernels.rope(x, jnp.arange(x.shape[-3]) if positions is None else positions, theta=rope.theta)
+    if rope is not None:
+        rotated = jax.vmap(rope, (-2, None), -2)(x, positions).astype(x.dtype)
+        return served_by_xla("rope", f"{type(rope).__name__} may rotate in its own way", rotated)
     if positions is not None:
         raise ValueError(
             "attention_fn: `input_positions` are for rotary embeddings, but got no `rope`. "
@@ -131,5 +136,5 @@ def _attend(query: Array, key: Array, value: Array, bias: Any, mask: Any, is_cau
         return (x[0], None) if len(x) == 1 else (x, 0)
 
     (bias, bias_axis), (mask, mask_axis) = split(bias), split(mask)
-    mapped = jax.vmap(lambda *operands: _attend(*operands, is_causal), (0, 0, 0, bias_axis, mask_axis))
+    mapped = jax.vmap(functools.partial(_attend, is_causal=is_causal), (0, 0, 0, bias_axis, mask_axis))
     return mapped(query, key, value, bias, mask)

@@ -71,7 +71,8 @@ def attend(query: Array, table: Array, out_sharding: Any = None) -> Array:
 def gated_mlp(module: Any, x: Array, projections: Sequence[Projection], residual: Array | None) -> Array:
     """The projections are gate, up and down."""
     flat = (array for projection in projections for array in projection)
-    x, w_gate, b_gate, w_up, b_up, w_down, b_down = promote_dtype((x, *flat), dtype=module.dtype)
+    promoted: Any = promote_dtype((x, *flat), dtype=module.dtype)
+    x, w_gate, b_gate, w_up, b_up, w_down, b_down = promoted
     matmul = functools.partial(kernels.matmul, precision=module.precision)
     if b_gate is None:
         hidden = kernels.gated_linear_unit(

@@ -47,12 +47,12 @@ class Embed(linen.Embed):
     def __call__(self, inputs: Array) -> Array:
         if reason := calls.embed_obstacle(self.embedding):
             return served_by_xla("Embed", reason, super().__call__(inputs))
-        promote = lambda x: self.promote_dtype(x, dtype=self.dtype, inexact=False)[0]
+        promote: Any = lambda x: self.promote_dtype(x, dtype=self.dtype, inexact=False)[0]
         return calls.embed(self.embedding, inputs, promote, self.promote_dtype is dtypes.promote_dtype)
 
     def attend(self, query: Array) -> Array:
-        query, table = self.promote_dtype(query, self.embedding, dtype=self.dtype)
-        return calls.attend(query, table)
+        promoted: Any = self.promote_dtype(query, self.embedding, dtype=self.dtype)
+        return calls.attend(*promoted)
 
 
 class _Projection(linen.Dense):
