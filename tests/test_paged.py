@@ -17,10 +17,14 @@ from harness import assert_accurate, compiler, run
 from harness.meshes import collectives, make_mesh
 from pallas_spec.kernels import append_pages, attention, paged_attention
 from pallas_spec.kernels.paged import splitting
-from pallas_spec.workload import normal
 
 GARBAGE = (-1, 2**31 - 1, -(2**31), 10**6)
 Shape = jax.ShapeDtypeStruct
+
+
+def normal(seed, shape, dtype=jnp.bfloat16):
+    """From NumPy, as JAX's generator is compiled anew for each shape."""
+    return np.random.default_rng(seed).standard_normal(shape, np.float32).astype(dtype)
 
 
 @dataclasses.dataclass
@@ -36,9 +40,8 @@ class Cache:
     def __post_init__(self):
         batch, max_pages = len(self.lengths), max(self.lengths) // self.page + 2
         shape = (batch, max_pages * self.page, self.heads, self.size)
-        rng = np.random.default_rng(0)
-        self.k, self.v = rng.standard_normal((2, *shape), np.float32).astype(self.dtype)
-        self.order = rng.permutation(batch * max_pages).reshape(batch, max_pages)
+        self.k, self.v = normal(0, (2, *shape), self.dtype)
+        self.order = np.random.default_rng(0).permutation(batch * max_pages).reshape(batch, max_pages)
         used = np.arange(max_pages) * self.page < np.array(self.lengths)[:, None]
         self.table = np.where(used, self.order, np.resize(GARBAGE, used.shape)).astype(np.int32)
 
@@ -111,52 +114,61 @@ CALLS = {
 }
 
 
-@pytest.mark.parametrize(("cache", "queries", "heads", "options", "config"), CALLS.values(), ids=list(CALLS))
-def test_equals_dense_attention(any_backend, cache, queries, heads, options, config):
+@functools.cache
+def definition(name):
+    """One function for all backends, so that it is compiled once."""
+    cache, _, _, options, _ = CALLS[name]
+    return lambda q, *_: cache.dense(q, **options)
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_equals_dense_attention(any_backend, name):
+    cache, queries, heads, options, config = CALLS[name]
     fn = functools.partial(paged_attention, **options, return_residual=True, config=on(any_backend, **config))
-    reference = lambda q, *_: cache.dense(q, **options)
-    assert_accurate(any_backend, fn, cache.query(queries, heads), *cache.operands, reference=reference)
+    assert_accurate(any_backend, fn, cache.query(queries, heads), *cache.operands, reference=definition(name))
 
 
-def uniform(cache):
-    """With q = k = 0 and v[j] = j + 1, the output is the mean of the visible values."""
-    cache.k[:], cache.v[:] = 0, np.arange(1, cache.v.shape[1] + 1)[:, None, None]
-    return cache
+def ragged(window, counts, *args):
+    return paged_attention(*args, query_lengths=counts, local_window_size=window)
+
+
+@functools.cache
+def uniform(backend, window=20):
+    """The outputs [sequence, query, size] of one batch, in caches of 128, that several tests look at.
+
+    With q = k = 0 and v[j] = j + 1, an output is the mean of the visible values.
+    """
+    cache, counts = Cache((3, 17, 17, 17, 100, 3, 3, 3)), np.array([1, 2, 2, 2, 1, 1, 1, 3])
+    cache.k[:], cache.v[:] = 0, np.arange(1, 129)[:, None, None]
+    cache.v[1, 16, 0, 5], cache.table[2, 1], cache.table[3, 1] = np.inf, -1, cache.table.size
+    cache.v[4, :79], cache.table[4, :4] = np.nan, -1
+    k, v, table, lengths = cache.operands
+    lengths[5:7] = 129, -1
+    return np.asarray(run(backend, ragged, window, counts, 0 * cache.query(2, 1), k, v, table, lengths))[
+        :, :, 0
+    ]
 
 
 def test_nan_in_unused_slots_is_never_seen(any_backend):
-    values = (
-        jnp.full((8, 16, 1, 64), jnp.nan, jnp.float16)
-        .at[0, :3]
-        .set(jnp.arange(1.0, 4)[:, None, None].astype(jnp.float16))
-    )
-    keys, q = values * 0, jnp.zeros((1, 1, 64), jnp.float16)
-    assert (
-        run(any_backend, paged_attention, q, keys, values, jnp.arange(8)[None], jnp.array([3])) == 2
-    ).all()
+    assert (uniform(any_backend)[0, 0] == 2).all()
 
 
 def test_a_later_token_or_page_poisons_only_the_queries_that_see_it(any_backend):
-    cache = uniform(Cache((17, 17, 17)))
-    cache.v[0, 16, 0, 5], cache.table[1, 1], cache.table[2, 1] = np.inf, -1, cache.table.size
-    out = run(any_backend, paged_attention, 0 * cache.query(2, 1), *cache.operands)
+    out = uniform(any_backend)[1:4]
     assert (out[:, 0] == 8.5).all()
     assert np.isnan(out[:, 1]).all()
 
 
 def test_what_lies_before_the_window_may_be_freed(any_backend):
-    cache = uniform(Cache((100,)))
-    cache.v[0, :89], cache.table[0, :5] = np.nan, -1
-    windowed = lambda window, *args: paged_attention(*args, local_window_size=window)
-    assert (run(any_backend, windowed, 10, 0 * cache.query(1, 1), *cache.operands) == 95).all()
+    assert (uniform(any_backend)[4, 0] == 90).all()
 
 
 def test_lengths_out_of_range_give_nan(any_backend):
-    cache = uniform(Cache((3,) * 4))
-    ragged = lambda counts, *args: paged_attention(*args, query_lengths=counts)
-    lengths, counts = jnp.array([33, -1, 3, 3]), jnp.array([1, 1, 2, 1])
-    out = run(any_backend, ragged, counts, 0 * cache.query(1, 1), *cache.operands[:3], lengths)
-    np.testing.assert_array_equal(out[:, 0, 0, 0], [np.nan, np.nan, np.nan, 2])
+    assert np.isnan(uniform(any_backend)[5:]).all()
+
+
+def test_a_negative_traced_window_gives_nan(any_backend):
+    assert np.isnan(uniform(any_backend, window=-1)).all()
 
 
 @pytest.mark.parametrize(("backend", "heads_first"), [("xla", False), ("mosaic", True)])
@@ -176,12 +188,13 @@ def test_append_then_attend_on_a_layer_of_a_stacked_cache(backend, heads_first):
 
     def step(base, layer, q, key, value):
         base, _ = append_pages(*pages(base, layer), key, value, table, lengths, query_lengths=counts)
-        return base, paged_attention(q, *pages(base, layer), table, lengths, query_lengths=counts)
+        out = paged_attention(q, *pages(base, layer), table, lengths, query_lengths=counts)
+        return base, out, cache.dense(q, query_lengths=counts)[0]
 
     q, before = cache.query(3, 2), stack(earlier.paged(cache.k), earlier.paged(cache.v))
-    base, out = run(backend, step, before, 1, q, tail(cache.k), tail(cache.v))
+    base, out, dense = run(backend, step, before, 1, q, tail(cache.k), tail(cache.v))
     np.testing.assert_array_equal(base, stack(k, v))
-    np.testing.assert_allclose(out, cache.dense(q, query_lengths=counts)[0], atol=2e-3)
+    np.testing.assert_allclose(out, dense, atol=2e-3)
 
 
 def test_append_skips_bad_sequences_and_the_last_writer_wins(backend):
@@ -196,6 +209,14 @@ def test_one_array_of_zeros_may_start_both_caches():
     zeros, new = ps.view(jnp.zeros((2, 1, 8, 1, 8)))[1], jnp.ones((1, 1, 8))
     k, v = append_pages(zeros, zeros, new, 2 * new, [[0]], [1])
     assert (k.sum(), v.sum()) == (8, 16)
+
+
+def test_append_refuses_halves_that_it_cannot_tell_apart():
+    """Taken for two caches, each result would silently lack the other's update."""
+    new = np.ones((1, 1, 8), np.float32)
+    step = lambda cache, i: append_pages(cache[2 * i], cache[2 * i + 1], new, new, [[0]], [1])
+    with pytest.raises(ValueError, match="must differ in a static index"):
+        jax.eval_shape(step, ps.view(np.zeros((4, 1, 8, 1, 8), np.float32)), 1)
 
 
 def test_gradients_equal_those_of_dense_attention():
@@ -252,7 +273,9 @@ def test_attention_with_few_queries(options):
     q, k, v = normal(0, (2, 2, 4, 64)), normal(1, (2, 300, 1, 64)), normal(2, (2, 300, 1, 64))
     config = {"block_k": 128, "splits": 2}
     fn = functools.partial(attention, **options, return_residual=True, config=config)
-    assert_accurate("mosaic", fn, q, k, v.at[:, 295].set(jnp.nan) if "mask" not in options else v)
+    if "mask" not in options:
+        v[:, 295] = np.nan
+    assert_accurate("mosaic", fn, q, k, v)
 
 
 def test_decoding_steps_take_the_split_kernel_with_no_copy():
@@ -273,6 +296,7 @@ def test_splits_cover_each_visible_block_once(length, count, window, splits):
         *map(jnp.int32, (length, count, window)), max_queries=5, capacity=4000
     )
     share = splitting.share(bounds, 0, 7, block=64, splits=splits, split=jnp.arange(splits))
+    share = jax.tree.map(np.asarray, share)
     seen = [set(range(max(at - window, 0), at + 1)) for at in range(length - count, length)]
     visited = [block for first, last in zip(share.first, share.last) for block in range(first, last)]
     assert len(visited) == len(set(visited))
@@ -302,8 +326,9 @@ def test_heads_sharded_over_devices_need_no_collective():
 
     args = cache.query(1, 4), cache.query(1, 2), k, v
     with jax.set_mesh(mesh):
-        assert not collectives(step.lower(*map(heads, args)).compile())
-        got = step(*map(heads, args))
+        compiled = step.lower(*map(heads, args)).compile()
+    assert not collectives(compiled)
+    got = compiled(*map(heads, args))
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-6), got, step(*args))
 
 
@@ -314,7 +339,7 @@ def test_a_loop_over_layers_never_copies_the_cache():
             cache, x = carry
             pages = lambda cache: (ps.view(cache)[i, 0], ps.view(cache)[i, 1])
             cache, _ = append_pages(*pages(cache), x, x, table, lengths)
-            return cache, paged_attention(x, *pages(cache), table, lengths)
+            return cache, paged_attention(x, *pages(cache), table, lengths, config={"block_k": 64})
 
         return jax.lax.fori_loop(0, 20, layer, (-cache, new))
 
@@ -329,9 +354,13 @@ def test_a_loop_over_layers_never_copies_the_cache():
 @pytest.mark.lowering
 @pytest.mark.parametrize(("size", "value_size", "page", "x64"), [(32, 32, 8, True), (192, 128, 48, False)])
 def test_odd_sizes_lower(size, value_size, page, x64):
+    small = {"block_k": 64, "stages": 2}
+
     def step(q, k, v, table, lengths, mask):
-        paged = paged_attention(q, k, v, table, lengths, query_lengths=lengths, local_window_size=7)
-        return paged, attention(q, k[:2], v[:2], mask=mask, key_value_seq_lengths=lengths)
+        paged = paged_attention(
+            q, k, v, table, lengths, query_lengths=lengths, local_window_size=7, config=small
+        )
+        return paged, attention(q, k[:2], v[:2], mask=mask, key_value_seq_lengths=lengths, config=small)
 
     q, k, v = (Shape(s, jnp.float16) for s in [(2, 5, 6, size), (9, page, 2, size), (9, page, 2, value_size)])
     with ps.backend("mosaic"), jax.enable_x64(x64):
@@ -354,6 +383,8 @@ GOOD = dict(query=PAGES[0, :2], key_pages=PAGES, value_pages=PAGES, page_table=[
         (dict(page_table=[[0.0], [1.0]]), TypeError, "`page_table` must hold integers"),
         (dict(lengths=[1]), ValueError, r"`lengths` must have shape \(2,\)"),
         (dict(local_window_size=1.5), TypeError, "`local_window_size` must hold integers"),
+        (dict(local_window_size=-1), ValueError, "For no window, pass None"),
+        (dict(local_window_size=np.array([-1, 0])), ValueError, "at least 0"),
         (dict(soft_cap=0.0), ValueError, "positive and finite"),
         (dict(config={"splits": 3}), ValueError, "splits is one of"),
     ],

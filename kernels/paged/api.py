@@ -37,8 +37,8 @@ def paged_attention(
     """Causal attention of each sequence's last tokens to its keys and values in a paged cache.
 
     Slots and table entries past a length, or before a window, may hold anything. A query that sees no key
-    gives zeros. One that sees a page that does not exist gives NaN, as do all of a sequence whose length or
-    query length is out of range.
+    gives zeros. One that sees a page that does not exist gives NaN, as do all of a sequence whose length,
+    query length or traced window is out of range.
 
     Args:
       query: [B, N, H], or [B, T, N, H] for several tokens of each sequence.
@@ -58,9 +58,7 @@ def paged_attention(
     Returns:
       [B, N, V] or [B, T, N, V] in the query's dtype, and the logsumexp if it is asked for.
     """
-    if isinstance(local_window_size, Sequence) and len(local_window_size) == 2:
-        local_window_size = local_window_size[0]
-    integers = _arrays(page_table, lengths, query_lengths, local_window_size)
+    integers = _arrays(page_table, lengths, query_lengths, _keys_before(local_window_size))
     options: Any = {"sinks": sinks, "scale": scale, "soft_cap": soft_cap, "config": config}
     out, lse = _paged_attention(query, key_pages, value_pages, *integers, **options)
     return (out, lse) if return_residual else out
@@ -130,7 +128,7 @@ def append_pages(
       both results are that base, with both updates.
     """
     integers, k, v = _arrays(page_table, lengths, query_lengths), view(key_pages), view(value_pages)
-    shared = k.base is v.base and k.offset != v.offset  # One array of zeros may stand for both caches.
+    shared = _parts_of_one_cache(k, v)
     return _append_pages(key_pages, value_pages, key, value, *integers, shared=shared, config=config)
 
 
@@ -159,6 +157,30 @@ def _append_pages(
     keys = append(k, new_k, *sequences, config=config)
     values = append(dataclasses.replace(v, base=keys) if shared else v, new_v, *sequences, config=config)
     return values if shared else keys, values
+
+
+def _keys_before(window: Any) -> Any:
+    if (isinstance(window, Sequence) or np.ndim(window) == 1) and len(window) == 2:
+        window = window[0]
+    if isinstance(window, int | np.integer) and window < 0:
+        raise ValueError(
+            f"paged_attention: `local_window_size` must be at least 0, but got {window}. "
+            f"For no window, pass None."
+        )
+    return window
+
+
+def _parts_of_one_cache(k: View, v: View) -> bool:
+    """The same part of one array is two caches: one array of zeros may start both."""
+    if k.base is not v.base:
+        return False
+    if k.offset == v.offset and k.picks != v.picks:
+        raise ValueError(
+            f"append_pages: keys and values in one array must differ in a static index, but {k} and {v} "
+            f"differ only in traced ones. Index them as view[layer, 0] and view[layer, 1], or give each "
+            f"its own array."
+        )
+    return k.offset != v.offset
 
 
 def _arrays(*integers: Any) -> list[Any]:

@@ -175,13 +175,15 @@ class _Job:
         def fetch(block: Array, slot: Any, pieces: Sequence[_Piece]) -> None:
             @pl.when(block < share.last)
             def _() -> None:
+                copies = []  # Addresses first: a view's traced index would be loaded again after each copy.
                 for i, (key, page) in enumerate(pieces):
                     page = jnp.clip(page, 0, x.k.shape[0] - 1)
                     within = key if x.table is None else lax.rem(key, jnp.int32(x.k.shape[1]))
                     for desc, buffer in ((x.k, keys), (x.v, values)):
                         source = desc.starting_at(page, pl.multiple_of(within, self.piece), self.head, 0)
-                        part = buffer.at[slot, pl.ds(i * self.piece, self.piece)]
-                        plgpu.copy_gmem_to_smem(source, part, ready.at[slot])
+                        copies.append((source, buffer.at[slot, pl.ds(i * self.piece, self.piece)]))
+                for source, part in copies:
+                    plgpu.copy_gmem_to_smem(source, part, ready.at[slot])
 
         def step(block: Array, carry: tuple[softmax.State, Array]) -> tuple[softmax.State, Array]:
             slot, ahead = lax.rem(block - share.first, jnp.int32(stages)), self._look_up(block + stages)

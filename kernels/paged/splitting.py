@@ -46,6 +46,7 @@ def causal_bounds(
     """
     queries = jnp.full_like(length, max_queries) if queries is None else queries
     valid = (length >= 0) & (length <= capacity) & (queries >= 0) & (queries <= max_queries)
+    valid = valid if window is None else valid & (window >= 0)
     length, queries = jnp.where(valid, length, 0), jnp.where(valid, queries, 0)
     position = length - queries
     return Bounds(queries, length, position - (capacity if window is None else window), position), valid
