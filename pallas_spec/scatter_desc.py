@@ -38,8 +38,10 @@ class Chunks:
         return jax.enable_x64(True) if self.size > INT32_MAX else contextlib.nullcontext()
 
     def inside(self, offsets: jax.Array) -> jax.Array:
-        last = min(self.count - 1, jnp.iinfo(offsets.dtype).max)
-        return (offsets >= 0) & (offsets <= last) if self.count else jnp.zeros_like(offsets, bool)
+        if not self.count:
+            return jnp.zeros_like(offsets, bool)
+        last = offsets.dtype.type(min(self.count - 1, jnp.iinfo(offsets.dtype).max))
+        return (offsets >= 0) & (offsets <= last)
 
     def start(self, offsets: jax.Array) -> jax.Array:
         """The element positions of offsets that are inside. Call it under `arithmetic()`."""
@@ -132,14 +134,15 @@ class ScatterDesc:
         if x.is_whole:
             return ScatterDesc(x.base, self.offsets, self.chunk_size, self.mask, self.stride)
         run, outer = _contiguous_run(x)
+        lane_step = min(self.stride, max(x.size, 1))  # With a longer stride only offset 0 is inside.
         unit = math.gcd(self.chunk_size, self.stride, run) if outer else self.chunk_size
         steps = [x.offset, *(stride for _, stride in outer), *(pick.stride for pick in x.picks)]
         divisors = (step.multiple_of if isinstance(step, RunTime) else step for step in steps)
-        stride = math.gcd(unit if outer else self.stride, *divisors)
+        stride = math.gcd(unit if outer else lane_step, *divisors)
         index = jnp.int64 if max(x.base.size, x.size) > INT32_MAX else jnp.int32
 
         with Chunks(max(x.base.size, x.size), 1, 1).arithmetic():
-            at = self.offsets.astype(index)[..., None] * self.stride
+            at = self.offsets.astype(index)[..., None] * lane_step
             at += jnp.arange(0, self.chunk_size, unit, dtype=index)
             rest, at = jnp.divmod(at, run) if outer else (at, at)
             for extent, step in outer:

@@ -25,7 +25,7 @@ Shape = jax.ShapeDtypeStruct
 
 def whole_numbers(seed, shape, dtype=np.float32):
     """Their sums are exact in any order, so results can be compared bit for bit."""
-    return jnp.asarray(np.random.default_rng(seed).integers(-8, 9, shape), dtype)
+    return jax.device_put(np.random.default_rng(seed).integers(-8, 9, shape).astype(dtype))
 
 
 def spans(desc):
@@ -125,11 +125,13 @@ def test_ones_in_one_row_sum_past_256(backend):
 
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_plain_forms_sum_in_float32(deterministic):
-    ids, ones = jnp.zeros(288, jnp.int32), jnp.ones((288, 1), jnp.bfloat16)
+    ids, values = np.zeros(3, np.int32), np.array([[256], [1], [1]], jnp.bfloat16)  # 256 + 1 rounds to 256.
     read = lambda x: gather(ScatterDesc(x, ids), deterministic=deterministic)
-    add = lambda x: scatter(ScatterDesc(x, ids), ones, "add", deterministic=deterministic)
-    added, gradient = run("xla", lambda x: (add(x), jax.vjp(read, x)[1](ones)[0]), jnp.zeros(2, ones.dtype))
-    assert added.tolist() == gradient.tolist() == [288, 0]
+    add = lambda x: scatter(ScatterDesc(x, ids), values, "add", deterministic=deterministic)
+    added, gradient = run(
+        "xla", lambda x: (add(x), jax.vjp(read, x)[1](values)[0]), np.zeros(2, values.dtype)
+    )
+    assert added.tolist() == gradient.tolist() == [258, 0]
 
 
 @pytest.mark.parametrize("name", ["xla", "auto"])
@@ -193,6 +195,11 @@ def test_embedding_of_a_slice_with_bad_ids(backend):
     out, gradient = run(backend, step, table)
     assert_equal(out, np.where((ids == 4)[..., None], table[4, 128:], np.nan))
     assert_equal(gradient, jnp.zeros_like(table).at[4, 128:].set(2))
+
+
+def test_with_a_stride_past_the_end_only_offset_0_is_inside():
+    desc = ScatterDesc(ps.view(whole_numbers(0, 8))[1:], [0, 1], 2, stride=2**33)
+    assert_equal(gather(desc), gathered(desc))
 
 
 def test_host_integers_do_not_wrap_into_range():
@@ -305,8 +312,19 @@ def test_positions_are_64_bit_past_2_to_the_31(name):
     args = Shape((2**20, 4096), jnp.bfloat16), Shape((3,), jnp.int32), Shape((3, 4096), jnp.bfloat16)
     with ps.backend(name):
         text = compiler.lower(huge_step, *args).as_text()
-    indices = re.findall(r"stablehlo.gather.*tensor<4294967296xbf16>, tensor<\w+x(i\d+)>", text)
+    indices = re.findall(r"stablehlo.gather.*tensor<1048576x4096xbf16>, tensor<\w+x(i\d+)>", text)
     assert set(indices) == {"i64"} if name == "xla" else "mosaic_gpu" in text
+
+
+@pytest.mark.parametrize("name", ["xla", "mosaic"])
+def test_unsigned_offsets_may_pass_2_to_the_31(name):
+    def step(x, offsets):
+        desc = ScatterDesc(x, offsets, 4)
+        return scatter(desc, gather(desc))
+
+    x, offsets = Shape((3 * 2**30,), jnp.bfloat16), Shape((1,), jnp.uint32)
+    with ps.backend(name):
+        assert jax.eval_shape(step, x, offsets).shape == x.shape
 
 
 @pytest.mark.skipif(not compiler.AVAILABLE, reason="needs the CUDA plugin and ptxas")
@@ -318,7 +336,7 @@ def test_a_buffer_that_xla_may_reuse_is_updated_in_place(name, mode, stride):
     update = lambda x, ids, values: scatter(ScatterDesc(-x, ids, 512, stride=stride), values, mode)
     with ps.backend(name):
         text = compiler.compile_for(update, *args)[0].as_text()
-    made = re.findall(r"%(\S+) = bf16\[(?:33554432|65536,512)\]\S* (?:copy|fusion)\(", text)
+    made = re.findall(r"%(\S+) = bf16\[(?:33554432|33554432,1|65536,512)\]\S* (?:copy|fusion)\(", text)
     assert len([name for name in made if "scatter" not in name]) == 1  # The minus.
 
 

@@ -1,6 +1,8 @@
 """Gather and scatter in plain JAX: the definition that the kernels are held to, and the xla backend."""
 
 import functools
+import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,9 +14,9 @@ from pallas_spec.kernels.indexing.runs import Runs, Writer, live_lanes, write_ru
 from pallas_spec.scatter_desc import Chunks
 from pallas_spec.views import poison
 
-_READ = lax.GatherDimensionNumbers(offset_dims=(1,), collapsed_slice_dims=(), start_index_map=(0,))
+_READ = lax.GatherDimensionNumbers(offset_dims=(1, 2), collapsed_slice_dims=(), start_index_map=(0,))
 _WRITE = lax.ScatterDimensionNumbers(
-    update_window_dims=(1,), inserted_window_dims=(), scatter_dims_to_operand_dims=(0,)
+    update_window_dims=(1, 2), inserted_window_dims=(), scatter_dims_to_operand_dims=(0,)
 )
 
 
@@ -59,9 +61,7 @@ def scatter(
         return _write(set_runs, chunks, flat, offsets, mask, values)
     if deterministic or _sum_dtype(flat.dtype) != flat.dtype or chunks.count == 0:
         return _write(functools.partial(_add, deterministic), chunks, flat, offsets, mask, values)
-    with chunks.arithmetic():
-        starts = _starts(chunks, offsets, live_lanes(chunks, offsets, mask), chunks.size)
-        return lax.scatter_add(flat, starts, values.astype(flat.dtype), _WRITE, mode="drop")
+    return _update(lax.scatter_add, chunks, flat, offsets, live_lanes(chunks, offsets, mask), values)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
@@ -76,14 +76,31 @@ def _write_jvp(write: Writer, chunks: Chunks, primals: Any, tangents: Any) -> tu
     return _write(write, chunks, *primals), tangent
 
 
+def _unit(chunks: Chunks) -> int:
+    """The array is addressed as rows of this width. In a flat one, XLA moves one element per access."""
+    return math.gcd(chunks.size, chunks.chunk, chunks.stride)
+
+
 def _starts(chunks: Chunks, offsets: Array, live: Array, otherwise: int) -> Array:
-    return jnp.where(live, chunks.start(offsets), otherwise)[:, None]
+    return jnp.where(live, chunks.start(offsets), otherwise)[:, None] // _unit(chunks)
 
 
 def _read(chunks: Chunks, flat: Array, offsets: Array, live: Array) -> Array:
+    unit = _unit(chunks)
     with chunks.arithmetic():
-        starts = _starts(chunks, offsets, live, 0)
-        return lax.gather(flat, starts, _READ, (chunks.chunk,), mode="promise_in_bounds")
+        starts, window = _starts(chunks, offsets, live, 0), (chunks.chunk // unit, unit)
+        rows = lax.gather(flat.reshape(-1, unit), starts, _READ, window, mode="promise_in_bounds")
+    return lax.collapse(rows, 1)
+
+
+def _update(
+    how: Callable[..., Array], chunks: Chunks, flat: Array, offsets: Array, live: Array, rows: Array
+) -> Array:
+    unit = _unit(chunks)
+    rows = rows.astype(flat.dtype).reshape(offsets.size, chunks.chunk // unit, unit)
+    with chunks.arithmetic():
+        starts = _starts(chunks, offsets, live, chunks.size)
+        return how(flat.reshape(-1, unit), starts, rows, _WRITE, mode="drop").ravel()
 
 
 _read_with_ordered_gradient = jax.custom_jvp(_read, nondiff_argnums=(0,))
@@ -102,8 +119,8 @@ def _read_jvp(chunks: Chunks, primals: Any, tangents: Any) -> tuple[Array, Array
 
 def _store(flat: Array, runs: Runs, rows: Array) -> Array:
     """Writes the row at the end of each run."""
-    starts = _starts(runs.chunks, runs.keys, runs.ends, runs.chunks.size)
-    return lax.scatter(flat, starts, rows.astype(flat.dtype), _WRITE, unique_indices=True, mode="drop")
+    overwrite = functools.partial(lax.scatter, unique_indices=True)
+    return _update(overwrite, runs.chunks, flat, runs.keys, runs.ends, rows)
 
 
 def _sorted(runs: Runs, values: Array) -> Array:
