@@ -26,6 +26,11 @@ def _logistic(x: jax.Array) -> jax.Array:
     return root * root
 
 
+def _one_minus_logistic(x: jax.Array, logistic: jax.Array) -> jax.Array:
+    """The subtraction would cancel for a large x, and a slope multiplies that error by a power of x."""
+    return jnp.where(x > 0, jnp.exp2(x * -math.log2(math.e)) * logistic, 1 - logistic)
+
+
 def _polynomial(series: Sequence[Any], x: jax.Array) -> Any:
     return functools.reduce(lambda total, term: total * x + term, series[::-1])
 
@@ -88,6 +93,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     "log": lambda x: jnp.where(jnp.abs(x - 1) < 0.25, _log1p(x - 1), jnp.log(x)),
     "log1p": _log1p,
     "logistic": _logistic,
+    "one_minus_logistic": _one_minus_logistic,
     "one_minus_square": lambda x: (1 + x) * (1 - x),
     "tanh": _tanh,
 }
@@ -113,6 +119,10 @@ class _Program:
         steps: dict[tuple[str, tuple[int, ...], Any], int] = {}
 
         def emit(operation: str, arguments: Sequence[int], parameter: Any = None) -> int:
+            if operation == "sub":
+                left, right = ([("input", (), None), *steps][i] for i in arguments)
+                if left == ("constant", (), (1.0).hex()) and right[0] == "logistic":
+                    operation, arguments = "one_minus_logistic", [*right[1], arguments[1]]
             return steps.setdefault((operation, tuple(arguments), parameter), len(steps) + 1)
 
         def constant(value: Any, dtype: Any) -> int:
@@ -205,6 +215,7 @@ class Activation:
         """About how many issue slots one element takes, for the cost model."""
         slow = {
             "logistic": 10,
+            "one_minus_logistic": 3,
             "tanh": 20,
             "erf": 26,
             "erfc": 18,
