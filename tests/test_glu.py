@@ -5,14 +5,13 @@ import jax.numpy as jnp
 import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from test_matmul import F32, check, dot, explained, shaped, two_sms
+from test_matmul import F32, check, dot, explained, normal, shaped, two_sms
 
 import pallas_spec as ps
 from harness import assert_accurate
 from harness.meshes import collectives, make_mesh
 from pallas_spec.kernels import gated_linear_unit
 from pallas_spec.kernels.gemm.glu import RECOMPUTED_WIDTH
-from pallas_spec.workload import normal
 
 
 def plain(x, w_gate, w_up, activation=jax.nn.silu):

@@ -14,7 +14,7 @@ from harness.meshes import collectives, make_mesh
 from pallas_spec.device import DEVICES, local_gpu
 from pallas_spec.kernels import matmul
 from pallas_spec.kernels.gemm.activation import fuse, with_slope
-from pallas_spec.workload import Workload, normal
+from pallas_spec.workload import Workload
 
 BF16, F32 = jnp.bfloat16, jnp.float32
 NAMES = "relu silu gelu tanh sigmoid elu softplus mish leaky_relu hard_swish"
@@ -24,6 +24,14 @@ EXACT_GELU = functools.partial(jax.nn.gelu, approximate=False)
 def two_sms():
     """So that the persistent loop wraps at sizes that the interpreter can afford."""
     return ps.assume_device(dataclasses.replace(local_gpu() or DEVICES["h100"], sms=2))
+
+
+def normal(seed, shape, dtype=BF16, scale=1.0, nan=()):
+    """NaN at each index in `nan`. NumPy draws it, as JAX would compile for every shape."""
+    x = np.random.default_rng(seed).standard_normal(shape) * scale
+    for index in nan:
+        x[index] = np.nan
+    return jax.device_put(x.astype(dtype))
 
 
 def shaped(*shape, dtype=BF16):
@@ -38,7 +46,10 @@ def explained(fn, *args):
 def check(backend, fn, reference, *args, grad=()):
     """Compares `fn` and its gradients with `reference`, which is written in plain JAX."""
     workload = Workload(name="", fn=fn, args=lambda: args, grad=grad)
-    return assert_accurate(backend, workload.step(), *workload.inputs(), reference=workload.step(reference))
+    if grad:
+        result = jax.eval_shape(reference, *args)
+        args = (*args, normal(100, result.shape, result.dtype))
+    return assert_accurate(backend, workload.step(), *args, reference=workload.step(reference))
 
 
 def dot(a, b):
@@ -69,17 +80,23 @@ def test_ring_wraps_across_tiles_with_overhanging_edges(config):
         check("mosaic", fn, reference, *args)
 
 
-def test_epilogue_inputs_stream_through_fewer_buffers_than_chunks():
-    config = dict(block_m=128, block_n=256, consumers="rows", stages=4, cluster="none")
-    fn = lambda a, b, r: matmul(a, b, residual=r, out_dtype=F32, config=config)
-    check(
-        "mosaic",
-        fn,
-        lambda a, b, r: (dot(a, b) + r).astype(F32),
-        normal(0, (128, 64)),
-        normal(1, (64, 256)),
-        normal(2, (128, 256)),
+@pytest.mark.parametrize(
+    "activation, stages", [(jax.nn.relu, 4), (jax.nn.silu, 3)], ids=["unrolled", "rolled"]
+)
+def test_epilogue_inputs_stream_through_fewer_buffers_than_chunks(activation, stages):
+    config = dict(block_m=128, block_n=256, consumers="columns", stages=stages, cluster="none")
+    fn = lambda a, b, bias, r: matmul(
+        a, b, bias=bias, activation=activation, residual=r, out_dtype=F32, config=config
     )
+    reference = lambda a, b, bias, r: (activation(dot(a, b) + bias) + r).astype(F32)
+    args = normal(0, (128, 64)), normal(1, (64, 256)), normal(2, (256,)), normal(3, (128, 256))
+    check("mosaic", fn, reference, *args)
+
+
+def test_costly_activation_is_compiled_once_for_all_chunks():
+    fn = functools.partial(matmul, activation=jax.nn.gelu, config=dict(block_m=128, block_n=256))
+    with ps.backend("mosaic"):
+        assert str(jax.make_jaxpr(fn)(shaped(128, 64), shaped(64, 256))).count("= rsqrt") == 1
 
 
 @pytest.mark.parametrize(
@@ -119,8 +136,8 @@ def test_batches_broadcast_both_ways_without_a_copy():
 
 @pytest.mark.parametrize("width, consumers", [(128, "rows"), (96, "tiles")])
 def test_slice_that_ends_in_a_block_leaves_out_its_neighbours(width, consumers):
-    a = normal(0, (128, width)).at[:, 72:].set(jnp.nan)
-    b = normal(1, (128, 128)).at[72:].set(jnp.nan).at[:, 40:].set(jnp.nan)
+    a = normal(0, (128, width), nan=[np.s_[:, 72:]])
+    b = normal(1, (128, 128), nan=[np.s_[72:], np.s_[:, 40:]])
     fn = lambda a, b: matmul(ps.view(a)[:, :72], ps.view(b)[:72, :40], config=dict(consumers=consumers))
     check("mosaic", fn, lambda a, b: a[:, :72] @ b[:72, :40], a, b)
     assert explained(fn, a, b)[0].copies == ()
@@ -161,12 +178,12 @@ def test_views_and_their_gradients_lower_without_moving_data():
 
 @pytest.mark.parametrize("fn", [*map(vars(jax.nn).get, NAMES.split()), EXACT_GELU, jax.lax.erf])
 def test_kernel_form_of_an_activation_keeps_float32_accuracy(fn):
-    x = jnp.concatenate([jnp.linspace(-4, 12, 1001), jnp.array([1e-9, -1e-5, 200, -200, jnp.nan])])
+    x = np.float32([*np.linspace(-4, 12, 1001), 1e-9, -1e-5, 200, -200, np.nan])
     value, slope = jax.jit(fuse(fn, x.shape, BF16).value_and_slope)(x)
     with jax.enable_x64(True):
         want = jax.jit(functools.partial(with_slope, fn))(x.astype(jnp.float64))
     np.testing.assert_allclose(value, want[0], rtol=4e-6, atol=1e-30)
-    np.testing.assert_allclose(slope, want[1], rtol=4e-6, atol=4e-6)
+    np.testing.assert_allclose(slope, want[1], rtol=1e-6, atol=1e-6)
 
 
 def test_every_fusable_operation_lowers():

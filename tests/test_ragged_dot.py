@@ -8,7 +8,7 @@ import pytest
 from hypothesis import strategies as st
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from test_matmul import BF16, F32, check, dot, explained, shaped, two_sms
+from test_matmul import BF16, F32, check, dot, explained, normal, shaped, two_sms
 
 import pallas_spec as ps
 from harness import compiler, run
@@ -18,7 +18,6 @@ from pallas_spec.kernels import ragged_dot
 from pallas_spec.kernels.gemm.ragged import RAGGED_OUTER
 from pallas_spec.kernels.gemm.schedule import RaggedRows
 from pallas_spec.kernels.gemm.tiling import Tiling
-from pallas_spec.workload import normal
 
 
 def by_slices(sizes):
@@ -50,12 +49,12 @@ def test_empty_groups_get_zero_gradients(backend):
 )
 def test_rows_after_the_groups_are_zero_and_nan_stays_in_its_group(backend, config):
     sizes = [13, 0, 150, 2]
-    lhs = normal(0, (184, 64)).at[165:].set(jnp.nan)
-    rhs = normal(1, (4, 64, 128)).at[1].set(jnp.nan).at[3].set(jnp.nan)
+    lhs = normal(0, (184, 64), nan=[np.s_[165:]])
+    rhs = normal(1, (4, 64, 128), nan=[1, 3])
     fn = lambda lhs, rhs: ragged_dot(lhs, rhs, jnp.array(sizes), config=config)
     with two_sms():
-        got = check(backend, fn, by_slices(sizes), lhs, rhs)
-    assert not got[165:].any() and jnp.isfinite(got[:163]).all()
+        got = np.float32(check(backend, fn, by_slices(sizes), lhs, rhs))
+    assert not got[165:].any() and np.isfinite(got[:163]).all()
 
 
 @pytest.mark.parametrize(
@@ -68,7 +67,7 @@ def test_rows_after_the_groups_are_zero_and_nan_stays_in_its_group(backend, conf
 )
 def test_weight_gradient_takes_in_no_row_of_another_group(backend, config):
     sizes, hidden = jnp.array([3, 2, 0, 140], jnp.int32), np.r_[3:5, 145:152]
-    lhs, cotangent = (normal(i, (152, 128)).at[hidden].set(jnp.nan) for i in range(2))
+    lhs, cotangent = (normal(i, (152, 128), nan=[hidden]) for i in range(2))
     fn = lambda lhs, dy: RAGGED_OUTER(lhs, dy, sizes, out_dtype=None, precision=None, config=config)
     spans = (slice(0, 3), slice(3, 5), slice(0), slice(5, 145))
     with two_sms():
@@ -85,7 +84,7 @@ def test_odd_shapes_and_transposed_weights(backend, dtype, grad):
 
 
 def test_sliced_contraction_leaves_out_its_neighbours():
-    lhs, rhs = normal(0, (24, 128)).at[:, 72:].set(jnp.nan), normal(1, (2, 128, 64)).at[:, 72:].set(jnp.nan)
+    lhs, rhs = (normal(i, shape, nan=[np.s_[:, 72:]]) for i, shape in enumerate([(24, 128), (2, 128, 64)]))
     fn = lambda lhs, rhs: ragged_dot(ps.view(lhs)[:, :72], ps.view(rhs)[:, :72], jnp.array([9, 15]))
     with two_sms():
         check("mosaic", fn, lambda lhs, rhs: by_slices([9, 15])(lhs[:, :72], rhs[:, :72]), lhs, rhs)

@@ -128,7 +128,8 @@ def _epilogue(
         return [value + residual[0] if residual else value, *rest]
 
     dtypes = (out_dtype or dtype, slope) if slope else (out_dtype or dtype,)
-    return Epilogue(results, dtypes, (residual,) if residual else (), bias)
+    instructions = activation.instructions(slope is not None) if activation else 0
+    return Epilogue(results, dtypes, (residual,) if residual else (), bias, instructions=instructions)
 
 
 def _finished(product: jax.Array, dtype: Any, bias: Any, residual: Any, **options: Any) -> Any:
@@ -144,8 +145,7 @@ def _reference(a: jax.Array, b: jax.Array, bias: Any, residual: Any, **options: 
 
 
 def _describe(a: View, b: View, bias: View | None, residual: View | None, **options: Any) -> Product:
-    activation = options["activation"]
-    accumulating = bias is None and activation is None and options["out_dtype"] == "float32"
+    accumulating = bias is None and options["activation"] is None and options["out_dtype"] == "float32"
     if (
         accumulating
         and residual
@@ -154,8 +154,7 @@ def _describe(a: View, b: View, bias: View | None, residual: View | None, **opti
         and not b.shape[-1] % 4
     ):
         return Product(((a, b),), Epilogue.plain(jnp.float32, add_to=residual))
-    instructions = activation.instructions(options["slope"] is not None) if activation else 0
-    return Product(((a, b),), _epilogue(a.dtype, bias, residual, fused=True, **options), instructions)
+    return Product(((a, b),), _epilogue(a.dtype, bias, residual, fused=True, **options))
 
 
 def _across(

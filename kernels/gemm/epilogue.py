@@ -1,6 +1,8 @@
 """From a consumer's accumulators to global memory, a chunk at a time, through shared memory and TMA."""
 
 import dataclasses
+import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,11 +13,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_spec import TensorDesc, View
-from pallas_spec.kernels.gemm.schedule import unravel
-from pallas_spec.kernels.gemm.tiling import CHUNK_ROWS, chunk_columns
+from pallas_spec.kernels.gemm.schedule import divide, unravel
+from pallas_spec.kernels.gemm.tiling import CHUNK_ROWS, SWIZZLE, chunk_columns
 from pallas_spec.notes import copied
 
 _FEW_ROWS = 8
+# From this many instructions an element, the chunks share one loop body. That costs a move for each
+# element, and saves seconds of compilation.
+_ROLLED_INSTRUCTIONS = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,7 +28,8 @@ class Epilogue:
     """`results(*products, *inputs)` maps float32 arrays, element by element, to one array per dtype.
 
     `bias` [*batch, n] is added to the first product beforehand. With `add_to`, the only result is added to
-    that array in its own buffer. The results are NaN where the scalar `valid` is false.
+    that array in its own buffer. The results are NaN where the scalar `valid` is false. `instructions`
+    is about how many issue slots `results` takes for one element.
     """
 
     results: Callable[..., Sequence[jax.Array]]
@@ -32,6 +38,7 @@ class Epilogue:
     bias: View | None = None
     add_to: View | None = None
     valid: jax.Array | None = None
+    instructions: int = 0
 
     @classmethod
     def plain(cls, *dtypes: Any, add_to: View | None = None) -> "Epilogue":
@@ -120,9 +127,8 @@ class Share:
     owned_rows: tuple[Any, Any] | None
 
     @property
-    def _chunks(self) -> list[tuple[int, int]]:
-        rows, columns = range(0, self.shape[0], CHUNK_ROWS), range(0, self.shape[1], self.epilogue.columns)
-        return [(row, column) for row in rows for column in columns]
+    def _chunks(self) -> int:
+        return math.prod(self.shape) // (CHUNK_ROWS * self.epilogue.columns)
 
     @property
     def _depth(self) -> int:
@@ -135,7 +141,7 @@ class Share:
             plgpu.copy_gmem_to_smem(
                 source, self.staging.bias.at[self.consumer], self.staging.bias_ready.at[self.consumer]
             )
-        for index in range(len(self._chunks)):
+        for index in range(self._chunks):
             if index < self._depth:
                 self._fetch(index)
             else:
@@ -143,46 +149,68 @@ class Share:
                     plgpu.async_prefetch(source)
 
     def store(self, products: Sequence[jax.Array]) -> None:
-        width = self.epilogue.columns
         scale = None if self.operands.scale is None else self.operands.scale[0]
         if self.operands.bias is not None:
             plgpu.barrier_wait(self.staging.bias_ready.at[self.consumer])
-        for index, (row, column) in enumerate(self._chunks):
-            slot = (self.consumer, index % self._depth)
-            values = [product[row : row + CHUNK_ROWS, column : column + width] for product in products]
-            if self.operands.bias is not None:
-                bias = self.staging.bias.at[self.consumer, column : column + width]
-                bias = plgpu.load(bias, layout=plgpu.Layout.WGMMA.reduce(0), optimized=False)
-                values[0] += lax.broadcast_in_dim(bias.astype(jnp.float32), values[0].shape, (1,))
-            if self.staging.inputs:
-                plgpu.barrier_wait(self._ready(index))
-                values += [buffer[slot].astype(jnp.float32) for buffer in self.staging.inputs]
-            results = self.epilogue.results(*values)
-            if index == 0 or index >= self._depth:
-                # The slot's last store must have read it. Each chunk commits one group of copies.
-                plgpu.wait_smem_to_gmem(self._depth - 1 if index else 0, wait_read_only=True)
-            for buffer, result in zip(self.staging.outputs, results, strict=True):
-                buffer[slot] = (result if scale is None else result * scale).astype(buffer.dtype)
-            plgpu.commit_smem()
-            self._send(slot, self.corner[1] + row, self.corner[2] + column)
-            if index + self._depth < len(self._chunks):
-                self._fetch(index + self._depth)
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # The tile before may have ended in any slot.
 
-    def _sources(self, index: int) -> list[Any]:
-        (batch, top, left), (row, column) = self.corner, self._chunks[index]
+        def chunk(index: int) -> list[jax.Array]:
+            row, column = self._offset(index)
+            return [x[row : row + CHUNK_ROWS, column : column + self.epilogue.columns] for x in products]
+
+        if self.epilogue.instructions < _ROLLED_INSTRUCTIONS or self._chunks == 1:
+            for index in range(self._chunks):
+                self._store_chunk(index, chunk(index), scale)
+            return
+
+        def step(index: jax.Array, values: list[jax.Array]) -> list[jax.Array]:
+            self._store_chunk(index, values, scale)
+            # Registers cannot be indexed, so the next chunk moves into those that this one has left.
+            return lax.switch(index, [functools.partial(chunk, i) for i in range(1, self._chunks)])
+
+        lax.fori_loop(jnp.int32(0), jnp.int32(self._chunks), step, chunk(0))
+
+    def _store_chunk(self, index: Any, products: Sequence[jax.Array], scale: jax.Array | None) -> None:
+        values, slot, (row, column) = list(products), self._slot(index), self._offset(index)
+        if self.operands.bias is not None:
+            bias = self.staging.bias.at[self.consumer, pl.ds(column, self.epilogue.columns)]
+            bias = plgpu.load(bias, layout=plgpu.Layout.WGMMA.reduce(0), optimized=False)
+            values[0] += lax.broadcast_in_dim(bias.astype(jnp.float32), values[0].shape, (1,))
+        if self.staging.inputs:
+            plgpu.barrier_wait(self._ready(index))
+            values += [buffer[slot].astype(jnp.float32) for buffer in self.staging.inputs]
+        results = self.epilogue.results(*values)
+        # The slot's last store must have read it. Each chunk commits one group of copies.
+        pl.when(index >= self._depth)(lambda: plgpu.wait_smem_to_gmem(self._depth - 1, wait_read_only=True))
+        for buffer, result in zip(self.staging.outputs, results, strict=True):
+            buffer[slot] = (result if scale is None else result * scale).astype(buffer.dtype)
+        plgpu.commit_smem()
+        self._send(slot, self.corner[1] + row, self.corner[2] + column)
+        if self.staging.inputs:
+            pl.when(index + self._depth < self._chunks)(lambda: self._fetch(index + self._depth))
+
+    def _offset(self, index: Any) -> tuple[Any, Any]:
+        row, column = divide(index, self.shape[1] // self.epilogue.columns)
+        return row * CHUNK_ROWS, column * self.epilogue.columns
+
+    def _slot(self, index: Any) -> tuple[Any, Any]:
+        return self.consumer, divide(index, self._depth)[1]
+
+    def _sources(self, index: Any) -> list[Any]:
+        (batch, top, left), (row, column) = self.corner, self._offset(index)
         return [
             desc.starting_at(*unravel(batch, desc.shape[:-2]), top + row, left + column)
             for desc in self.operands.inputs
         ]
 
-    def _ready(self, index: int) -> Any:
-        return self.staging.inputs_ready.at[self.consumer * self._depth + index % self._depth]
+    def _ready(self, index: Any) -> Any:
+        return self.staging.inputs_ready.at[self.consumer * self._depth + self._slot(index)[1]]
 
-    def _fetch(self, index: int) -> None:
+    def _fetch(self, index: Any) -> None:
         for source, buffer in zip(self._sources(index), self.staging.inputs, strict=True):
-            plgpu.copy_gmem_to_smem(source, buffer.at[self.consumer, index % self._depth], self._ready(index))
+            plgpu.copy_gmem_to_smem(source, buffer.at[self._slot(index)], self._ready(index))
 
-    def _send(self, slot: tuple[Any, int], row: jax.Array, column: jax.Array) -> None:
+    def _send(self, slot: tuple[Any, Any], row: jax.Array, column: jax.Array) -> None:
         def copy(first: Any, rows: int) -> None:
             for buffer, out in zip(self.staging.outputs, self.outputs, strict=True):
                 plgpu.copy_smem_to_gmem(
@@ -195,6 +223,8 @@ class Share:
         if self.owned_rows is None:
             copy(0, CHUNK_ROWS)
         else:
+            # TMA swizzles by shared-memory address, so a copy may start at any multiple of 128 bytes.
+            assert all(self.epilogue.columns * x.dtype.itemsize == SWIZZLE for x in self.staging.outputs)
             start, stop = (jnp.clip(edge - row, 0, CHUNK_ROWS) for edge in self.owned_rows)
             whole = stop - start == CHUNK_ROWS
             pl.when(whole)(lambda: copy(0, CHUNK_ROWS))

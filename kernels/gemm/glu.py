@@ -95,9 +95,9 @@ def _epilogue(
         value, slope = activation(gate, slope=True, fused=fused)
         return [slope * up * scale[0], value * scale[0]] if scale else [value * up, slope * up, value]
 
-    if cotangent is not None:
-        return Epilogue(results, (dtype,) * 2, (cotangent,))
-    return Epilogue(results, (dtype,) * (3 if slopes else 1))
+    inputs, count = ((), 3 if slopes else 1) if cotangent is None else ((cotangent,), 2)
+    instructions = activation.instructions(count > 1) + count
+    return Epilogue(results, (dtype,) * count, inputs, instructions=instructions)
 
 
 def _reference(
@@ -128,9 +128,7 @@ def _describe(
     slopes: bool,
     **_: Any,
 ) -> Product:
-    epilogue = _epilogue(x.dtype, cotangent, activation, slopes, fused=True)
-    count = len(epilogue.dtypes)
-    return Product(((x, w_gate, w_up),), epilogue, activation.instructions(count > 1) + count)
+    return Product(((x, w_gate, w_up),), _epilogue(x.dtype, cotangent, activation, slopes, fused=True))
 
 
 def _forward(context: Context, x: View, w_gate: View, w_up: View, _: None) -> tuple[Any, Any]:

@@ -30,9 +30,12 @@ class Product:
 
     terms: tuple[tuple[View, ...], ...]
     epilogue: Epilogue
-    instructions: int = 0
     sizes: View | None = None
     ragged: Literal["rows", "depth"] | None = None
+
+    @property
+    def instructions(self) -> int:
+        return self.epilogue.instructions
 
     @property
     def batch(self) -> tuple[int, ...]:

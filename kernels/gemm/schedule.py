@@ -38,15 +38,18 @@ def _with_table[T: type](cls: T) -> T:
     return jax.tree_util.register_dataclass(cls, ["table"], static)
 
 
-def _divmod(a: Any, b: Any) -> tuple[jax.Array, jax.Array]:
+def divide(a: Any, b: Any) -> tuple[Any, Any]:
+    """`divmod` for numbers that are not negative, which spares a kernel the correction of signs."""
+    if isinstance(a, int) and isinstance(b, int):
+        return divmod(a, b)
     return lax.div(jnp.int32(a), jnp.int32(b)), lax.rem(jnp.int32(a), jnp.int32(b))
 
 
 def unravel(index: Any, shape: Sequence[int]) -> list[Any]:
     position: list[Any] = []
     for dim, extent in enumerate(shape):
-        part = _divmod(index, math.prod(shape[dim + 1 :]))[0]
-        position.append(0 if extent == 1 else _divmod(part, extent)[1])
+        part = divide(index, math.prod(shape[dim + 1 :]))[0]
+        position.append(0 if extent == 1 else divide(part, extent)[1])
     return position
 
 
@@ -77,7 +80,7 @@ class _Matrices(abc.ABC):
         return self.limit
 
     def corner(self, index: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-        matrix, index = _divmod(index, math.prod(self._grid))
+        matrix, index = divide(index, math.prod(self._grid))
         i, j = _banded(index, *self._grid, self.tiling)
         return matrix, i * self.tiling.span[0], j * self.tiling.span[1]
 
@@ -105,8 +108,8 @@ class Dense(_Matrices):
         first: Any = 0
         steps: Any = pl.cdiv(self.k, self.block_k)
         if (splits := self.tiling.splits) > 1:
-            split, batch = _divmod(out, self.batch)
-            first, last = (_divmod(s * steps, splits)[0] for s in (split, split + 1))
+            split, batch = divide(out, self.batch)
+            first, last = (divide(s * steps, splits)[0] for s in (split, split + 1))
             steps = last - first
         return Tile(batch, out, row, column, first * self.block_k, steps, owned_depth=self.owned_depth)
 
@@ -215,8 +218,8 @@ class RaggedDepth(_Matrices):
     def tile(self, index: jax.Array) -> Tile:
         place, row, column = self.corner(index)
         group, start, stop = (self.table[place, field] for field in range(3))
-        first = _divmod(start, self.alignment)[0] * self.alignment
-        steps = jnp.where(stop > start, _divmod(stop - first + self.block_k - 1, self.block_k)[0], 0)
+        first = divide(start, self.alignment)[0] * self.alignment
+        steps = jnp.where(stop > start, divide(stop - first + self.block_k - 1, self.block_k)[0], 0)
         return Tile(0, group, row, column, first, steps, owned_depth=(start, stop))
 
 
