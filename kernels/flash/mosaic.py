@@ -138,7 +138,7 @@ def _forward_cost(problem: Problem, config: Config) -> float:
     tensor, softmax = 2 * rows * block * n.both / FLOPS, rows * (block + n.v_width / 8) / SCORES
     shared = 2 * ((warpgroups + 1) * block * n.both + rows * n.width) / SMEM_BYTES
     step = max(tensor, softmax, shared, 2 * block * n.both / L2_BYTES)
-    step += min(tensor, softmax) / warpgroups * (0.3 if config.take_turns else 0.5) + STEP_CYCLES
+    step += min(tensor, softmax) * (0.15 if config.take_turns else 0.5 / warpgroups) + STEP_CYCLES
     step *= 1 + 0.02 * (config.stages * block < 256)
     item = n.steps(n.keys, rows, block) * step
     item += ITEM_CYCLES * (1.2 if config.q_stages == 1 else 1) + (0 if config.persistent else LAUNCH_CYCLES)
