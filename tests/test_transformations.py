@@ -83,6 +83,7 @@ def test_named_residuals_spare_the_second_forward_pass(name):
     assert launches(jax.checkpoint(fn, policy=KEEP_NAMED)) == launches(fn) < launches(jax.checkpoint(fn))
 
 
+@pytest.mark.compiling
 @pytest.mark.skipif(not compiler.AVAILABLE, reason="needs the CUDA plugin and ptxas")
 @pytest.mark.parametrize(("name", "donated"), [("append_pages", (0, 1)), ("scatter", (0,))])
 def test_donated_arrays_are_updated_in_place_on_a_gpu(name, donated):

@@ -88,7 +88,7 @@ class Llama(nnx.Module):
 
     def loss(self, batch: Batch, remat: bool = False) -> Array:
         """The mean cross entropy of packed documents, none of which sees another."""
-        # As a view, v would keep all of qkv for the backward pass, which is four times as much again.
+        # As a view, v would keep all of qkv for the backward pass, which is several times as large.
         attend = lambda q, k, v, _: (self.attention(q, k, ps.view(v).materialize(), batch.segments), None)
         x, _ = self.hidden(batch.tokens, batch.positions, attend, remat=remat)
         return self.cross_entropy(x, batch.labels)
