@@ -1,20 +1,26 @@
-"""The ops."""
+"""The ops. The Flax layers are in `pallas_spec.kernels.layers`."""
 
-import importlib
-from typing import Any
+from pallas_spec.kernels.flash import attention
+from pallas_spec.kernels.gemm import gated_linear_unit, matmul, ragged_dot
+from pallas_spec.kernels.indexing import embedding, gather, scatter
+from pallas_spec.kernels.losses import cross_entropy, linear_cross_entropy
+from pallas_spec.kernels.paged import append_pages, paged_attention
+from pallas_spec.kernels.rows import layer_norm, rms_norm, rope, softmax
 
-_FAMILIES = {
-    "gemm": "matmul gated_linear_unit ragged_dot",
-    "flash": "attention",
-    "paged": "paged_attention append_pages",
-    "rows": "rms_norm layer_norm softmax rope",
-    "losses": "cross_entropy linear_cross_entropy",
-    "indexing": "embedding gather scatter",
-}
-
-
-def __getattr__(name: str) -> Any:
-    for family, names in _FAMILIES.items():
-        if name in names.split():
-            return getattr(importlib.import_module(f"{__name__}.{family}"), name)
-    raise AttributeError(name)
+__all__ = [
+    "append_pages",
+    "attention",
+    "cross_entropy",
+    "embedding",
+    "gated_linear_unit",
+    "gather",
+    "layer_norm",
+    "linear_cross_entropy",
+    "matmul",
+    "paged_attention",
+    "ragged_dot",
+    "rms_norm",
+    "rope",
+    "scatter",
+    "softmax",
+]
