@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, Self
@@ -10,7 +11,6 @@ from typing import Any, Literal, Self
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_spec.notes import copied
 from pallas_spec.views import Operand, View, view
@@ -22,6 +22,11 @@ SWIZZLES = (128, 64, 32)  # Bytes in a swizzled row, fastest first.
 TILE_ROWS = 8
 TMA_ALIGNMENT = 16  # Bytes.
 TMA_BOX = 256  # Elements in one dimension of a copy.
+
+
+def _mosaic() -> Any:
+    """Imported at first use: it takes ten times as long as this package, and `specialize` needs none of it."""
+    return importlib.import_module("jax.experimental.pallas.mosaic_gpu")
 
 
 def round_up(n: int, multiple: int) -> int:
@@ -123,9 +128,9 @@ class TensorDesc:
         if self.swizzle is None:
             return ()
         if self.access == "swizzled":
-            return (plgpu.SwizzleTransform(self.swizzle),)
+            return (_mosaic().SwizzleTransform(self.swizzle),)
         tiling = (TILE_ROWS, self.swizzle // self.dtype.itemsize)
-        return plgpu.TilingTransform(tiling), plgpu.SwizzleTransform(self.swizzle)
+        return _mosaic().TilingTransform(tiling), _mosaic().SwizzleTransform(self.swizzle)
 
     def overhangs(self, dim: int) -> bool:
         """Whether the last block in `dim` reaches past the view's end into other elements of the base."""
@@ -198,7 +203,7 @@ class TensorDesc:
 
     def smem(self, *leading: int) -> Any:
         """Shared memory for a `leading` array of blocks, each of `stored_shape`."""
-        return plgpu.SMEM((*leading, *self.stored_shape), self.dtype, transforms=self.transforms)
+        return _mosaic().SMEM((*leading, *self.stored_shape), self.dtype, transforms=self.transforms)
 
     def oriented(self, tile: Any) -> Any:
         """A block in shared memory, with its dimensions in the view's order."""
@@ -225,7 +230,7 @@ class TensorDesc:
         where = self._positions(starts)
         return self.ref.at[tuple(at if n is None else pl.ds(at, n) for at, n in zip(where, sizes))]
 
-    def block_spec(self, index_map: Callable[..., Any], **options: Any) -> plgpu.BlockSpec:
+    def block_spec(self, index_map: Callable[..., Any], **options: Any) -> pl.BlockSpec:
         """The spec for a pipeline over `ref`. `index_map` gives a block index for each of the view's dimensions."""
         self._require_addressable()
         if self.access == "tma" and max(self.tile_shape) > TMA_BOX:
@@ -241,7 +246,7 @@ class TensorDesc:
             return self._positions([i * (n or 1) for i, n in zip(indices, self.block, strict=True)], picks)
 
         block = [None if n is None else pl.Element(n) for n in self._per_axis(self.block, None)]
-        return plgpu.BlockSpec(block, positions, transforms=self.transforms, **options)
+        return _mosaic().BlockSpec(block, positions, transforms=self.transforms, **options)
 
     def _per_axis(self, values: Sequence[Any], default: Any) -> list[Any]:
         by_axis = dict(zip(self.window.axes, values))

@@ -199,5 +199,10 @@ def test_gpus_are_identified_by_model_and_size():
 
 
 def test_import_starts_no_backend():
-    code = "import pallas_spec.kernels, jax._src.xla_bridge as b; assert not b.backends_are_initialized()"
+    code = """if True:
+        import sys, pallas_spec
+        assert "jax.experimental.pallas.mosaic_gpu" not in sys.modules
+        import pallas_spec.kernels, jax._src.xla_bridge as bridge
+        assert not bridge.backends_are_initialized() and "triton" not in sys.modules
+    """
     subprocess.run([sys.executable, "-c", code], check=True)
