@@ -75,7 +75,6 @@ lerp = ps.Op(
             backend="mosaic",
             run=run,
             space=lambda problem: {"rows": (16, 32, 64), "stages": (2, 4, 8)},
-            cost=lambda problem, config: abs(config.rows - 32) / 32 + abs(config.stages - 4) / 4,
             illegal=illegal,
             unsupported=unsupported,
             architectures=(9, 10),  # Those with TMA.

@@ -102,7 +102,7 @@ def triton_kernel(
         places = [
             (list(values).index(config[name]), len(values)) for name, values in whole_space(problem).items()
         ]
-        return sum(abs(place - count // 2) for place, count in places)
+        return 1e-12 * sum(abs(place - count // 2) for place, count in places)  # A rank, and no estimate.
 
     def run(problem: Problem, config: Config, *operands: View | None) -> Any:
         shapes = jax.eval_shape(problem.reference, *problem.operands)
@@ -133,7 +133,7 @@ def missing() -> str | None:
     fault = "is not installed" if absent else f"does not work with jax {jax.__version__} here ({detail})"
     return (
         f"jax-triton {fault}. Install it, with versions of jax and triton that match, by "
-        f'`pip install "pallas_spec[cuda,triton]"`'
+        f'`pip install ".[cuda,triton]"` in the checkout of pallas_spec'
     )
 
 

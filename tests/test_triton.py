@@ -82,7 +82,7 @@ with ps.backend("triton"):
 
 def test_triton_is_imported_only_when_needed_and_may_be_absent():
     done = subprocess.run([sys.executable, "-c", ABSENT], capture_output=True, text=True, timeout=300)
-    advice = r'jax-triton is not installed.*pip install "pallas_spec\[cuda,triton\]"'
+    advice = r'jax-triton is not installed.*pip install "\.\[cuda,triton\]"'
     assert re.search(rf"backend: xla \(.*not triton: {advice}", done.stdout), done.stderr
     assert re.search(rf"ValueError: The triton backend cannot run attention.*{advice}", done.stderr)
 
@@ -237,6 +237,7 @@ def test_the_triton_example(capsys):
 
 
 @needs_triton
+@pytest.mark.compiling
 def test_a_wrapped_kernel_is_the_code_of_a_direct_call():
     module = example("own_triton_kernel")
     args = jax.eval_shape(module.workloads().args)
@@ -352,7 +353,7 @@ def test_matmul_and_its_gradients_on_awkward_views():
     args = (
         normal(0, (2, 37, 150)),
         normal(1, (2, 3, 44, 75), scale=0.1),
-        normal(2, (82,)),
+        normal(2, (82,), F32),
         normal(3, (41, 37)),
     )
     assert_accurate("triton", with_gradients(fn, 4), *args, np.int32(1))
@@ -372,6 +373,7 @@ def many_operations(x):
     return smooth + jax.nn.relu6(x) + jnp.where((x > 1) & ~(x > 2), jnp.sign(x), jnp.sqrt(jnp.abs(x)))
 
 
+@needs_triton
 def test_epilogues_translate():
     fn = functools.partial(matmul, activation=many_operations)
     a, b = normal(0, (16, 32)).at[3, 0].set(jnp.nan), normal(1, (32, 32), scale=0.4)
@@ -396,6 +398,7 @@ def test_matmul_reads_in_place_only_where_that_beats_a_copy(device):
 
 
 @needs_triton
+@pytest.mark.compiling
 def test_static_strides_keep_loads_wide():
     workload = strides(1024, 1024, 1024)
     args = jax.eval_shape(workload.args)
@@ -416,7 +419,7 @@ def assert_fits(device, kernels, count):
 
 
 @needs_triton
-@pytest.mark.lowering
+@pytest.mark.compiling
 @pytest.mark.parametrize("device", GPUS)
 def test_default_configs_compile_and_fit(device):
     packed, paged = suites("flash")["attention"].board[0], suites("paged")["paged_attention"].board[0]
@@ -432,7 +435,7 @@ def test_default_configs_compile_and_fit(device):
 
 
 @needs_triton
-@pytest.mark.lowering
+@pytest.mark.compiling
 def test_every_option_fits_the_least_shared_memory_past_2_to_the_31_elements():
     def fn(q, k, v, bias, mask, sinks):
         return attention(q, k, v, bias, mask, sinks=sinks, soft_cap=30.0)
