@@ -87,9 +87,9 @@ class Admission:
                 pinned.append(i)
             else:
                 raise TypeError(
-                    f"{self._name} has reached max_variants={self._limit}, and its general variant cannot take "
-                    f"`{name}` at run time ({type(failure).__name__}). Raise max_variants, or let the function "
-                    f"accept a traced `{name}`."
+                    f"{self._name} has reached max_variants={self._limit}, and its general variant cannot "
+                    f"take `{name}` at run time ({type(failure).__name__}). Raise max_variants, or let the "
+                    f"function accept a traced `{name}`."
                 ) from failure
         key, rest = self._split(form, pinned, general, True)
         return [self._bounds.get(key) or self._intern(key, form, general), *rest]

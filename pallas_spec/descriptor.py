@@ -25,7 +25,7 @@ TMA_BOX = 256  # Elements in one dimension of a copy.
 
 
 def _mosaic() -> Any:
-    """Imported at first use: it takes ten times as long as this package, and `specialize` needs none of it."""
+    """Imported at first use: it takes ten times as long as this package, which is often used without."""
     return importlib.import_module("jax.experimental.pallas.mosaic_gpu")
 
 
@@ -231,7 +231,7 @@ class TensorDesc:
         return self.ref.at[tuple(at if n is None else pl.ds(at, n) for at, n in zip(where, sizes))]
 
     def block_spec(self, index_map: Callable[..., Any], **options: Any) -> pl.BlockSpec:
-        """The spec for a pipeline over `ref`. `index_map` gives a block index for each of the view's dimensions."""
+        """The spec for a pipeline over `ref`. `index_map` gives a block index in each view dimension."""
         self._require_addressable()
         if self.access == "tma" and max(self.tile_shape) > TMA_BOX:
             raise ValueError(

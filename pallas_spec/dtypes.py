@@ -20,7 +20,8 @@ def require_floats(op: str, **operands: Operand | None) -> None:
     for name, x in operands.items():
         if x is not None and view(x).dtype not in FLOATS:
             raise TypeError(
-                f"{op}: `{name}` must be bfloat16, float16 or float32, but got {x.dtype}. Cast it with astype."
+                f"{op}: `{name}` must be bfloat16, float16 or float32, but got {x.dtype}. "
+                f"Cast it with astype."
             )
 
 

@@ -38,7 +38,7 @@ class Accessor:
         return self._host
 
     def copy_to(self, out: Any, start: int = 0, count: int | None = None) -> None:
-        """Copies `count` elements in row-major order, from element `start`, to the front of the buffer `out`."""
+        """Copies `count` elements in row-major order, from `start` on, to the front of the buffer `out`."""
         target = out if isinstance(out, np.ndarray) else np.asarray(memoryview(out))
         count = self._host.size - start if count is None else count
         self._check(target.dtype, start, count)

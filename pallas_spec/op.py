@@ -83,7 +83,7 @@ class Problem:
 
     @functools.cached_property
     def tuning_key(self) -> str:
-        """The key in a store. Token counts are rounded up to a power of two; strides give only their order."""
+        """The key in a store. Token counts are rounded up to a power of two; strides give their order."""
         inputs = self.op.axes_for(self.options).inputs
         return self._text(
             [x and _bucketed(x, names, self.op.bucketed) for x, names in zip(self.operands, inputs)]

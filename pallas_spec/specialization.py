@@ -142,8 +142,9 @@ class Specialized:
         if padding.padding_matters(run, padded):
             names = " or ".join(f"`{name}`" for name in self._buckets)
             raise ValueError(
-                f"Padding must not change a result, but that of {self._name} depends on what {names} is padded "
-                f"with. Give it a parameter `{next(iter(self._buckets))}_length`, and mask what lies past that."
+                f"Padding must not change a result, but that of {self._name} depends on what {names} is "
+                f"padded with. Give it a parameter `{next(iter(self._buckets))}_length`, and mask what lies "
+                f"past that."
             )
 
     def _arguments(self, bound: Bound, values: Sequence[Any]) -> dict[str, Any]:

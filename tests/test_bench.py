@@ -270,6 +270,7 @@ def test_wall_time_is_the_mean_of_queued_calls(monkeypatch):
     assert (timer.wall_time(run), run.calls) == (pytest.approx(0.003), 8)
 
 
+@pytest.mark.compiling
 @pytest.mark.skipif(not compiler.AVAILABLE, reason="needs the CUDA plugin and ptxas")
 def test_memcpys_are_found_in_a_gpu_module():
     def fn(table, a, b):

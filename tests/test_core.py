@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from toy import scale
 
 import pallas_spec as ps
 from harness import compiler
 from pallas_spec.device import DEVICES, identify, local_gpu
 from pallas_spec.static import tag
 from pallas_spec.store import Entry, Store
-from toy import scale
 
 X, W = jnp.arange(120.0).reshape(3, 5, 8) / 50, jnp.arange(8.0)
 plain = lambda x, w: x * w

@@ -327,6 +327,7 @@ def test_unsigned_offsets_may_pass_2_to_the_31(name):
         assert jax.eval_shape(step, x, offsets).shape == x.shape
 
 
+@pytest.mark.compiling
 @pytest.mark.skipif(not compiler.AVAILABLE, reason="needs the CUDA plugin and ptxas")
 @pytest.mark.parametrize(
     ("name", "mode", "stride"), [("mosaic", "add", 512), ("mosaic", "set", 1), ("xla", "set", 1)]

@@ -39,6 +39,7 @@ def test_every_seed_lowers(workload):
                 assert "mosaic_gpu" in lowered.as_text()
 
 
+@pytest.mark.compiling
 @pytest.mark.skipif(not compiler.AVAILABLE, reason="needs the CUDA plugin and ptxas")
 @pytest.mark.parametrize("workload", cases("board"))
 def test_defaults_neither_spill_nor_serialize(workload):

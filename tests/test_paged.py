@@ -332,6 +332,7 @@ def test_heads_sharded_over_devices_need_no_collective():
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-6), got, step(*args))
 
 
+@pytest.mark.compiling
 @pytest.mark.skipif(not compiler.AVAILABLE, reason="needs the CUDA plugin and ptxas")
 def test_a_loop_over_layers_never_copies_the_cache():
     def step(cache, new, table, lengths):

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
+from toy import scale
 
 import pallas_spec as ps
 from harness.meshes import collectives, make_mesh
-from toy import scale
 
 X, W = jnp.arange(8 * 4 * 16.0).reshape(8, 4, 16) / 500, jnp.arange(16.0) / 16
 step = lambda f: jax.jit(jax.value_and_grad(lambda x, w: jnp.sin(f(x, w)).sum(), (0, 1)))

@@ -226,7 +226,8 @@ def test_the_persistent_cache_hits_in_another_process(tmp_path):
         import jax, numpy as np, pallas_spec as ps, toy
         jax.monitoring.register_event_listener(lambda event, **_: print(event))
         with ps.backend("mosaic"):
-            ps.specialize(lambda x, c: toy.scale(x * c, x[0]), constants=("c",))(np.ones((4, 4), "float32"), 2.0)
+            fn = ps.specialize(lambda x, c: toy.scale(x * c, x[0]), constants=("c",))
+            fn(np.ones((4, 4), "float32"), 2.0)
     """
     env = dict(
         os.environ, JAX_COMPILATION_CACHE_DIR=str(tmp_path), JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0"

@@ -101,9 +101,7 @@ def test_donated_arrays_are_updated_in_place_on_a_gpu(name, donated):
 def test_export_for_cuda_holds_the_kernels(name):
     fn, args = CALLS[name]
     with ps.assume_device("h100"):
-        exported = export.export(jax.jit(with_gradients(fn)), platforms=["cuda"])(
-            *args
-        )
+        exported = export.export(jax.jit(with_gradients(fn)), platforms=["cuda"])(*args)
     assert "mosaic_gpu" in exported.mlir_module()
     assert [x.shape for x in exported.out_avals] == [
         x.shape for x in jax.tree.leaves(jax.eval_shape(with_gradients(fn), *args))
@@ -134,9 +132,6 @@ def test_export_under_explicit_sharding():
     with jax.set_mesh(mesh):
         placed = jax.device_put(args, tuple(NamedSharding(mesh, spec) for spec in (P("data"), P(), P())))
         step = jax.jit(with_gradients(fn))
-        assert (
-            "mosaic_gpu"
-            in export.export(step, platforms=["cuda"])(*placed).mlir_module()
-        )
+        assert "mosaic_gpu" in export.export(step, platforms=["cuda"])(*placed).mlir_module()
         got = jax.jit(export.export(step, platforms=["cpu"])(*placed).call)(*placed)
     assert_close(got, expected("layer_norm"), TOLERANCE)

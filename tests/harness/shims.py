@@ -15,8 +15,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax._src import callback
-from jax._src.pallas.mosaic_gpu import core, primitives as prims
-from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks as cb, jaxpr_interpret as ji, shared_memory
+from jax._src.pallas.mosaic_gpu import core
+from jax._src.pallas.mosaic_gpu import primitives as prims
+from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks as cb
+from jax._src.pallas.mosaic_gpu.interpret import jaxpr_interpret as ji
+from jax._src.pallas.mosaic_gpu.interpret import shared_memory
 from jax._src.state import discharge, types
 
 _lock = threading.Lock()
