@@ -5,13 +5,14 @@ import jax.numpy as jnp
 import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from test_matmul import F32, check, dot, explained, normal, shaped, two_sms
+from test_matmul import F32, check, default_precision, dot, explained, normal, shaped, two_sms  # noqa: F401
 
 import pallas_spec as ps
+from frugal import quick_and_exact  # noqa: F401
 from harness import assert_accurate
 from harness.meshes import collectives, make_mesh
 from pallas_spec.kernels import gated_linear_unit
-from pallas_spec.kernels.gemm.glu import RECOMPUTED_WIDTH
+from pallas_spec.kernels.gemm import glu
 
 
 def plain(x, w_gate, w_up, activation=jax.nn.silu):
@@ -22,8 +23,9 @@ def operands(*rows, k, n):
     return normal(0, (*rows, k)), normal(1, (k, n), scale=k**-0.5), normal(2, (k, n), scale=k**-0.5)
 
 
-def test_wide_unit_saves_its_derivatives():
-    k = RECOMPUTED_WIDTH + 64
+def test_wide_unit_saves_its_derivatives(monkeypatch):
+    k = 192  # No other test has this width, so no trace is shared.
+    monkeypatch.setattr(glu, "RECOMPUTED_WIDTH", k - 1)
     fn = functools.partial(gated_linear_unit, activation=jax.nn.gelu)
     with two_sms():
         check(
@@ -36,10 +38,11 @@ def test_wide_unit_saves_its_derivatives():
     check("auto", gated_linear_unit, plain, *operands(2, 8, k=k, n=64), grad=(0, 1, 2))
 
 
-def test_narrow_unit_saves_only_its_operands():
-    args = operands(512, k=64, n=256)
+@pytest.mark.parametrize("k, derivatives", [(glu.RECOMPUTED_WIDTH, 0), (glu.RECOMPUTED_WIDTH + 64, 2)])
+def test_narrow_unit_saves_only_its_operands(k, derivatives):
+    args = shaped(4096, k), shaped(k, 2048), shaped(k, 2048)
     pullback = jax.eval_shape(lambda *args: jax.vjp(gated_linear_unit, *args)[1], *args)
-    assert max(x.size for x in jax.tree.leaves(pullback)) == args[0].size
+    assert sum(x.size > args[0].size for x in jax.tree.leaves(pullback)) == derivatives
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,9 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+import frugal
 import pallas_spec as ps
+from frugal import quick_and_exact  # noqa: F401
 from harness import assert_accurate, compiler, run
 from harness.meshes import collectives, make_mesh
 from pallas_spec.device import DEVICES, local_gpu
@@ -21,17 +23,24 @@ NAMES = "relu silu gelu tanh sigmoid elu softplus mish leaky_relu hard_swish"
 EXACT_GELU = functools.partial(jax.nn.gelu, approximate=False)
 
 
+@pytest.fixture(autouse=True)
+def default_precision(quick_and_exact):  # noqa: F811
+    """The kernel multiplies float32 as tf32, so only the quick compilation is wanted."""
+    with jax.default_matmul_precision(None):
+        yield
+
+
 def two_sms():
     """So that the persistent loop wraps at sizes that the interpreter can afford."""
     return ps.assume_device(dataclasses.replace(local_gpu() or DEVICES["h100"], sms=2))
 
 
 def normal(seed, shape, dtype=BF16, scale=1.0, nan=()):
-    """NaN at each index in `nan`. NumPy draws it, as JAX would compile for every shape."""
-    x = np.random.default_rng(seed).standard_normal(shape) * scale
+    """Random numbers, with NaN at each index in `nan`."""
+    x = frugal.normal(seed, shape, dtype, scale)
     for index in nan:
         x[index] = np.nan
-    return jax.device_put(x.astype(dtype))
+    return jax.device_put(x)
 
 
 def shaped(*shape, dtype=BF16):
@@ -186,6 +195,7 @@ def test_kernel_form_of_an_activation_keeps_float32_accuracy(fn):
     np.testing.assert_allclose(slope, want[1], rtol=1e-6, atol=1e-6)
 
 
+@pytest.mark.lowering
 def test_every_fusable_operation_lowers():
     def everything(x):
         x = EXACT_GELU(x) + jax.lax.erf(x) + jax.nn.elu(x) + jax.nn.mish(x) + jax.nn.hard_swish(x)

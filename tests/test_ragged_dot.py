@@ -8,9 +8,10 @@ import pytest
 from hypothesis import strategies as st
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from test_matmul import BF16, F32, check, dot, explained, normal, shaped, two_sms
+from test_matmul import BF16, F32, check, default_precision, dot, explained, normal, shaped, two_sms  # noqa: F401
 
 import pallas_spec as ps
+from frugal import quick_and_exact  # noqa: F401
 from harness import compiler, run
 from harness.meshes import collectives, make_mesh
 from pallas_spec.device import local_gpu
