@@ -1,6 +1,7 @@
 """Runs the Python snippets of the README and the docs, and follows their links."""
 
 import re
+import runpy
 from pathlib import Path
 
 import jax
@@ -31,6 +32,7 @@ GIVEN = {
         dict.fromkeys(["x", "w", "skip", "w_gate", "w_up", "sorted_tokens"], ones(8, 8)),
         b=ones(8), stack=ones(2, 8, 8), experts=ones(2, 8, 8), layer=jnp.int32(1), group_sizes=ints(2),
     ),
+    "own_ops": lambda: dict(stack=ones(2, 8, 8), layer=jnp.int32(1)),
     "paged": lambda: dict(
         dict.fromkeys(["query", "key", "value"], ones(1, 2, 32)),
         key_pages=ones(2, 16, 2, 32), value_pages=ones(2, 16, 2, 32), page_table=ints(1, 1), lengths=ints(1),
@@ -52,14 +54,16 @@ def snippets(page):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if snippets(page)], ids=lambda page: page.stem)
-def test_snippets_run(page):
+def test_snippets_run(page, tmp_path):
     if page.stem == "sharding" and jax.device_count() != 8:
         pytest.skip("its mesh has 8 devices")
+    if page.stem == "own_ops":
+        pytest.importorskip("triton")
     given = dict(jax=jax, jnp=jnp, ps=ps, kernels=kernels, **GIVEN.get(page.stem, dict)())
-    names = dict(given)
-    for code in snippets(page):
-        exec(compile(code, str(page), "exec"), names)
-    made = [x for name, x in names.items() if x is not given.get(name) and name != "__builtins__"]
+    script = tmp_path / "snippets.py"  # Triton reads a kernel's source from its file.
+    script.write_text("\n".join(snippets(page)))
+    names = runpy.run_path(str(script), given)
+    made = [x for name, x in names.items() if x is not given.get(name) and not name.startswith("__")]
     assert made and all(jnp.isfinite(x).all() for x in made if isinstance(x, jax.Array))
 
 
