@@ -279,9 +279,47 @@ def test_kernel_variants_match_float64(shape, bias, mask, options):
     def fn(q, k, v, bias, sinks, mask):
         return attention(q, k, v, bias, mask, sinks=sinks, return_residual=True, **options)
 
-    sinks = normal(4, shape[3:4]) if shape[3] > 1 else None  # The errors of one number are all luck.
+    sinks = normal(4, shape[3:4]) if shape[3] > 1 else None
     args = *qkv(*shape), bias and normal(3, bias), sinks, mask and sparse_mask(*mask)
     assert_within_contract("mosaic", with_gradients(fn, 5), *args)
+
+
+def float32_extras(q, k, v, bias, sinks):
+    """Differentiates only the last two. Key 0 is padding."""
+    k, v = (x.at[:, 0].set(jnp.nan) for x in (k, v))
+    fn = lambda bias, sinks: attention(q, k, v, bias, jnp.arange(k.shape[1]) > 0, sinks=sinks, is_causal=True)
+    return with_gradients(fn, 2)(bias, sinks)
+
+
+@pytest.mark.parametrize(("choice", "draws"), [("auto", 12), ("mosaic", 2), ("triton", 2)])
+def test_float32_sinks_and_bias_do_not_inherit_the_outputs_rounding(choice, draws):
+    dtype = jnp.float16 if choice == "triton" else jnp.bfloat16
+    for seed in range(draws):  # With one sink, a lucky draw hides the rounding.
+        draw = np.random.default_rng(seed).standard_normal
+        args = [draw((1, 72, 1, 32)).astype(dtype) for _ in range(3)]
+        assert_within_contract(choice, float32_extras, *args, draw((72, 72), "f"), draw(1, "f"))
+
+
+def test_only_gradients_that_need_it_pay_for_an_exact_delta():
+    def pays(count, bias_dtype):
+        fn = with_gradients(lambda q, k, v, bias, sinks: attention(q, k, v, bias, sinks=sinks), count)
+        args = abstract(*[(1, 512, 2, 64)] * 3) + abstract((512, 512), (2,), dtype=bias_dtype)
+        with ps.assume_device("h100"):
+            return "attention_delta" in {call.op for call in ps.explain(fn, *args)}
+
+    assert not pays(3, jnp.float32)
+    assert not pays(4, jnp.bfloat16)
+    assert pays(4, jnp.float32)
+    assert pays(5, jnp.bfloat16)
+
+
+@pytest.mark.parametrize(
+    ("device", "tokens", "want"), [("h100", 64, "xla"), ("a100", 64, "xla"), ("h100", 256, "mosaic")]
+)
+def test_tiny_calls_go_to_xla(device, tokens, want):
+    with ps.assume_device(device):
+        calls = ps.explain(with_gradients(attention), *abstract(*[(1, tokens, 4, 64)] * 3))
+    assert [call.backend for call in calls] == [want] * 2
 
 
 @pytest.mark.parametrize(
@@ -313,7 +351,7 @@ def views(qkv, cache):
 def test_views_are_read_in_place():
     args = normal(0, (1, 40, 4, 64)), normal(1, (2, 1, 1, 136, 64)).at[:, :, :, 72:].set(jnp.nan)
     assert_within_contract("mosaic", with_gradients(views, 2), *args)
-    with ps.assume_device("h100"):
+    with ps.assume_device("h100"), ps.backend("mosaic"):
         report = str(ps.explain(with_gradients(views, 2), *args))
     assert "mosaic" in report
     assert "copy" not in report
@@ -425,4 +463,4 @@ def test_every_feature_lowers():
     args = abstract((2, 1000, 4, 80), (2, 1000, 2, 80), (2, 1000, 2, 96), (4, 1000, 1000), (4,))
     args += abstract((1000, 1000), dtype=bool) + abstract((2, 1000), dtype=jnp.int32)
     with ps.backend("mosaic"):
-        assert compiler.lower(with_gradients(fn, 5), *args).as_text().count("@mosaic_gpu") == 4
+        assert compiler.lower(with_gradients(fn, 5), *args).as_text().count("@mosaic_gpu") == 5

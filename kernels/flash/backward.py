@@ -70,23 +70,31 @@ def gradients(problem: Problem, config: Config, *operands: Any) -> tuple[Array, 
     return dq, dk, dv
 
 
-def bias_gradient(problem: Problem, config: Config, *operands: Any) -> Array:
+def row_sums(problem: Problem, config: Config, *operands: Any, by_key: bool = False) -> Array:
+    """The logits' gradient, summed for each query or for each key: float32 [B, N, rows]."""
     call = _Call(problem, *operands)
+    q, k = operands[:2]
+    batch, heads, rows = q.shape[0], q.shape[2], (k if by_key else q).shape[1]
+    vector = jax.ShapeDtypeStruct((batch, heads, round_up(rows, config.block_rows)), jnp.float32)
+    return call.run(
+        call.sweep(by_key, (Want.ROW_SUMS,), config.stages),
+        (config.block_rows, config.block_columns),
+        balanced(heads, call.group, 1, problem.device.sms),
+        Results(row_sums=vector),
+    ).row_sums[..., :rows]
+
+
+def bias_gradient(problem: Problem, config: Config, *operands: Any) -> Array:
     q, k, _, bias = operands[:4]
+    if not tiles.is_matrix(bias):  # The dimension that the bias has becomes the rows.
+        by_key = bias.shape[3] > 1
+        sums = row_sums(problem, config, *operands, by_key=by_key)
+        return sum_to(jnp.expand_dims(sums, 2 if by_key else 3), bias.shape).astype(bias.dtype)
+
+    call = _Call(problem, *operands)
     batch, length, heads, _ = q.shape
     blocks = (config.block_rows, config.block_columns)
     order = balanced(heads, call.group, 1, problem.device.sms)
-    if not tiles.is_matrix(bias):  # The dimension that the bias has becomes the rows.
-        by_key = bias.shape[3] > 1
-        rows = k.shape[1] if by_key else length
-        vector = jax.ShapeDtypeStruct((batch, heads, round_up(rows, blocks[0])), jnp.float32)
-        sums = call.run(
-            call.sweep(by_key, (Want.ROW_SUMS,), config.stages), blocks, order, Results(row_sums=vector)
-        )
-        return sum_to(jnp.expand_dims(sums.row_sums[..., :rows], 2 if by_key else 3), bias.shape).astype(
-            bias.dtype
-        )
-
     shared = (bias.shape[0] < batch, bias.shape[1] < heads)
     ordered = problem.options["deterministic"] and any(shared)
     if ordered:

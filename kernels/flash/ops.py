@@ -1,6 +1,9 @@
-"""The attention ops: forward, backward, and the gradient of the bias. `reference` lists their operands."""
+"""The attention ops: forward, backward, and passes for a bias and sinks. `reference` lists the operands."""
 
+import dataclasses
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,15 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
-from pallas_spec.kernels.flash import mosaic, reference, triton_seeds
+from pallas_spec.kernels.flash import backward, mosaic, reference, tiles, triton_seeds
 from pallas_spec.kernels.paged import few_queries
-from pallas_spec.op import Context, Op, Problem
-from pallas_spec.views import View, view
+from pallas_spec.op import Config, Context, Kernel, Op, Problem
+from pallas_spec.triton_bridge import late
+from pallas_spec.views import View, materialize, view
 
 RESIDUAL_NAMES = ("attention_out", "attention_lse")  # Save these under remat to run the forward once.
 # Gradients' errors are bounded over so many tokens of all heads. One row is too few: for a query with one
 # key, plain JAX gets a dq of exactly 0 by cancellation.
 TILE_TOKENS = 16
+FEW_SCORES = 2**17  # Below this, XLA's passes over all the scores each take less time than a launch.
 
 _Q, _K, _V, _OUT = "b _t n _h", "b _s n _h", "b _s n _v", "b _t n _v"
 _SCORES, _LSE = "b n _t _s", "b n _parts _t"
@@ -32,7 +37,10 @@ def _forward(context: Context, *operands: View | None) -> tuple[Any, Any]:
 def _backward(context: Context, residuals: Any, cotangent: Any) -> tuple[Any, ...]:
     (operands, out, lse), (dout, dlse) = residuals, cotangent
     dlse = dlse[:, :, -1]  # Of two parts, the first is only a shift.
-    delta = (out.astype(lse.dtype) * dout.astype(lse.dtype)).sum(axis=3).swapaxes(1, 2) - dlse
+    delta = (out.astype(lse.dtype) * dout.astype(lse.dtype)).sum(axis=3).swapaxes(1, 2)
+    if _needs_exact_delta(context, operands):
+        delta += attention_delta(*operands, dout, lse, delta, **context.options).astype(delta.dtype)
+    delta -= dlse
     given = (*operands, dout, lse, delta)
     dq = dk = dv = dbias = dsinks = None
     if any(context.wanted[:3]):
@@ -47,6 +55,14 @@ def _backward(context: Context, residuals: Any, cotangent: Any) -> tuple[Any, ..
         terms = jnp.where(share == 0, dlse, -jnp.exp(share) * delta)
         dsinks = jnp.where(lse[:, :, 0] == -jnp.inf, 0, terms).sum(axis=(0, 2))
     return dq, dk, dv, dbias, None, None, None, None, dsinks
+
+
+def _needs_exact_delta(context: Context, operands: Any) -> bool:
+    """The output's rounding is lost in a gradient of its own dtype, but not in a wider one or in a sum."""
+    q, bias = operands[0], operands[3]
+    if q.dtype.itemsize > 2:
+        return False
+    return context.wanted[8] or (context.wanted[3] and not (tiles.is_matrix(bias) and bias.dtype == q.dtype))
 
 
 def _sample(problem: Problem, views: Any, rng: np.random.Generator) -> list[Any]:
@@ -91,11 +107,39 @@ def _bias_gradient(*operands: jax.Array | None, **options: Any) -> Any:
     return reference.gradients(*operands, **options)[3]  # type: ignore[arg-type]
 
 
+def _remainder(row_sums: Callable[..., jax.Array], *operands: Any) -> jax.Array:
+    """What `delta` lacks of sum(probs * dprobs). That is a rounding error, so bfloat16 holds enough of it."""
+    *others, delta = operands
+    remainder = row_sums(*others, view(jnp.zeros(delta.shape, delta.dtype))) - materialize(delta)
+    return remainder.astype(jnp.bfloat16) if operands[0].dtype.itemsize == 2 else remainder
+
+
+def _delta_reference(*operands: jax.Array | None, **options: Any) -> jax.Array:
+    return _remainder(lambda *xs: reference.gradients(*map(materialize, xs), **options)[4], *operands)
+
+
+def _delta_kernel(kernel: Kernel, row_sums: Callable[..., jax.Array]) -> Kernel:
+    def run(problem: Problem, config: Config, *operands: View | None) -> jax.Array:
+        return _remainder(functools.partial(row_sums, problem, config), *operands)
+
+    return dataclasses.replace(kernel, run=run)
+
+
+def _unless_tiny(*kernels: Kernel) -> tuple[Kernel, ...]:
+    def slower(kernel: Kernel, problem: Problem) -> str | None:
+        q, k = problem.operands[:2]
+        if (scores := math.prod(q.shape[:3]) * k.shape[1]) < FEW_SCORES:
+            return f"{scores} scores take less time to compute than to plan"
+        return kernel.slower(problem)
+
+    return tuple(dataclasses.replace(x, slower=functools.partial(slower, x)) for x in kernels)
+
+
 attention_forward = _op(
     "attention",
     f"{_OPERANDS} -> {_OUT}, {_LSE}",
     reference=reference.forward,
-    kernels=(few_queries.KERNEL, mosaic.FORWARD, triton_seeds.FORWARD),
+    kernels=(few_queries.KERNEL, *_unless_tiny(mosaic.FORWARD, triton_seeds.FORWARD)),
     forward=_forward,
     backward=_backward,
 )
@@ -104,12 +148,21 @@ attention_backward = _op(
     f"{_GRADIENT_OPERANDS} -> {_Q}, {_K}, {_V}",
     reference=_qkv_gradients,
     gradient_tile=_gradient_tile,
-    kernels=(mosaic.BACKWARD, triton_seeds.BACKWARD),
+    kernels=_unless_tiny(mosaic.BACKWARD, triton_seeds.BACKWARD),
 )
 attention_bias_backward = _op(
     "attention_bias_backward",
     f"{_GRADIENT_OPERANDS} -> {_SCORES}",
     reference=_bias_gradient,
     gradient_tile=_gradient_tile,
-    kernels=(mosaic.BIAS_BACKWARD, triton_seeds.BIAS_BACKWARD),
+    kernels=_unless_tiny(mosaic.BIAS_BACKWARD, triton_seeds.BIAS_BACKWARD),
+)
+attention_delta = _op(
+    "attention_delta",
+    f"{_GRADIENT_OPERANDS} -> b n _t",
+    reference=_delta_reference,
+    kernels=_unless_tiny(
+        _delta_kernel(mosaic.BIAS_BACKWARD, backward.row_sums),
+        _delta_kernel(triton_seeds.BACKWARD, late("pallas_spec.kernels.flash.triton_delta:row_sums")),
+    ),
 )

@@ -93,8 +93,11 @@ def gradients(
     scale: float,
     soft_cap: float | None,
     **_: Any,
-) -> tuple[Array, Array, Array, Array | None]:
-    """The gradients of q, k, v and the bias. `delta` is sum(out * dout) less the logsumexp's cotangent."""
+) -> tuple[Array, Array, Array, Array | None, Array]:
+    """The gradients of q, k, v and the bias, and that of the logits summed over the keys.
+
+    `delta` is sum(out * dout) less the logsumexp's cotangent.
+    """
     dtype, kv_heads = q.dtype, k.shape[2]
     visibility = Visibility(q.shape[0], q.shape[1], k.shape[1], bounds, q_ids, kv_ids, mask)
     q, k, v, dout = (_scrubbed(x)[0] for x in (q, k, v, dout))  # lse and delta remember who saw these.
@@ -113,6 +116,7 @@ def gradients(
         dscores = dlogits if soft_cap is None else dlogits * (1 - (capped / soft_cap) ** 2)
         dscores = dscores.astype(dtype)
         rows = [(_over_keys(dscores, k) * scale).astype(dtype).swapaxes(0, 1)]
+        rows.append(jnp.moveaxis(dlogits.sum(axis=3), 2, 0))
         sums = [_over_queries(dscores, my_q, kv_heads), _over_queries(probs.astype(dtype), my_dout, kv_heads)]
         if bias is not None and bias.shape[2] == 1:
             sums.append(sum_to(dlogits, bias.shape))
@@ -120,11 +124,12 @@ def gradients(
             rows.append(jnp.moveaxis(sum_to(dlogits, bias.shape).astype(bias.dtype), 2, 0))
         return tuple(rows), tuple(sums)
 
-    (dq, *dbias_rows), (dk, dv, *dbias_sum) = _over_chunks(chunk, q, k)
+    (dq, row_sums, *dbias_rows), (dk, dv, *dbias_sum) = _over_chunks(chunk, q, k)
     dbias = None
     if bias is not None:
         dbias = jnp.moveaxis(dbias_rows[0], 0, 2) if dbias_rows else dbias_sum[0].astype(bias.dtype)
-    return dq.swapaxes(0, 1), (dk * scale).astype(dtype), dv.astype(dtype), dbias
+    dq, dk, dv = dq.swapaxes(0, 1), (dk * scale).astype(dtype), dv.astype(dtype)
+    return dq, dk, dv, dbias, jnp.moveaxis(row_sums, 0, 2)
 
 
 def usable_logsumexp(lse: Array, delta: Array) -> Array:
