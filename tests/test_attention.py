@@ -448,6 +448,7 @@ def test_plain_jax_takes_bounded_memory():
     assert compiled.memory_analysis().temp_size_in_bytes < 6 * 2**30  # All scores would take 512 GiB.
 
 
+@pytest.mark.compiling
 @pytest.mark.skipif(not compiler.AVAILABLE, reason="needs the CUDA plugin and ptxas")
 def test_the_kernels_train_on_128k_tokens_in_linear_memory():
     args = long_sequence(2**17)

@@ -134,7 +134,9 @@ def test_float_masks_reach_the_kernel(backend):
         functools.partial(fn, mask=mask) for fn in (layers.attention_fn, linen.dot_product_attention)
     )
     assert_accurate(backend, ours, q, k, v, reference=theirs)
-    assert served(ours, q, k, v) == {"attention": "mosaic"}
+    longer = jax.ShapeDtypeStruct((1, 1024, 1, 64), BF16)
+    causal = functools.partial(layers.attention_fn, mask=linen.make_causal_mask(jnp.ones((1, 1024))))
+    assert served(causal, longer, longer, longer) == {"attention": "mosaic"}
 
 
 def test_nnx_decoding_equals_flax(backend):

@@ -442,7 +442,7 @@ def test_every_option_fits_the_least_shared_memory_past_2_to_the_31_elements():
 
     q, scores = shaped(2, 8192, 16, 64), (2, 16, 8192, 8192)
     args = q, q, q, shaped(*scores, dtype=F32), shaped(2, 1, *scores[2:], dtype=bool), shaped(16)
-    assert_fits("l40s", compiled("l40s", with_gradients(fn, 4), *args), 4)
+    assert_fits("l40s", compiled("l40s", with_gradients(fn, 4), *args), 5)
 
 
 @needs_triton
