@@ -24,6 +24,13 @@ def pytest_collection_finish():
     gc.set_threshold(100_000, 20, 100)
 
 
+@pytest.fixture(autouse=True)
+def unoptimized_on_the_cpu(request):
+    """LLVM takes longer to optimize these small programs than they take to run."""
+    quick = jax.default_backend() == "cpu" and not request.node.get_closest_marker("compiling")
+    jax.config.update("jax_disable_most_optimizations", quick)
+
+
 @pytest.fixture(params=["xla", "mosaic"])
 def backend(request):
     return request.param

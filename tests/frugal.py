@@ -1,4 +1,4 @@
-"""For tests whose time would otherwise go into compiling: random numbers from NumPy, and no LLVM tuning."""
+"""For tests whose time would otherwise go into compiling: random numbers from NumPy."""
 
 import jax
 import jax.numpy as jnp
@@ -28,10 +28,7 @@ def assert_close(got, want, tolerance=2e-5):
 
 
 @pytest.fixture(autouse=True)
-def quick_and_exact():
+def exact_products():
     """A test module turns this on by importing it. float32 products are exact on a GPU too."""
-    before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
     with jax.default_matmul_precision("highest"):
         yield
-    jax.config.update("jax_disable_most_optimizations", before)

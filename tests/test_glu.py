@@ -8,7 +8,7 @@ from jax.sharding import PartitionSpec as P
 from test_matmul import F32, check, default_precision, dot, explained, normal, shaped, two_sms  # noqa: F401
 
 import pallas_spec as ps
-from frugal import quick_and_exact  # noqa: F401
+from frugal import exact_products  # noqa: F401
 from harness import assert_accurate
 from harness.meshes import collectives, make_mesh
 from pallas_spec.kernels import gated_linear_unit

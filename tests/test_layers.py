@@ -12,7 +12,7 @@ from flax import linen, nnx
 from jax import lax
 
 import pallas_spec as ps
-from frugal import assert_close, normal, quick_and_exact, random_like  # noqa: F401
+from frugal import assert_close, exact_products, normal, random_like  # noqa: F401
 from harness import assert_accurate, run
 from pallas_spec.kernels import layers
 

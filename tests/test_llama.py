@@ -21,7 +21,7 @@ from huggingface_hub.errors import LocalEntryNotFoundError
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import pallas_spec as ps
-from frugal import assert_close, normal, quick_and_exact, random_like  # noqa: F401
+from frugal import assert_close, exact_products, normal, random_like  # noqa: F401
 from harness import run
 from llama import __main__ as command
 from llama import checkpoint, config, generate, targets, text

@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec as P
 
 import frugal
 import pallas_spec as ps
-from frugal import quick_and_exact  # noqa: F401
+from frugal import exact_products  # noqa: F401
 from harness import assert_accurate, compiler, run
 from harness.meshes import collectives, make_mesh
 from pallas_spec.device import DEVICES, local_gpu
@@ -24,7 +24,7 @@ EXACT_GELU = functools.partial(jax.nn.gelu, approximate=False)
 
 
 @pytest.fixture(autouse=True)
-def default_precision(quick_and_exact):  # noqa: F811
+def default_precision(exact_products):  # noqa: F811
     """The kernel multiplies float32 as tf32, so only the quick compilation is wanted."""
     with jax.default_matmul_precision(None):
         yield

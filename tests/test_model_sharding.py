@@ -17,7 +17,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import pallas_spec as ps
-from frugal import assert_close, normal, quick_and_exact, random_like  # noqa: F401
+from frugal import assert_close, exact_products, normal, random_like  # noqa: F401
 from harness import compiler
 from harness.meshes import collectives, make_mesh
 from op_calls import CALLS, LENGTHS, TABLE, TOLERANCE, expected, with_gradients

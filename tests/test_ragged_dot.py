@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 from test_matmul import BF16, F32, check, default_precision, dot, explained, normal, shaped, two_sms  # noqa: F401
 
 import pallas_spec as ps
-from frugal import quick_and_exact  # noqa: F401
+from frugal import exact_products  # noqa: F401
 from harness import compiler, run
 from harness.meshes import collectives, make_mesh
 from pallas_spec.device import local_gpu

@@ -11,7 +11,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import pallas_spec as ps
-from frugal import assert_close, quick_and_exact  # noqa: F401
+from frugal import assert_close, exact_products  # noqa: F401
 from harness import compiler, run
 from harness.meshes import make_mesh
 from op_calls import CALLS, TOLERANCE, expected, with_gradients
