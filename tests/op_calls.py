@@ -67,7 +67,11 @@ CALLS = {
     ),
     "attention": Call(
         lambda q, k, v, ids: kernels.attention(q, k, v, is_causal=True, segment_ids=ids),
-        (Q, K, VALUES, np.sort(_integers(3, 4, 32))),
+        # With fewer tokens, automatic selection prefers XLA.
+        (
+            *(normal(i, (4, 96, n, 64), Q.dtype) for i, n in enumerate((4, 2, 2))),
+            np.sort(_integers(3, 4, 96)),
+        ),
     ),
     "paged_attention": Call(kernels.paged_attention, (Q[:, 0], *PAGES, TABLE, LENGTHS)),
     "append_pages": Call(kernels.append_pages, (*PAGES, K[:, 0], VALUES[:, 0], TABLE, LENGTHS)),
