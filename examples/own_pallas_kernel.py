@@ -4,6 +4,8 @@ python examples/own_pallas_kernel.py
 pallas-tune --target=examples/own_pallas_kernel.py:workloads
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -17,26 +19,26 @@ from pallas_spec.workload import normal
 COLUMNS = 128
 
 
-def lerp_reference(start, end, *, weight):
+def lerp_reference(start: jax.Array, end: jax.Array, *, weight: float) -> jax.Array:
     origin = start.astype(wide(start.dtype))
     return (origin + weight * (end.astype(origin.dtype) - origin)).astype(start.dtype)
 
 
-def describe(x, config):
+def describe(x: ps.View, config: ps.Config) -> ps.TensorDesc:
     """What lies past the view's end is computed, but never stored."""
     return ps.TensorDesc(x, (config.rows, COLUMNS), access="tma", masked=(0, 1))
 
 
-def run(problem, config, *views):
+def run(problem: ps.Problem, config: ps.Config, *given: ps.View) -> jax.Array:
     """Each thread block streams one band of rows through shared memory."""
-    views = [copied(x, "its rows are not contiguous") if describe(x, config).transposed else x for x in views]
+    views = [copied(x, "its rows are not contiguous") if describe(x, config).transposed else x for x in given]
     descs = [describe(x, config).addressable() for x in views]
     bands, steps = descs[0].grid
 
-    def step(_, start, end, out):
+    def step(_: Any, start: Any, end: Any, out: Any) -> None:
         out[...] = lerp_reference(start[...], end[...], **problem.options)
 
-    def body(start, end, out):
+    def body(start: ps.TensorDesc, end: ps.TensorDesc, out: Any) -> None:
         band = lax.axis_index("band")
         index = lambda j: (band, j)
         plgpu.emit_pipeline(
@@ -51,7 +53,7 @@ def run(problem, config, *views):
     return plgpu.kernel(body, out_type=out_type, grid=(bands,), grid_names=("band",))(*descs)
 
 
-def unsupported(problem):
+def unsupported(problem: ps.Problem) -> str | None:
     start = problem.operands[0]
     return (
         "the result's rows are no multiple of 16 bytes"
@@ -60,7 +62,7 @@ def unsupported(problem):
     )
 
 
-def illegal(problem, config):
+def illegal(problem: ps.Problem, config: ps.Config) -> str | None:
     needed = 3 * config.stages * max(describe(x, config).block_bytes for x in problem.operands)
     return f"it needs {needed} bytes of shared memory" if needed >= problem.device.smem_bytes else None
 
@@ -84,12 +86,12 @@ lerp = ps.Op(
 )
 
 
-def blend(checkpoints, i, j):
+def blend(checkpoints: jax.Array, i: jax.Array, j: jax.Array) -> jax.Array:
     """Two entries of a stack, at run-time indices, reach the kernel with no copy."""
     return lerp(ps.view(checkpoints)[i], ps.view(checkpoints)[j], weight=0.25)
 
 
-def workloads():
+def workloads() -> ps.Workload:
     shape = (8192, 4096)
     return ps.Workload(
         name="lerp",
@@ -99,7 +101,7 @@ def workloads():
     )
 
 
-def main():
+def main() -> None:
     args = normal(0, (3, 1024, 1024)), jnp.int32(2), jnp.int32(0)
     print("Here:", ps.explain(blend, *args), sep="\n")
     with ps.assume_device("h100"):

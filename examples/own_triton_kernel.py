@@ -5,6 +5,8 @@ pallas-tune --target=examples/own_triton_kernel.py:workloads
 pallas-bench --target=examples/own_triton_kernel.py:workloads    # Beside a direct triton_call.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import jax_triton
@@ -18,8 +20,18 @@ from pallas_spec.workload import normal
 
 @triton.jit
 def swiglu_kernel(
-    gate, up, out, rows, width, gate_row, gate_step, up_row, up_step, ROWS: tl.constexpr, WIDTH: tl.constexpr
-):
+    gate: Any,
+    up: Any,
+    out: Any,
+    rows: Any,
+    width: Any,
+    gate_row: Any,
+    gate_step: Any,
+    up_row: Any,
+    up_step: Any,
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
     i = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None].to(tl.int64)
     j = (tl.program_id(1) * WIDTH + tl.arange(0, WIDTH))[None, :]
     inside = (i < rows) & (j < width)
@@ -28,11 +40,11 @@ def swiglu_kernel(
     tl.store(out + i * width + j, g * tl.sigmoid(g) * u, inside)
 
 
-def reference(gate, up):
+def reference(gate: jax.Array, up: jax.Array) -> jax.Array:
     return (jax.nn.silu(gate.astype(wide(gate.dtype))) * up).astype(gate.dtype)
 
 
-def arguments(config, *views):
+def arguments(config: ps.Config, *views: ps.View) -> tuple[Any, ...]:
     gate, up, out = map(ps.triton_tensor, views)
     return gate.ptr, up.ptr, out.ptr, *out.shape, *gate.strides, *up.strides
 
@@ -54,7 +66,7 @@ swiglu = ps.Op(
 )
 
 
-def direct(gate, up, compute_capability=None):
+def direct(gate: jax.Array, up: jax.Array, compute_capability: int | None = None) -> jax.Array:
     """The same kernel through jax-triton alone, with the op's first seed. It takes only whole arrays."""
     rows, width = gate.shape
     return jax_triton.triton_call(
@@ -69,7 +81,7 @@ def direct(gate, up, compute_capability=None):
     )
 
 
-def workloads():
+def workloads() -> ps.Workload:
     shape = (16384, 4096)
     return ps.Workload(
         name="swiglu",
@@ -81,13 +93,13 @@ def workloads():
     )
 
 
-def layer(projected):
+def layer(projected: jax.Array) -> jax.Array:
     """The halves of one projection reach the kernel as views, with no copy."""
     half = projected.shape[-1] // 2
     return swiglu(ps.view(projected)[..., :half], ps.view(projected)[..., half:])
 
 
-def main():
+def main() -> None:
     projected = normal(0, (4, 256, 2048))
     print("Here:", ps.explain(layer, projected), sep="\n")
     with ps.assume_device("a100"):
