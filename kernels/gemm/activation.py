@@ -89,6 +89,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     "integer_pow": _integer_pow,
     "erf": _erf,
     "erfc": _erfc,
+    "exp_neg_sq": lambda x: jnp.exp(-x * x),
     "expm1": _expm1,
     "log": lambda x: jnp.where(jnp.abs(x - 1) < 0.25, _log1p(x - 1), jnp.log(x)),
     "log1p": _log1p,
@@ -101,6 +102,15 @@ _RULES: dict[str, Callable[..., Any]] = {
 _IDENTITIES = ("broadcast_in_dim", "convert_element_type", "copy", "stop_gradient", "name")
 _LOGIC = ("and", "or", "not", "select_n")
 _CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr"}
+
+
+def _operation(eqn: Any) -> str:
+    """From jax 0.12.2, the derivative of erfc calls a helper that works on the bits of its argument."""
+    if eqn.primitive.name == "custom_jvp_call":
+        callee = eqn.params["call_jaxpr"].jaxpr.debug_info
+        if callee.func_name == "exp_neg_sq" and "/jax/_src/" in (callee.func_filename or ""):
+            return callee.func_name
+    return eqn.primitive.name
 
 
 class NotFusable(Exception):
@@ -143,11 +153,7 @@ class _Program:
                 return constant(atom.val, aval.dtype) if isinstance(atom, core.Literal) else values[atom]
 
             for eqn in closed.jaxpr.eqns:
-                name, inputs, out = (
-                    eqn.primitive.name,
-                    [read(atom) for atom in eqn.invars],
-                    eqn.outvars[0].aval,
-                )
+                name, inputs, out = _operation(eqn), [read(atom) for atom in eqn.invars], eqn.outvars[0].aval
                 was_bool = any(atom.aval.dtype == np.bool_ for atom in eqn.invars[:1])
                 if name in _CALLS:
                     inputs = inline(eqn.params[_CALLS[name]], inputs)
