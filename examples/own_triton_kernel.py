@@ -20,15 +20,15 @@ from pallas_spec.workload import normal
 
 @triton.jit
 def swiglu_kernel(
-    gate: Any,
-    up: Any,
-    out: Any,
-    rows: Any,
-    width: Any,
-    gate_row: Any,
-    gate_step: Any,
-    up_row: Any,
-    up_step: Any,
+    gate: tl.tensor,
+    up: tl.tensor,
+    out: tl.tensor,
+    rows: int,
+    width: int,
+    gate_row: int,
+    gate_step: int,
+    up_row: int,
+    up_step: int,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
