@@ -1,6 +1,7 @@
 import gc
 import os
 import shutil
+import signal
 import tempfile
 
 os.environ["PALLAS_SPEC_STORE"] = os.path.join(tempfile.mkdtemp(), "store.json")  # Never the user's own.
@@ -11,6 +12,9 @@ if not shutil.which("nvidia-smi"):
 import hypothesis
 import jax
 import pytest
+
+# A shell starts background jobs with Ctrl-C ignored, and some tests press it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 jax.config.update("jax_num_cpu_devices", 8)
 
