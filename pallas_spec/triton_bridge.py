@@ -1,6 +1,8 @@
 """Triton kernels as the kernels of ops, through jax-triton, which is imported only when one is needed."""
 
 import functools
+import importlib
+import os
 import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -9,15 +11,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pallas_spec.device import DEVICES, Device
+from pallas_spec.device import Device
 from pallas_spec.op import Config, Kernel, Problem
-from pallas_spec.triton_entry import Entry, Result, jit_source
+from pallas_spec.triton_entry import Entry, Result
 from pallas_spec.views import View
 
 type Space = Mapping[str, Sequence[Any]]
 
 GRID_LIMITS = (2**31 - 1, 65535, 65535)
 LAUNCH_SPACE = {"num_warps": (2, 4, 8), "num_stages": (2, 3, 4)}
+_CACHE_VARIABLE = "TRITON_CACHE_DIR"
 
 
 def triton_call(
@@ -36,7 +39,7 @@ def triton_call(
     Arrays, views, descriptors and Results arrive as `Tensor`s, with no copy. Python values arrive as
     constants, and arrays of shape () and run-time strides as scalars. Tuples, named or not, may hold any.
     """
-    import jax_triton
+    jax_triton = _import_jax_triton()
     import triton
 
     if not isinstance(kernel, triton.JITFunction):
@@ -138,13 +141,33 @@ def missing() -> str | None:
 
 
 def _lower_a_kernel() -> None:
-    """jax-triton builds on private parts of jax and triton, so only a trial shows whether they fit."""
-    import jax_triton  # noqa: F401
+    """jax-triton builds on private parts of jax and triton, so only a trial shows whether they fit.
 
-    kernel = jit_source("probe", ("x", "out"), ("tl.store(out.ptr, tl.load(x.ptr))",), ())
-    out = Result((1,), jnp.float32)
-    call = lambda x: triton_call(kernel, x, out, results=out, grid=1, device=DEVICES["a100"])
-    jax.jit(call).trace(jax.ShapeDtypeStruct(out.shape, out.dtype)).lower(lowering_platforms=("cuda",))
+    The trial runs none of our own code, whose faults must not pass for a bad installation.
+    """
+    jax_triton = _import_jax_triton()
+    import triton
+    import triton.language as tl
+
+    def copy(x, out):  # type: ignore[no-untyped-def]
+        tl.store(out, tl.load(x))
+
+    x = jax.ShapeDtypeStruct((1,), jnp.float32)
+    call = functools.partial(
+        jax_triton.triton_call, kernel=triton.jit(copy), out_shape=x, grid=1, compute_capability=80
+    )
+    jax.jit(call).trace(x).lower(lowering_platforms=("cuda",))
+
+
+def _import_jax_triton() -> Any:
+    """Undoes its setting of TRITON_CACHE_DIR to "", which breaks `torch.compile` in the same process."""
+    before = os.environ.get(_CACHE_VARIABLE)
+    try:
+        return importlib.import_module("jax_triton")
+    finally:
+        os.environ.pop(_CACHE_VARIABLE, None)
+        if before is not None:
+            os.environ[_CACHE_VARIABLE] = before
 
 
 def late(path: str) -> Callable[..., Any]:

@@ -91,7 +91,7 @@ class Suite:
       name: What `--op` calls it.
       dims: What the numbers in `--shapes` mean, such as "MxKxN".
       build: `build(*numbers, dtype=dtype)` is the typical call at that shape.
-      small: Calls that reach each path of the kernels and are small enough to interpret.
+      small: Calls that reach each path of the kernels and are small enough to execute on a CPU.
       board: Calls at real sizes, which are lowered, compiled and benchmarked.
       example: Typical numbers for `dims`, for messages and as the centre of random shapes.
     """

@@ -4,7 +4,6 @@ import shutil
 import signal
 import tempfile
 
-os.environ["PALLAS_SPEC_STORE"] = os.path.join(tempfile.mkdtemp(), "store.json")  # Never the user's own.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 if not shutil.which("nvidia-smi"):
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
@@ -13,6 +12,14 @@ import hypothesis
 import jax
 import pytest
 
+from harness import compiler, mosaic_dump
+from pallas_spec import store
+from pallas_spec.device import local_gpu
+
+_scratch = tempfile.TemporaryDirectory()
+os.environ[store.STORE_VARIABLE] = os.path.join(_scratch.name, "store.json")  # Never the user's own.
+os.environ.setdefault(mosaic_dump.CACHE_VARIABLE, _scratch.name)  # Workers inherit it.
+
 # A shell starts background jobs with Ctrl-C ignored, and some tests press it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -20,6 +27,30 @@ jax.config.update("jax_num_cpu_devices", 8)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--no-skips", action="store_true", help="fail a test that skips, unless it is `optional`"
+    )
+    parser.addoption("--draws", type=int, default=2, help="random calls of each op on each backend")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("compiling") and not compiler.AVAILABLE:
+        pytest.skip("JAX's CUDA plugin is not installed")
+    for marker in item.iter_markers("gpus"):
+        if not local_gpu() or jax.local_device_count("cuda") < marker.args[0]:
+            pytest.skip(f"it needs {marker.args[0]} or more GPUs")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    excused = item.get_closest_marker("gpus") or item.get_closest_marker("optional")
+    if report.skipped and item.config.getoption("no_skips") and not excused:
+        report.outcome, report.longrepr = "failed", f"It skipped under --no-skips: {report.longrepr}"
+    return report
 
 
 def pytest_collection_finish():

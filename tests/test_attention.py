@@ -1,4 +1,3 @@
-import dataclasses
 import functools
 
 import jax
@@ -11,15 +10,13 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import pallas_spec as ps
-from harness import assert_accurate, compiler, run
+from harness import assert_accurate, compiler, run, small_gpu
 from harness.meshes import collectives, make_mesh
-from pallas_spec.device import DEVICES
 from pallas_spec.kernels.flash import RESIDUAL_NAMES, attention, reference, schedule
 from pallas_spec.kernels.flash.ops import TILE_TOKENS
 from pallas_spec.kernels.flash.plan import Visibility
 from pallas_spec.workload import normal
 
-TWO_SMS = dataclasses.replace(DEVICES["h100"], sms=2)  # So that persistent thread blocks take several tiles.
 seeds = st.integers(0, 2**31)
 
 
@@ -48,7 +45,7 @@ def with_gradients(fn, count=3, cotangent=None):
 
 
 def assert_within_contract(backend, fn, *args):
-    with ps.assume_device(TWO_SMS):
+    with ps.assume_device(small_gpu()):
         assert_accurate(backend, fn, *args, tile=(0, TILE_TOKENS * args[0][0, 0].size))
 
 
@@ -449,10 +446,9 @@ def test_plain_jax_takes_bounded_memory():
 
 
 @pytest.mark.compiling
-@pytest.mark.skipif(not compiler.AVAILABLE, reason="needs the CUDA plugin and ptxas")
 def test_the_kernels_train_on_128k_tokens_in_linear_memory():
     args = long_sequence(2**17)
-    executable, _ = compiler.compile_for(with_gradients(packed), *args)
+    executable = compiler.compile_for(with_gradients(packed), *args)
     assert executable.memory_analysis().temp_size_in_bytes < 4 * 2 * args[0].size
 
 

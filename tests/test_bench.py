@@ -271,17 +271,16 @@ def test_wall_time_is_the_mean_of_queued_calls(monkeypatch):
 
 
 @pytest.mark.compiling
-@pytest.mark.skipif(not compiler.AVAILABLE, reason="needs the CUDA plugin and ptxas")
 def test_memcpys_are_found_in_a_gpu_module():
     def fn(table, a, b):
         return table.at[a[0, 0].astype(int)].set(1), jax.lax.fori_loop(0, 5, lambda _, c: c[::-1], (a, b))
 
     x = jax.ShapeDtypeStruct((32, 32), jnp.bfloat16)
-    hlo = compiler.compile_for(fn, jax.ShapeDtypeStruct((1024, 1024), jnp.float32), x, x)[0].as_text()
+    hlo = compiler.compile_for(fn, jax.ShapeDtypeStruct((1024, 1024), jnp.float32), x, x).as_text()
     swaps = 5 * 3 * 2048
     assert 2**22 + swaps <= timer.memcpy_bytes(hlo) <= 2**22 + 2 * swaps
 
 
-@pytest.mark.skipif(not local_gpu(), reason="needs a GPU")
+@pytest.mark.gpus(1)
 def test_on_a_gpu_cupti_sees_both_ceilings():
     assert bench([]).ceilings.keys() == {"copy", "matmul"}

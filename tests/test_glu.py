@@ -5,10 +5,9 @@ import jax.numpy as jnp
 import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from test_matmul import F32, check, default_precision, dot, explained, normal, shaped, two_sms  # noqa: F401
+from test_matmul import F32, check, dot, explained, normal, shaped, two_sms
 
 import pallas_spec as ps
-from frugal import exact_products  # noqa: F401
 from harness import assert_accurate
 from harness.meshes import collectives, make_mesh
 from pallas_spec.kernels import gated_linear_unit

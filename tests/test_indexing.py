@@ -15,7 +15,6 @@ import pallas_spec as ps
 from harness import compiler, run
 from harness.meshes import collectives, make_mesh
 from pallas_spec import ScatterDesc, scatter_desc
-from pallas_spec.device import local_gpu
 from pallas_spec.kernels import embedding, gather, scatter
 from pallas_spec.kernels.indexing import runs
 
@@ -115,8 +114,8 @@ def test_runs_that_cross_tiles_are_summed_once(backend):
 
 
 def test_ones_in_one_row_sum_past_256(backend):
-    """256 is where a bfloat16 sum stops. The race detector's time grows with the square of the count."""
-    count = 288 if backend == "mosaic" and not local_gpu() else 4096
+    """256 is where a bfloat16 sum stops."""
+    count = 4096
     table, ids = jnp.zeros((2, 128), jnp.bfloat16), jnp.ones(count, jnp.int32)
     gradient = lambda table, ids, ones: jax.vjp(lambda table: embedding(table, ids), table)[1](ones)[0]
     got = run(backend, gradient, table, ids, jnp.ones((count, 128), table.dtype))
@@ -268,8 +267,7 @@ def test_the_64_bit_path_gives_the_same_results(backend, monkeypatch):
         return read, scatter(desc, values), pullback(values)[0] + x
 
     wanted = gathered(desc), scattered(desc, values, "set"), scattered(desc, values, "add")
-    with jax.enable_x64(backend == "mosaic" and not local_gpu()):  # The interpreter needs it for any int64.
-        jax.tree.map(assert_equal, run(backend, step, desc, values), wanted)
+    jax.tree.map(assert_equal, run(backend, step, desc, values), wanted)
 
 
 @pytest.mark.lowering
@@ -307,13 +305,13 @@ def huge_step(table, ids, values):
 
 
 @pytest.mark.lowering
-@pytest.mark.parametrize("name", ["xla", "mosaic"])
-def test_positions_are_64_bit_past_2_to_the_31(name):
+def test_xla_gets_64_bit_positions_past_2_to_the_31():
+    """test_huge_operands.py runs the kernels there."""
     args = Shape((2**20, 4096), jnp.bfloat16), Shape((3,), jnp.int32), Shape((3, 4096), jnp.bfloat16)
-    with ps.backend(name):
+    with ps.backend("xla"):
         text = compiler.lower(huge_step, *args).as_text()
     indices = re.findall(r"stablehlo.gather.*tensor<1048576x4096xbf16>, tensor<\w+x(i\d+)>", text)
-    assert set(indices) == {"i64"} if name == "xla" else "mosaic_gpu" in text
+    assert set(indices) == {"i64"}
 
 
 @pytest.mark.parametrize("name", ["xla", "mosaic"])
@@ -328,7 +326,6 @@ def test_unsigned_offsets_may_pass_2_to_the_31(name):
 
 
 @pytest.mark.compiling
-@pytest.mark.skipif(not compiler.AVAILABLE, reason="needs the CUDA plugin and ptxas")
 @pytest.mark.parametrize(
     ("name", "mode", "stride"), [("mosaic", "add", 512), ("mosaic", "set", 1), ("xla", "set", 1)]
 )
@@ -336,7 +333,7 @@ def test_a_buffer_that_xla_may_reuse_is_updated_in_place(name, mode, stride):
     args = Shape((2**16, 512), jnp.bfloat16), Shape((2,), jnp.int32), Shape((2, 512), jnp.bfloat16)
     update = lambda x, ids, values: scatter(ScatterDesc(-x, ids, 512, stride=stride), values, mode)
     with ps.backend(name):
-        text = compiler.compile_for(update, *args)[0].as_text()
+        text = compiler.compile_for(update, *args).as_text()
     made = re.findall(r"%(\S+) = bf16\[(?:33554432|33554432,1|65536,512)\]\S* (?:copy|fusion)\(", text)
     assert len([name for name in made if "scatter" not in name]) == 1  # The minus.
 

@@ -4,20 +4,27 @@ import jax
 import pytest
 
 import pallas_spec as ps
-from harness import assert_accurate, compiler
+from harness import BOTH, assert_accurate, compiler
+from pallas_spec.device import local_gpu
 from pallas_spec.workload import suites
 
 
-def cases(kind):
-    return [pytest.param(w, id=f"{s.name}-{w.name}") for s in suites().values() for w in getattr(s, kind)]
+def cases(kind, names=None):
+    chosen = [suites()[name] for name in names or suites()]
+    return [pytest.param(w, id=f"{s.name}-{w.name}") for s in chosen for w in getattr(s, kind)]
 
 
 @pytest.mark.parametrize("workload", cases("small"))
 def test_kernels_match_float64(workload):
-    assert_accurate("mosaic", workload.step(), *workload.inputs(), tile=workload.tile)
+    assert_accurate("mosaic", workload.step(), *workload.inputs(), tile=workload.tile, schedules=BOTH)
 
 
-@pytest.mark.parametrize("workload", cases("small"))
+@pytest.mark.parametrize("workload", cases("small", ("attention", "paged_attention", "matmul")))
+def test_triton_kernels_match_float64(workload):
+    assert_accurate("triton", workload.step(), *workload.inputs(), tile=workload.tile, schedules=BOTH)
+
+
+@pytest.mark.parametrize("workload", [x for x in cases("small") if x.values[0].grad or local_gpu()])
 def test_automatic_choice_matches_float64(workload):
     """With no GPU this checks each backward op's reference against JAX's own gradient."""
     assert_accurate("auto", workload.step(), *workload.inputs(), tile=workload.tile)
@@ -40,13 +47,13 @@ def test_every_seed_lowers(workload):
 
 
 @pytest.mark.compiling
-@pytest.mark.skipif(not compiler.AVAILABLE, reason="needs the CUDA plugin and ptxas")
 @pytest.mark.parametrize("workload", cases("board"))
 def test_defaults_neither_spill_nor_serialize(workload):
-    for call in compiler.kernel_calls(workload):
-        if call.backend == "mosaic":
-            for kernel in compiler.compile_for(compiler.launch_of(call), *call.problem.operands)[1]:
-                assert (kernel.spill_bytes, kernel.serialized_wgmma) == (0, False), call
+    calls = [call for call in compiler.kernel_calls(workload) if call.backend == "mosaic"]
+    assert calls
+    for call in calls:
+        kernels = compiler.mosaic_kernels(compiler.launch_of(call), *call.problem.operands)
+        assert {(kernel.spill_bytes, kernel.serialized_wgmma) for kernel in kernels} == {(0, False)}, call
 
 
 @pytest.mark.parametrize("suite", suites().values(), ids=list(suites()))

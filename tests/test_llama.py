@@ -109,6 +109,7 @@ def assert_agrees(model, prompts, theirs):
     assert generate.generate(model, prompts, len(theirs["tokens"][0])) == theirs["tokens"]
 
 
+@pytest.mark.optional
 def test_smollm2_agrees_with_transformers(ask_transformers):
     try:
         folder = checkpoint.find(SMOLLM2)

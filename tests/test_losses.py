@@ -11,6 +11,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import pallas_spec as ps
+from frugal import exact_products  # noqa: F401
 from harness import assert_accurate, compiler, run
 from harness.meshes import collectives, make_mesh
 from pallas_spec.kernels import cross_entropy, linear_cross_entropy
@@ -215,9 +216,8 @@ def test_matmuls_for_each_chunk(reduction, argnums, count):
 
 
 @pytest.mark.compiling
-@pytest.mark.skipif(not compiler.AVAILABLE, reason="needs the CUDA plugin and ptxas")
 def test_temporary_memory_is_the_weight_gradient_and_one_chunk():
-    executable, _ = compiler.compile_for(jax.value_and_grad(tied, (0, 1)), *large(262144))
+    executable = compiler.compile_for(jax.value_and_grad(tied, (0, 1)), *large(262144))
     assert executable.memory_analysis().temp_size_in_bytes <= 4 * 4096 * 128256 + 1.1e9
 
 

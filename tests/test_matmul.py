@@ -1,5 +1,5 @@
-import dataclasses
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +10,8 @@ from jax.sharding import PartitionSpec as P
 
 import frugal
 import pallas_spec as ps
-from frugal import exact_products  # noqa: F401
-from harness import assert_accurate, compiler, run
+from harness import assert_accurate, compiler, run, small_gpu
 from harness.meshes import collectives, make_mesh
-from pallas_spec.device import DEVICES, local_gpu
 from pallas_spec.kernels import matmul
 from pallas_spec.kernels.gemm.activation import fuse, with_slope
 from pallas_spec.workload import Workload
@@ -23,16 +21,8 @@ NAMES = "relu silu gelu tanh sigmoid elu softplus mish leaky_relu hard_swish"
 EXACT_GELU = functools.partial(jax.nn.gelu, approximate=False)
 
 
-@pytest.fixture(autouse=True)
-def default_precision(exact_products):  # noqa: F811
-    """The kernel multiplies float32 as tf32, so only the quick compilation is wanted."""
-    with jax.default_matmul_precision(None):
-        yield
-
-
 def two_sms():
-    """So that the persistent loop wraps at sizes that the interpreter can afford."""
-    return ps.assume_device(dataclasses.replace(local_gpu() or DEVICES["h100"], sms=2))
+    return ps.assume_device(small_gpu())
 
 
 def normal(seed, shape, dtype=BF16, scale=1.0, nan=()):
@@ -174,6 +164,7 @@ def test_float32_residual_accumulates_in_its_own_buffer():
     assert "output_operand_alias" in compiler.lower(fn, *args).as_text()
 
 
+@pytest.mark.lowering
 def test_views_and_their_gradients_lower_without_moving_data():
     def step(x, w):
         y, pullback = jax.vjp(lambda x, w: matmul(x, ps.view(w).T), x, w)
@@ -183,6 +174,8 @@ def test_views_and_their_gradients_lower_without_moving_data():
     calls = explained(step, *args)
     assert [(call.backend, call.notes) for call in calls] == [("mosaic", ())] * 3
     assert [x.shape for x in calls[2].problem.operands[:2]] == [(1, 4096, 4096), (1, 4096, 2048)]
+    operations = re.findall(r"stablehlo\.(\w+)", compiler.lower(step, *args).as_text())
+    assert set(operations) == {"custom_call", "reshape"}
 
 
 @pytest.mark.parametrize("fn", [*map(vars(jax.nn).get, NAMES.split()), EXACT_GELU, jax.lax.erf])
@@ -245,8 +238,7 @@ clipped_gradient.defvjp(lambda x: (x, None), lambda _, g: (jnp.clip(g, -0.5, 0.5
 def test_other_callables_run_after_the_kernel_and_say_why(make, reason):
     fn = lambda a, b, s: matmul(a, b, activation=make(s))
     args = normal(0, (16, 8), F32), normal(1, (8, 8), F32), jnp.float32(0.5)
-    if reason in ("changes the shape", "traced value", "custom_vjp"):
-        check("auto", fn, lambda a, b, s: make(s)(a @ b), *args, grad=(0, 2))
+    check("auto", fn, lambda a, b, s: make(s)(a @ b), *args, grad=(0, 2))
     [note] = explained(fn, *args)[0].notes
     assert note.startswith("after the kernel") and reason in note
 

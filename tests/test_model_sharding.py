@@ -214,7 +214,6 @@ def test_dot_general_gives_the_sharding_that_is_asked_for():
 
 
 @pytest.mark.compiling
-@pytest.mark.skipif(not compiler.AVAILABLE, reason="needs the CUDA plugin and ptxas")
 @pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto], ids=lambda kind: kind.name)
 def test_the_kernel_itself_compiles_on_shards_of_gpus(kind):
     mesh = jax.sharding.Mesh(compiler.absent_gpus("h100", 2), (M,), axis_types=(kind,))

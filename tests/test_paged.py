@@ -333,7 +333,6 @@ def test_heads_sharded_over_devices_need_no_collective():
 
 
 @pytest.mark.compiling
-@pytest.mark.skipif(not compiler.AVAILABLE, reason="needs the CUDA plugin and ptxas")
 def test_a_loop_over_layers_never_copies_the_cache():
     def step(cache, new, table, lengths):
         def layer(i, carry):

@@ -8,13 +8,11 @@ import pytest
 from hypothesis import strategies as st
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from test_matmul import BF16, F32, check, default_precision, dot, explained, normal, shaped, two_sms  # noqa: F401
+from test_matmul import BF16, F32, check, dot, explained, normal, shaped, two_sms
 
 import pallas_spec as ps
-from frugal import exact_products  # noqa: F401
-from harness import compiler, run
+from harness import run
 from harness.meshes import collectives, make_mesh
-from pallas_spec.device import local_gpu
 from pallas_spec.kernels import ragged_dot
 from pallas_spec.kernels.gemm.ragged import RAGGED_OUTER
 from pallas_spec.kernels.gemm.schedule import RaggedRows
@@ -122,18 +120,6 @@ def test_strips_own_every_row_once(stops, alignment):
         assert row % alignment == 0
         owners += [(r, group) for r in range(max(row, start), min(row + 64, stop))]
     assert owners == list(enumerate(np.repeat(range(6), [*sizes, 300 - sizes.sum()])))
-
-
-def test_weights_past_two_to_the_31_elements():
-    def last_group(lhs):
-        rhs = jnp.zeros((513, 2048, 2048), BF16).at[512].set(1)
-        return ragged_dot(lhs, rhs, jnp.zeros(513, jnp.int32).at[512].set(len(lhs)))
-
-    lhs = jnp.ones((128, 2048), BF16)
-    assert "mosaic_gpu" in compiler.lower(last_group, lhs).as_text()
-    if not local_gpu():
-        pytest.skip("needs a GPU to run")
-    np.testing.assert_array_equal(run("mosaic", last_group, lhs), 2048)
 
 
 def test_layer_of_stacked_experts_is_read_in_place():

@@ -19,7 +19,7 @@ from pallas_spec.kernels.rows import RESIDUAL_NAMES
 from pallas_spec.workload import normal
 
 F32, F16 = jnp.float32, jnp.float16
-# On this, persistent loops wrap and shared memory runs out at sizes that are quick to interpret.
+# On this, persistent loops wrap and shared memory runs out at sizes that are quick to execute.
 TINY = dataclasses.replace(DEVICES["h100"], name="tiny", sms=1, smem_bytes=48 * 1024)
 
 

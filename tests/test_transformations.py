@@ -84,12 +84,11 @@ def test_named_residuals_spare_the_second_forward_pass(name):
 
 
 @pytest.mark.compiling
-@pytest.mark.skipif(not compiler.AVAILABLE, reason="needs the CUDA plugin and ptxas")
 @pytest.mark.parametrize(("name", "donated"), [("append_pages", (0, 1)), ("scatter", (0,))])
 def test_donated_arrays_are_updated_in_place_on_a_gpu(name, donated):
     fn, args = CALLS[name]
     large = [jax.ShapeDtypeStruct((2**14, *x.shape[1:]), x.dtype) for x in args[: len(donated)]]
-    executable, _ = compiler.compile_for(fn, *large, *args[len(donated) :], donate=donated)
+    executable = compiler.compile_for(fn, *large, *args[len(donated) :], donate=donated)
     memory, size = executable.memory_analysis(), sum(x.size * x.dtype.itemsize for x in large)
     assert "mosaic_gpu" in executable.as_text()
     assert memory.alias_size_in_bytes == size

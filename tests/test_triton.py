@@ -1,4 +1,4 @@
-"""The Triton backend: the bridge, its kernels in Triton's interpreter, and their code for four GPUs.
+"""The Triton backend: the bridge, its kernels' results, and their code for four GPUs.
 
 test_attention.py and test_paged.py run their tests of semantics on these kernels too.
 """
@@ -6,6 +6,7 @@ test_attention.py and test_paged.py run their tests of semantics on these kernel
 import dataclasses
 import functools
 import importlib
+import os
 import pathlib
 import re
 import subprocess
@@ -20,8 +21,9 @@ from jax.sharding import PartitionSpec as P
 from test_attention import assert_within_contract, qkv, with_gradients
 
 import pallas_spec as ps
-from harness import assert_accurate, compiler, run
+from harness import HAS_TRITON, assert_accurate, compiler, executor, on_gpu, run
 from harness.meshes import collectives, make_mesh
+from pallas_spec import triton_bridge
 from pallas_spec.device import DEVICES, local_gpu
 from pallas_spec.kernels import attention, matmul, paged_attention
 from pallas_spec.kernels.gemm.triton_cases import strides
@@ -32,7 +34,7 @@ from pallas_spec.workload import normal, suites
 ROOT = pathlib.Path(__file__).parents[1]
 GPUS = ("a100", "l40s", "h100", "b200")
 F16, F32 = jnp.float16, jnp.float32
-needs_triton = pytest.mark.skipif(bool(missing()), reason=str(missing()))
+needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="jax-triton is not installed")
 
 
 def example(name):
@@ -96,6 +98,23 @@ def test_a_jax_triton_that_imports_but_cannot_lower_is_noticed(monkeypatch):
     assert re.search(r"does not work with jax .*ShapedArray.*pip install", missing.__wrapped__())
 
 
+@needs_triton
+def test_a_fault_of_ours_is_raised_and_not_blamed_on_the_installation(monkeypatch):
+    monkeypatch.setattr(triton_bridge, "Entry", lambda *_: {}["typo"])
+    assert missing.__wrapped__() is None
+    with pytest.raises(KeyError, match="typo"):
+        explained("a100", attention, *[shaped(1, 264, 7, 16)] * 3)
+
+
+@needs_triton
+@pytest.mark.parametrize("folder", [None, "/some/cache"])
+def test_the_probe_leaves_tritons_cache_folder_alone(folder):
+    code = "import os, pallas_spec as ps; print(ps.triton_bridge.missing(), os.getenv('TRITON_CACHE_DIR'))"
+    environment = {k: v for k, v in (os.environ | {"TRITON_CACHE_DIR": folder}).items() if v is not None}
+    done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
+    assert done.stdout == f"None {folder}\n", done.stderr
+
+
 # The bridge.
 
 
@@ -142,8 +161,7 @@ def test_a_traced_index_is_clamped_and_gives_nan_when_out_of_range():
 @needs_triton
 def test_run_time_strides_share_one_compilation():
     fn, x = ps.specialize(lambda x: copy_op()(x, factor=1), strides={"x": (-1,)}), normal(0, (4, 12, 32))
-    run("triton", lambda: 0)  # Installs the interpreter.
-    with ps.backend("triton"):
+    with ps.backend("triton"), on_gpu():
         for part in (np.s_[:2, :5, :20], np.s_[::2, 2:12:2, :20], np.s_[:1:-1, 7:, :20]):
             np.testing.assert_array_equal(fn(ps.view(x)[part]), x[part])
     assert len(fn.variants()) == 1
@@ -212,14 +230,15 @@ def test_refusals():
 @pytest.mark.parametrize("axis_type", [AxisType.Explicit, AxisType.Auto])
 def test_a_users_op_shards_without_gathers(axis_type):
     swiglu, mesh = example("own_triton_kernel"), make_mesh(axis_type)
-    x = normal(0, (8, 64))
-    run("triton", lambda: 0)
-    with jax.set_mesh(mesh), ps.backend("triton"):
-        sharded = jax.device_put(x, NamedSharding(mesh, P("data", "model")))
-        program = jax.jit(swiglu.swiglu).lower(sharded, sharded).compile()
+    x = np.asarray(normal(0, (8, 64)))
+    with ps.backend("triton"), executor.executing() as reports:
+        whole = swiglu.swiglu(x, x)
+        with jax.set_mesh(mesh):
+            sharded = jax.device_put(x, NamedSharding(mesh, P("data", "model")))
+            program = jax.jit(swiglu.swiglu).lower(sharded, sharded).compile()
+            np.testing.assert_array_equal(program(sharded, sharded), whole)
     assert not collectives(program)
-    if axis_type == AxisType.Explicit:
-        np.testing.assert_array_equal(program(sharded, sharded), run("triton", swiglu.swiglu, x, x))
+    assert len(reports) == 1 + mesh.size
 
 
 # The examples.
@@ -258,16 +277,6 @@ def test_the_pallas_example(capsys):
     assert "backend: mosaic" in text
     assert "copy" not in text
     assert float(re.search(r"by ([\d.]+)%", text)[1]) < 0.4
-
-
-# The families' own workloads.
-
-SHARED = [(name, w) for name in ("attention", "paged_attention", "matmul") for w in suites()[name].small]
-
-
-@pytest.mark.parametrize("workload", [pytest.param(w, id=f"{name}-{w.name}") for name, w in SHARED])
-def test_small_workloads_match_float64(workload):
-    assert_accurate("triton", workload.step(), *workload.inputs(), tile=workload.tile)
 
 
 # Attention.

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import pickle
 import random
 import subprocess
 import sys
@@ -21,12 +22,14 @@ from stand_ins import TINY, Valley, double
 
 import pallas_spec as ps
 from pallas_spec import store, workload
-from pallas_spec.device import local_gpu
-from pallas_spec.tuning import command, discovery, search, tune, tune_command
+from pallas_spec.device import DEVICES, local_gpu
+from pallas_spec.op import Problem
+from pallas_spec.tuning import command, discovery, search, tune, tune_command, tuner, worker
 from pallas_spec.tuning.search import XLA
 from pallas_spec.tuning.study import study
 from pallas_spec.views import RunTime
 
+BUILT_IN = workload.suites()
 no_gpu = pytest.mark.skipif(bool(local_gpu()), reason="is about machines with no GPU")
 
 
@@ -390,3 +393,19 @@ def test_flagfile_limits(tmp_path, capsys):
 def test_help(capsys):
     status, out, _ = run(capsys, "--help")
     assert status == 0 and "--dry_run" in out and "--flagfile" in out
+
+
+@pytest.mark.parametrize("suite", BUILT_IN.values(), ids=list(BUILT_IN))
+def test_each_built_in_op_reaches_a_worker_with_operands_that_make_sense(suite):
+    """Only the reference runs, on what the op's `sample` makes of random operands."""
+    tasks = discovery.find_tasks(DEVICES["h100"], list(suite.small))
+    assert tasks
+    for task in tasks:
+        case = pickle.loads(worker._dumps(tuner.case_of(task.problem, 0)))
+        with ps.backend("xla"):
+            operands = case.finish(jax.jit(case.inputs)())
+            results = jax.tree.leaves(jax.jit(case.program(case.reference).fn)(*operands))
+        assert (
+            Problem.of(task.problem.op, operands, task.problem.options, task.problem.device) == task.problem
+        )
+        assert all(np.isfinite(x).all() for x in results) and any(x.any() for x in results), task.key

@@ -12,7 +12,6 @@ import jax
 from flax import nnx
 from huggingface_hub.errors import LocalEntryNotFoundError
 from safetensors import SafetensorError
-from tokenizers import Tokenizer
 
 from . import checkpoint
 from .config import SHAPES
@@ -78,9 +77,7 @@ def open_model(args: argparse.Namespace) -> tuple[Llama, Any, Path | None]:
         except LocalEntryNotFoundError:
             why = f"{args.model} is no folder, is not in the cache and cannot be downloaded"
         else:
-            tokenizer = Tokenizer.from_str((folder / "tokenizer.json").read_text(encoding="utf-8-sig"))
-            tokenizer.truncation = tokenizer.padding = None
-            return checkpoint.load(folder, cls), tokenizer.compile(), folder
+            return checkpoint.load(folder, cls), checkpoint.tokenizer(folder), folder
     if args.model not in SHAPES:
         raise ValueError(f"{why}. Random weights come in the shapes of {' and '.join(SHAPES)}.")
     if args.save:

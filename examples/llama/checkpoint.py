@@ -11,6 +11,7 @@ import jax
 import numpy as np
 import safetensors.numpy
 from flax import nnx
+from tokenizers import Tokenizer
 
 from .config import Config
 from .model import Llama
@@ -25,6 +26,13 @@ def find(name: str) -> Path:
     return Path(
         huggingface_hub.snapshot_download(name, allow_patterns=[*BESIDE_WEIGHTS, "model*.safetensors"])
     )
+
+
+def tokenizer(folder: Path) -> Any:
+    """It neither cuts nor pads, whatever its file asks for."""
+    settings = json.loads((folder / "tokenizer.json").read_bytes()) | {"truncation": None, "padding": None}
+    loaded: Any = Tokenizer.from_str(json.dumps(settings))
+    return loaded.compile() if hasattr(loaded, "compile") else loaded  # tokenizers 0.x has no such step.
 
 
 def _sources(model: Llama) -> Iterator[tuple[nnx.Param, bool, dict[str, int]]]:

@@ -201,6 +201,5 @@ def _for_tensor_cores(x: View, index: int) -> View:
     x = x.mT if index else x
     padded = (*x.shape[:-2], round_up(x.shape[-2], TILE_ROWS), round_up(x.shape[-1], SWIZZLE // 4))
     copy = copied(x, "float32 is rounded to tf32, with the contraction contiguous", padded).materialize()
-    round_to_tf32 = functools.partial(lax.reduce_precision, exponent_bits=8, mantissa_bits=10)
-    x = view(lax.platform_dependent(copy, cuda=round_to_tf32, default=lambda x: x))
+    x = view(lax.reduce_precision(copy, exponent_bits=8, mantissa_bits=10))
     return x.mT if index else x

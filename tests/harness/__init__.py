@@ -1,23 +1,49 @@
-"""Runs kernels on the GPU if there is one, and otherwise checks them without."""
+"""Runs kernels on the GPU if there is one, and otherwise executes their PTX on the CPU."""
 
 import contextlib
-import importlib
+import dataclasses
+import importlib.util
 
 import jax
 import pytest
 
 import pallas_spec as ps
-from harness.interpreter import interpret
-from pallas_spec.device import local_gpu
-from pallas_spec.triton_bridge import missing
+from harness import compiler, executor
+from pallas_spec.device import DEVICES, local_gpu
+from pallas_spec.launch import Launch
 from pallas_spec.tuning.accuracy import mismatch, widened
 
+HAS_TRITON = bool(importlib.util.find_spec("jax_triton"))
+# Copies and products take effect as late as they may, or at once. The seed orders the blocks and warps.
+LATE, EARLY = dict(timing="late", seed=0), dict(timing="early", seed=1)
+BOTH = LATE, EARLY
 
-def run(backend, fn, *args):
-    """`fn(*args)` under jit on that backend. With no GPU, kernels run in their interpreters."""
-    with ps.backend(backend), _triton() if backend == "triton" else contextlib.nullcontext():
-        if backend == "mosaic" and not local_gpu():
-            return interpret(fn, *args)
+
+@contextlib.contextmanager
+def on_gpu(**schedule):
+    """Within it, programs run as on a GPU: on the real one, or in the executor on that schedule.
+
+    Yields the executor's reports, or None on a GPU.
+    """
+    if local_gpu():
+        yield None
+    else:
+        with executor.executing(**schedule) as reports:
+            yield reports
+
+
+def small_gpu(sms=2, like="h100"):
+    """With so few SMs, a persistent block takes several tiles of a problem that is quick to execute."""
+    return dataclasses.replace(local_gpu() or DEVICES[like], sms=sms)
+
+
+def run(backend, fn, *args, **schedule):
+    """`fn(*args)` under jit on that backend. With no GPU, "auto" chooses kernels only for an assumed one."""
+    if backend == "triton" and not HAS_TRITON:
+        pytest.skip("jax-triton is not installed")
+    if backend == "mosaic" and not (local_gpu() or compiler.AVAILABLE):
+        pytest.skip("JAX's CUDA plugin is not installed")
+    with ps.backend(backend), on_gpu(**schedule):
         try:
             return jax.block_until_ready(jax.jit(fn)(*args))
         except ValueError as error:
@@ -26,14 +52,12 @@ def run(backend, fn, *args):
             raise
 
 
-def _triton():
-    """Skips without the extra. XLA's CPU backend multiplies float32 in full, so Triton does too."""
-    if why := missing():
-        pytest.skip(why)
-    if local_gpu():
-        return contextlib.nullcontext()
-    importlib.import_module("harness.triton_cpu")
-    return jax.default_matmul_precision(jax.config.jax_default_matmul_precision or "highest")
+def assert_launch_accurate(problem, choice, operands, **options):
+    """`assert_accurate` for one kernel and config by itself. `operands` are views."""
+    kernel, tile = Launch(problem, choice), problem.op.gradient_tile(problem)
+    return assert_accurate(
+        choice.backend, kernel, *operands, reference=problem.reference, tile=tile, **options
+    )
 
 
 def exact(fn, *args):
@@ -42,10 +66,12 @@ def exact(fn, *args):
         return run("xla", fn, *widened(args))
 
 
-def assert_accurate(backend, fn, *args, reference=None, tile=0):
-    """Holds `fn` on that backend to the accuracy contract, and returns its result."""
+def assert_accurate(backend, fn, *args, reference=None, tile=0, schedules=(LATE,)):
+    """Holds `fn` on that backend to the accuracy contract, on each schedule, and returns its result."""
     reference = reference or fn
-    got = run(backend, fn, *args)
-    why = mismatch(got, run("xla", reference, *args), exact(reference, *args), tile)
-    assert why is None, why
-    return got
+    results = [run(backend, fn, *args, **schedule) for schedule in schedules]
+    plain, truth = run("xla", reference, *args), exact(reference, *args)
+    for got, schedule in zip(results, schedules):
+        why = mismatch(got, plain, truth, tile)
+        assert why is None, f"{why}, on the schedule {schedule}"
+    return results[0]

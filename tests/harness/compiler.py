@@ -7,13 +7,11 @@ device takes a process of its own.
 
 import contextlib
 import dataclasses
+import functools
 import importlib.util
 import os
-import pathlib
 import re
-import shutil
 import sys
-import tempfile
 from unittest import mock
 
 import jax
@@ -21,11 +19,12 @@ from jax.experimental import topologies
 from jax.experimental.mosaic.gpu import core, utils
 
 import pallas_spec as ps
+from harness import mosaic_dump
 from pallas_spec.device import DEVICES
 from pallas_spec.launch import Launch
 from pallas_spec.workload import suites
 
-AVAILABLE = bool(importlib.util.find_spec("jax_cuda13_plugin") and shutil.which("ptxas"))
+AVAILABLE = bool(importlib.util.find_spec("jax_cuda13_plugin"))
 
 _TARGET = """
 platform_name: "CUDA" device_description_str: "{d.name}"
@@ -70,7 +69,17 @@ class Compiled:
     serialized_wgmma: bool
     ptx: str = dataclasses.field(repr=False)
 
+    @classmethod
+    def read(cls, text):
+        """From the PTX followed by ptxas's log."""
+        ptx, log = re.split(r"(?m)^(?=ptxas )", text, maxsplit=1)
+        number = lambda pattern: int(re.search(pattern, log)[1])
+        return cls(
+            number(r"Used (\d+) registers"), number(r"(\d+) bytes spill stores"), "serialized" in log, ptx
+        )
 
+
+@functools.cache
 def absent_gpus(device, count):
     """Devices that programs can be compiled for, but not run on."""
     jax.devices()  # Loads the plugin.
@@ -79,22 +88,25 @@ def absent_gpus(device, count):
 
 
 def compile_for(fn, *args, device="h100", donate=()):
-    """The executable, and a `Compiled` for each kernel that this process had not compiled before."""
+    """The executable, which can be read but not run."""
     sharding = jax.sharding.SingleDeviceSharding(*absent_gpus(device, 1))
     specs = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args)
-    with tempfile.TemporaryDirectory() as out, target(device):
-        dump = dict(MOSAIC_GPU_DUMP_TO=out, MOSAIC_GPU_DUMP_PTX="1", MOSAIC_GPU_DUMP_PTXAS="1")
-        with mock.patch.dict(os.environ, dump):
-            executable = jax.jit(fn, donate_argnums=donate).lower(*specs).compile()
-        logs = sorted(pathlib.Path(out).glob("*.ptxas"))
-        return executable, [_read(log.read_text(), log.with_suffix(".ptx").read_text()) for log in logs]
+    with target(device):
+        return jax.jit(fn, donate_argnums=donate).lower(*specs).compile()
 
 
-def _read(log, ptx):
-    number = lambda pattern: int(re.search(pattern, log)[1])
-    return Compiled(
-        number(r"Used (\d+) registers"), number(r"(\d+) bytes spill stores"), "serialized" in log, ptx
-    )
+def mosaic_kernels(fn, *args, device="h100"):
+    """A `Compiled` for each distinct Mosaic kernel that `fn` launches."""
+    dumps = []
+
+    def record(ctx, *args, **params):
+        results = mosaic_dump.lower_for_cuda(ctx, *args, **params)
+        dumps.append(mosaic_dump.dump(*absent_gpus(device, 1), ctx, params))
+        return results
+
+    with mosaic_dump.replacing_the_lowering(record):
+        lower(lambda *args: fn(*args), *args, device=device)  # A new function meets no cached lowering.
+    return [*map(Compiled.read, dumps)]
 
 
 def kernel_calls(workload, device="h100"):
@@ -116,7 +128,7 @@ def main(device, *families):
             if call.backend != "mosaic" or call.problem in seen:
                 continue
             seen.add(call.problem)
-            for kernel in compile_for(launch_of(call), *call.problem.operands, device=device)[1]:
+            for kernel in mosaic_kernels(launch_of(call), *call.problem.operands, device=device):
                 print(call.key, call.config, kernel, sep="\n    ", flush=True)
                 faults += kernel.spill_bytes > 0 or kernel.serialized_wgmma
     print(f"{len(seen)} calls, {faults} with spills or serialized wgmma")

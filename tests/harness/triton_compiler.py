@@ -63,7 +63,7 @@ def _assembled(result):
         ptx, cubin = pathlib.Path(folder, "kernel.ptx"), pathlib.Path(folder, "kernel.cubin")
         ptx.write_text(result.binary)
         log = output(ptxas.path, "-v", f"--gpu-name={architecture}", ptx, "-o", cubin).stderr
-        report = compiler._read(log, result.binary)
+        report = compiler.Compiled.read(f"{result.binary}\n{log}")
         sass = output(triton.knobs.nvidia.nvdisasm.path, "-c", cubin).stdout if report.spill_bytes else ""
     return Compiled(result.name, result.shared_mem_bytes, _spills_in_pipelines(sass), **vars(report))
 

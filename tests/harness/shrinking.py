@@ -1,0 +1,121 @@
+"""Turns a kernel call at a real size into one that is quick to execute, with the same config and layouts.
+
+What a config depends on stays, such as a row's width and a head's size. What only repeats work shrinks, to
+where each block still takes several tiles, each pipeline wraps, and the last tile overhangs.
+"""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+
+import pallas_spec as ps
+from harness import small_gpu
+from pallas_spec.kernels.gemm.tiling import Tiling
+from pallas_spec.op import Problem
+
+SMS = 2
+
+
+def shrunken(call):
+    """The problem of an `explain` call, on a GPU with `SMS` SMs."""
+    problem, axes = call.problem, call.problem.op.axes_for(call.problem.options)
+    family = next(rule for start, rule in _RULES.items() if call.op.startswith(start))
+    limits = {_bare(name): limit for name, limit in family(problem, call.config, axes).items()}
+
+    def extent(name, n):
+        limit = limits.get(_bare(name), n)
+        return limit(n) if callable(limit) else min(n, limit)
+
+    operands = [
+        x and _laid_out_like(x, [*map(extent, names, x.shape)])
+        for x, names in zip(problem.operands, axes.inputs, strict=True)
+    ]
+    options = dict(problem.options)
+    if "placement" in options:
+        options["placement"] = dataclasses.replace(options["placement"], pages=operands[0].shape[0])
+    return Problem.of(problem.op, operands, options, small_gpu(SMS, problem.device.name))
+
+
+def layout(x):
+    """The order of a view's dimensions in memory, whether it is a slice, and its traced indices."""
+    order = sorted(range(x.ndim), key=lambda d: -x.strides[d] if x.shape[d] > 1 else -math.inf)
+    sliced = x.size * math.prod(pick.extent for pick in x.picks) < x.base.size
+    return tuple(order), sliced, len(x.picks)
+
+
+def _bare(name):
+    return name.lstrip("*@_")
+
+
+def _laid_out_like(x, shape):
+    order, sliced, picks = layout(x)
+    stored = [shape[d] for d in order]
+    part = [slice(None)] * x.ndim
+    if sliced:  # Along the outermost dimension whose neighbour's stride leaves a gap.
+        gaps = (
+            i for i in range(1, x.ndim) if x.strides[order[i - 1]] > x.strides[order[i]] * x.shape[order[i]]
+        )
+        at = next((i for i in gaps if x.shape[order[i - 1]] > 1), 0)
+        part[at], stored[at] = slice(stored[at], None), 2 * stored[at]
+
+    def make(base, *indices):
+        return ps.view(base)[(*indices, *part)].transpose(*map(order.index, range(x.ndim)))
+
+    base = jax.ShapeDtypeStruct((*[2] * picks, *stored), x.dtype)
+    return jax.eval_shape(make, base, *[jnp.int32(0)] * picks)
+
+
+def _product(problem, config, axes):
+    *_, rows, columns = axes.outputs[0]
+    (contraction,) = {*axes.inputs[0]} - {*axes.outputs[0]}
+    tiling = Tiling(**config)
+    steps = tiling.stages + 1 if tiling.splits == 1 else 3 * tiling.splits + 1
+    return {
+        "groups": 3,
+        rows: 2 * tiling.span[0] + 72,
+        columns: tiling.span[1] + 64,
+        contraction: 64 * steps * (3 if "ragged_dot_weight" in problem.op.name else 1),
+    }
+
+
+def _attention(problem, config, axes):
+    q, k = problem.operands[:2]
+    heads = {q.shape[2]: min(q.shape[2] // k.shape[2], 2 * config.get("splits", 1)), k.shape[2]: 1}
+    tokens = 392 if "block_q" in config else 264  # Triton's blocks are smaller.
+    return {"b": 1, "n": heads.get, "t": tokens, "s": tokens}
+
+
+def _paged(problem, config, axes):
+    page, kv_heads = problem.operands[1].shape[1:3]
+    pages = 1024 // page
+    return {"b": 2, "n": lambda n: n // kv_heads * 2, "m": pages, "pages": 2 * pages}
+
+
+def _append(problem, config, axes):
+    return {"b": 5, "m": 3, "0": 15}
+
+
+def _lanes(problem, config, axes):
+    lanes = 2 * config.get("tile", config.lanes) + 3
+    return {"lanes": lanes, "tokens": lanes, "vocabulary": 40, "x": 40 * problem.options.get("stride", 1)}
+
+
+def _rows(problem, config, axes):
+    tile = 128 // config.lanes * config.depth
+    if "norm_backward" not in problem.op.name:
+        return {"rows": 2 * tile + 1}
+    return {"rows": 2 * SMS * config.blocks * tile + (tile if config.prefetch else 1)}  # It is persistent.
+
+
+# For ops whose name starts so: the most that each of their axes keeps, or a function of its extent.
+_RULES = {
+    **dict.fromkeys(("matmul", "gated_linear_unit", "ragged_dot"), _product),
+    "attention": _attention,
+    "paged_attention": _paged,
+    "append_pages": _append,
+    **dict.fromkeys(("gather", "scatter", "embedding"), _lanes),
+    **dict.fromkeys(("rms_norm", "layer_norm", "softmax", "cross_entropy"), _rows),
+    "rope": lambda problem, config, axes: {"rows": 2 * (128 // config.lanes) + 1},
+}

@@ -1,0 +1,80 @@
+"""The configs that the board and the Llama steps get by default, each on a shrunken problem."""
+
+import functools
+
+import pytest
+
+import pallas_spec as ps
+from harness import BOTH, HAS_TRITON, assert_launch_accurate, compiler, shrinking
+from llama import targets
+from pallas_spec.device import local_gpu
+from pallas_spec.kernels.flash import mosaic
+from pallas_spec.tuning import discovery
+from pallas_spec.workload import suites
+
+SOURCES = {
+    **{name: lambda suite=suite: suite.board for name, suite in suites().items()},
+    **{f.__name__: lambda f=f: [f()] for f in (targets.train_135m, targets.train_1b, targets.decode_1b)},
+}
+RUN_TIME = ("pattern", "placement", "scale", "eps")  # Options that change no path through a kernel.
+PARTS = {"attention": 4, "train_135m": 4, "train_1b": 3}  # So that the longest tests can run side by side.
+
+
+@functools.cache
+def distinct_calls(source, device):
+    """By what tells their kernels apart, sizes aside. A fused loss is a loop of calls that are listed too."""
+    calls = [x for workload in SOURCES[source]() for x in compiler.kernel_calls(workload, device)]
+    return {identity(x): x for x in calls if not x.op.startswith("linear_cross_entropy")}
+
+
+def identity(call):
+    options = {name: str(x) for name, x in call.problem.options.items() if name not in RUN_TIME}
+    operands = [x and (x.dtype, x.shape[-1], shrinking.layout(x)) for x in shrinking.shrunken(call).operands]
+    return f"{call.op} {call.backend} {call.config} {options} {operands}"
+
+
+def check(call):
+    problem = shrinking.shrunken(call)
+    assert call.choice.kernel.illegal(problem, call.config) is None, problem.key
+    with pytest.MonkeyPatch.context() as patch, ps.backend("xla"):
+        patch.setattr(mosaic, "TYPICAL_SPAN", 150)  # Of documents and windows.
+        operands = discovery.sampled(problem, 0, discovery.random_operands(problem, 0))
+    try:
+        assert_launch_accurate(problem, call.choice, operands, schedules=BOTH)
+    except Exception as error:
+        error.add_note(f"In {problem.key} with {call.config}, which stands for {call.key}")
+        raise
+
+
+@pytest.mark.parametrize(
+    ("source", "part"), [(source, part) for source in SOURCES for part in range(PARTS.get(source, 1))]
+)
+def test_default_configs_match_float64(source, part):
+    calls = [*distinct_calls(source, local_gpu() or "h100").values()]
+    if local_gpu() and not calls[part:]:
+        pytest.skip("XLA serves these calls on this GPU")
+    assert calls[part:]
+    for call in calls[part :: PARTS.get(source, 1)]:
+        check(call)
+
+
+@pytest.mark.skipif(not HAS_TRITON, reason="jax-triton is not installed")
+@pytest.mark.host
+@pytest.mark.parametrize("source", ["attention", "paged_attention"])
+def test_tritons_default_configs_for_an_a100_match_float64(source):
+    if local_gpu():
+        pytest.skip("the test above covers this GPU's own choices")
+    calls = distinct_calls(source, "a100").values()
+    assert {call.backend for call in calls} == {"triton"}
+    for call in calls:
+        check(call)
+
+
+def test_the_configs_cover_what_small_problems_would_not_choose():
+    calls = [
+        *distinct_calls("matmul", "h100").values(),
+        *distinct_calls("gated_linear_unit", "h100").values(),
+    ]
+    assert {call.config.cluster for call in calls} == {"none", "rows", "columns"}
+    assert {call.config.consumers for call in calls} >= {"rows", "tiles"}
+    assert any(call.config.splits > 1 for call in calls)
