@@ -15,6 +15,7 @@ from frugal import normal
 from pallas_spec import kernels
 
 TOLERANCE = 4e-3
+TRITON_OPS = ("attention", "paged_attention", "matmul")  # Those that have a Triton kernel too.
 
 
 class Call(NamedTuple):

@@ -44,7 +44,7 @@ def with_gradients(fn, count=3, cotangent=None):
     return step
 
 
-def assert_within_contract(backend, fn, *args):
+def assert_gradients_accurate(backend, fn, *args):
     with ps.assume_device(small_gpu()):
         assert_accurate(backend, fn, *args, tile=(0, TILE_TOKENS * args[0][0, 0].size))
 
@@ -249,7 +249,7 @@ MASKED = with_gradients(masked)
 @given(seed=seeds)
 def test_run_time_masks_match_float64(kernel, seed):
     args = qkv(1, 200, 264, 2, 1, 64, dtype=jnp.float16)
-    assert_within_contract(kernel, MASKED, *args, random_masks(seed, 1, 200, 264))
+    assert_gradients_accurate(kernel, MASKED, *args, random_masks(seed, 1, 200, 264))
 
 
 def sparse_mask(*shape):
@@ -278,7 +278,7 @@ def test_kernel_variants_match_float64(shape, bias, mask, options):
 
     sinks = normal(4, shape[3:4]) if shape[3] > 1 else None
     args = *qkv(*shape), bias and normal(3, bias), sinks, mask and sparse_mask(*mask)
-    assert_within_contract("mosaic", with_gradients(fn, 5), *args)
+    assert_gradients_accurate("mosaic", with_gradients(fn, 5), *args)
 
 
 def float32_extras(q, k, v, bias, sinks):
@@ -294,7 +294,7 @@ def test_float32_sinks_and_bias_do_not_inherit_the_outputs_rounding(choice, draw
     for seed in range(draws):  # With one sink, a lucky draw hides the rounding.
         draw = np.random.default_rng(seed).standard_normal
         args = [draw((1, 72, 1, 32)).astype(dtype) for _ in range(3)]
-        assert_within_contract(choice, float32_extras, *args, draw((72, 72), "f"), draw(1, "f"))
+        assert_gradients_accurate(choice, float32_extras, *args, draw((72, 72), "f"), draw(1, "f"))
 
 
 def test_only_gradients_that_need_it_pay_for_an_exact_delta():
@@ -347,7 +347,7 @@ def views(qkv, cache):
 
 def test_views_are_read_in_place():
     args = normal(0, (1, 40, 4, 64)), normal(1, (2, 1, 1, 136, 64)).at[:, :, :, 72:].set(jnp.nan)
-    assert_within_contract("mosaic", with_gradients(views, 2), *args)
+    assert_gradients_accurate("mosaic", with_gradients(views, 2), *args)
     with ps.assume_device("h100"), ps.backend("mosaic"):
         report = str(ps.explain(with_gradients(views, 2), *args))
     assert "mosaic" in report

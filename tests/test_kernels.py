@@ -5,6 +5,7 @@ import pytest
 
 import pallas_spec as ps
 from harness import BOTH, assert_accurate, compiler
+from op_calls import TRITON_OPS
 from pallas_spec.device import local_gpu
 from pallas_spec.workload import suites
 
@@ -19,7 +20,7 @@ def test_kernels_match_float64(workload):
     assert_accurate("mosaic", workload.step(), *workload.inputs(), tile=workload.tile, schedules=BOTH)
 
 
-@pytest.mark.parametrize("workload", cases("small", ("attention", "paged_attention", "matmul")))
+@pytest.mark.parametrize("workload", cases("small", TRITON_OPS))
 def test_triton_kernels_match_float64(workload):
     assert_accurate("triton", workload.step(), *workload.inputs(), tile=workload.tile, schedules=BOTH)
 

@@ -5,10 +5,11 @@ import functools
 import pytest
 
 import pallas_spec as ps
-from harness import BOTH, HAS_TRITON, assert_launch_accurate, compiler, shrinking
+from harness import BOTH, HAS_TRITON, assert_accurate, compiler, shrinking
 from llama import targets
 from pallas_spec.device import local_gpu
 from pallas_spec.kernels.flash import mosaic
+from pallas_spec.launch import Launch
 from pallas_spec.tuning import discovery
 from pallas_spec.workload import suites
 
@@ -40,7 +41,10 @@ def check(call):
         patch.setattr(mosaic, "TYPICAL_SPAN", 150)  # Of documents and windows.
         operands = discovery.sampled(problem, 0, discovery.random_operands(problem, 0))
     try:
-        assert_launch_accurate(problem, call.choice, operands, schedules=BOTH)
+        kernel, tile = Launch(problem, call.choice), problem.op.gradient_tile(problem)
+        assert_accurate(
+            call.backend, kernel, *operands, reference=problem.reference, tile=tile, schedules=BOTH
+        )
     except Exception as error:
         error.add_note(f"In {problem.key} with {call.config}, which stands for {call.key}")
         raise

@@ -18,7 +18,7 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from test_attention import assert_within_contract, qkv, with_gradients
+from test_attention import assert_gradients_accurate, qkv, with_gradients
 
 import pallas_spec as ps
 from harness import HAS_TRITON, assert_accurate, compiler, executor, on_gpu, run
@@ -306,7 +306,7 @@ def test_attention_variants_match_float64(shape, bias, mask, options):
 
     mask = mask and (np.arange(600) % 7 > 0 if mask[3] == 600 else patchy_mask(*mask))
     args = *qkv(*shape), bias and normal(3, bias), normal(4, shape[3:4]), mask
-    assert_within_contract("triton", with_gradients(fn, 5), *args)
+    assert_gradients_accurate("triton", with_gradients(fn, 5), *args)
 
 
 def test_a_hidden_nan_changes_no_bit_of_the_output():

@@ -10,7 +10,6 @@ import pytest
 import pallas_spec as ps
 from harness import compiler, executor
 from pallas_spec.device import DEVICES, local_gpu
-from pallas_spec.launch import Launch
 from pallas_spec.tuning.accuracy import mismatch, widened
 
 HAS_TRITON = bool(importlib.util.find_spec("jax_triton"))
@@ -37,27 +36,26 @@ def small_gpu(sms=2, like="h100"):
     return dataclasses.replace(local_gpu() or DEVICES[like], sms=sms)
 
 
-def run(backend, fn, *args, **schedule):
-    """`fn(*args)` under jit on that backend. With no GPU, "auto" chooses kernels only for an assumed one."""
+@contextlib.contextmanager
+def forced(backend):
+    """`ps.backend`, in a test that skips where that backend is not installed or not written for the GPU."""
     if backend == "triton" and not HAS_TRITON:
         pytest.skip("jax-triton is not installed")
+    try:
+        with ps.backend(backend):
+            yield
+    except ValueError as error:
+        if local_gpu() and "is not written for sm_" in str(error):
+            pytest.skip(str(error))
+        raise
+
+
+def run(backend, fn, *args, **schedule):
+    """`fn(*args)` under jit on that backend. With no GPU, "auto" chooses kernels only for an assumed one."""
     if backend == "mosaic" and not (local_gpu() or compiler.AVAILABLE):
         pytest.skip("JAX's CUDA plugin is not installed")
-    with ps.backend(backend), on_gpu(**schedule):
-        try:
-            return jax.block_until_ready(jax.jit(fn)(*args))
-        except ValueError as error:
-            if local_gpu() and "is not written for sm_" in str(error):
-                pytest.skip(str(error))
-            raise
-
-
-def assert_launch_accurate(problem, choice, operands, **options):
-    """`assert_accurate` for one kernel and config by itself. `operands` are views."""
-    kernel, tile = Launch(problem, choice), problem.op.gradient_tile(problem)
-    return assert_accurate(
-        choice.backend, kernel, *operands, reference=problem.reference, tile=tile, **options
-    )
+    with forced(backend), on_gpu(**schedule):
+        return jax.block_until_ready(jax.jit(fn)(*args))
 
 
 def exact(fn, *args):
@@ -66,12 +64,14 @@ def exact(fn, *args):
         return run("xla", fn, *widened(args))
 
 
+def assert_within_contract(got, reference, *args, tile=0):
+    why = mismatch(got, run("xla", reference, *args), exact(reference, *args), tile)
+    assert why is None, why
+
+
 def assert_accurate(backend, fn, *args, reference=None, tile=0, schedules=(LATE,)):
     """Holds `fn` on that backend to the accuracy contract, on each schedule, and returns its result."""
-    reference = reference or fn
     results = [run(backend, fn, *args, **schedule) for schedule in schedules]
-    plain, truth = run("xla", reference, *args), exact(reference, *args)
-    for got, schedule in zip(results, schedules):
-        why = mismatch(got, plain, truth, tile)
-        assert why is None, f"{why}, on the schedule {schedule}"
+    for got in results:
+        assert_within_contract(got, reference or fn, *args, tile=tile)
     return results[0]

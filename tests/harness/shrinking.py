@@ -83,14 +83,14 @@ def _product(problem, config, axes):
 def _attention(problem, config, axes):
     q, k = problem.operands[:2]
     heads = {q.shape[2]: min(q.shape[2] // k.shape[2], 2 * config.get("splits", 1)), k.shape[2]: 1}
-    tokens = 392 if "block_q" in config else 264  # Triton's blocks are smaller.
+    tokens = 392 if "block_q" in config else 200  # Triton's blocks are smaller.
     return {"b": 1, "n": heads.get, "t": tokens, "s": tokens}
 
 
 def _paged(problem, config, axes):
     page, kv_heads = problem.operands[1].shape[1:3]
-    pages = 1024 // page
-    return {"b": 2, "n": lambda n: n // kv_heads * 2, "m": pages, "pages": 2 * pages}
+    pages, heads = (1024 // page, 2) if "block_k" in config else (512 // page, 1)  # Triton takes longer.
+    return {"b": 2, "n": lambda n: n // kv_heads * heads, "m": pages, "pages": 2 * pages}
 
 
 def _append(problem, config, axes):

@@ -76,7 +76,9 @@ def running(options: Options) -> Iterator[list[Report]]:
         try:
             yield current.reports
         finally:
-            jax.block_until_ready(jax.live_arrays("cpu"))  # Launches may still be queued.
+            for array in jax.live_arrays("cpu"):  # Launches may still be queued.
+                with contextlib.suppress(jax.errors.JaxRuntimeError):  # That is for its owner to see.
+                    array.block_until_ready()
             _sessions.pop()
             if current.errors:
                 raise current.errors[0]

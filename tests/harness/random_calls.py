@@ -1,0 +1,330 @@
+"""Seeded random calls of every op: shapes, dtypes, options, views and configs."""
+
+import dataclasses
+import functools
+import zlib
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import pallas_spec as ps
+from pallas_spec import kernels, store
+from pallas_spec.kernels.flash.ops import TILE_TOKENS
+from pallas_spec.views import materialize
+
+HALVES = (jnp.bfloat16, jnp.float16)
+FLOATS = (*HALVES, jnp.float32)
+ACTIVATIONS = (jax.nn.silu, jax.nn.gelu, jax.nn.relu, jnp.tanh)
+
+
+@dataclasses.dataclass
+class Operand:
+    """An array, and how to take the operand from it as a view."""
+
+    base: np.ndarray
+    take: Callable = ps.view
+    how: str = "whole"
+
+
+class Draw:
+    """The random choices of one call."""
+
+    def __init__(self, name, seed):
+        self.rng = np.random.default_rng([zlib.crc32(name.encode()), seed])
+
+    def pick(self, *choices):
+        return choices[self.rng.integers(len(choices))]
+
+    def maybe(self, value):
+        return self.pick(None, value)
+
+    def extent(self, most, multiples=(1, 8, 64)):
+        """Small ones are as likely as large ones, and aligned ones as odd ones."""
+        multiple = self.pick(*(n for n in multiples if n <= most))
+        return multiple * round((most // multiple) ** self.rng.random())
+
+    def integers(self, stop, *shape):
+        return self.rng.integers(stop, size=shape, dtype=np.int32)
+
+    def floats(self, shape, dtype, scale=1.0):
+        """Values of that shape, perhaps transposed, sliced, or a layer of a stack. NaN surrounds them."""
+        values = self.rng.normal(0, scale, shape).astype(dtype)
+        if self.rng.random() < 0.4:
+            return Operand(values)
+        order = self.rng.permutation(len(shape)) if self.rng.random() < 0.3 else np.arange(len(shape))
+        stored, extents, index = values.transpose(order), [], []
+        for n in stored.shape:
+            before, after, step = self.pick(
+                (0, 0, 1), (0, 0, 1), (0, 64, 1), (64, 0, 1), (8, 8, 1), (3, 2, 1), (0, 0, 2)
+            )
+            before, after = (min(margin, 2 * n) for margin in (before, after))
+            extents.append(before + n * step + after)
+            index.append(slice(before, before + n * step, step))
+        stacked = self.pick(False, False, True)
+        base = np.full((1 + stacked, *extents), np.nan, dtype)
+        base[(-1, *index)] = stored
+
+        def take(base):
+            layer = jax.lax.optimization_barrier(jnp.int32(1)) if stacked else 0
+            return ps.view(base)[(layer, *index)].transpose(*np.argsort(order).tolist())
+
+        return Operand(base, take, f"{index} of {base.shape} in the order {order}")
+
+
+@dataclasses.dataclass
+class Call:
+    """`op(*operands, **options)`. An option that is an `Operand` is passed as one too."""
+
+    op: Callable
+    operands: tuple
+    options: dict = dataclasses.field(default_factory=dict)
+    gradient_tile: int = 0
+
+    def workload(self):
+        """With the gradient of every `Operand`."""
+        leaves, tree = jax.tree.flatten((self.operands, self.options))
+        arrays = [i for i, x in enumerate(leaves) if isinstance(x, Operand | np.ndarray)]
+
+        def fn(*args):
+            given = [*leaves]
+            for i, x in zip(arrays, args, strict=True):
+                given[i] = leaves[i].take(x) if isinstance(leaves[i], Operand) else x
+            operands, options = jax.tree.unflatten(tree, given)
+            return self.op(*operands, **options)
+
+        return ps.Workload(
+            name=str(jax.tree.map(_described, (self.operands, self.options))),
+            fn=fn,
+            args=lambda: tuple(
+                leaves[i].base if isinstance(leaves[i], Operand) else leaves[i] for i in arrays
+            ),
+            grad=tuple(n for n, i in enumerate(arrays) if isinstance(leaves[i], Operand)),
+            gradient_tile=self.gradient_tile,
+        )
+
+
+def _described(x):
+    if isinstance(x, Operand):
+        return f"{x.base.dtype}{list(jax.eval_shape(x.take, x.base).shape)} ({x.how})"
+    return f"{x.dtype}{list(x.shape)}" if isinstance(x, np.ndarray) else getattr(x, "__name__", x)
+
+
+def store_of_random_configs(draw, path, fn, *args):
+    """Writes a tuning store that gives each kernel call of `fn` one of its legal configs."""
+    for _ in range(2):  # The config of a fused loss decides which calls it makes.
+        with ps.use_store(path):
+            calls = [call for call in ps.explain(fn, *args) if call.choice.kernel and not call.choice.tuned]
+        configs = {call: draw.pick(*call.choice.kernel.ranked(call.problem)) for call in calls}
+        store.update(
+            path, {call.problem.tuning_key: store.Entry(call.backend, x) for call, x in configs.items()}
+        )
+    return path
+
+
+def _matmul(d, backend):
+    dtype, batch = d.pick(*HALVES, *FLOATS), d.pick((), (), (2,), (2, 1))
+    m, k, n = d.extent(400), d.extent(700), d.extent(400)
+    options = {
+        "bias": d.maybe(d.floats((n,), d.pick(dtype, jnp.float32))),
+        "activation": d.maybe(d.pick(*ACTIVATIONS)),
+        "residual": d.maybe(d.floats((*batch, m, n), d.pick(dtype, jnp.float32))),
+        "out_dtype": d.pick(None, None, jnp.float32),
+    }
+    b = d.floats((*d.pick((), batch), k, n), dtype, k**-0.5)
+    return Call(kernels.matmul, (d.floats((*batch, m, k), dtype), b), options)
+
+
+def _gated_linear_unit(d, backend):
+    dtype, (m, k, n) = d.pick(*HALVES), (d.extent(300), d.pick(d.extent(400), 832), d.extent(300))
+    weights = (d.floats((k, n), dtype, k**-0.5) for _ in range(2))
+    return Call(
+        kernels.gated_linear_unit, (d.floats((m, k), dtype), *weights), {"activation": d.pick(*ACTIVATIONS)}
+    )
+
+
+def _ragged_dot(d, backend):
+    dtype, groups, (m, k, n) = d.pick(*HALVES), d.extent(6), (d.extent(500), d.extent(300), d.extent(300))
+    sizes = np.diff(np.sort(d.integers(m + 1, groups)), prepend=0).astype(np.int32)
+    return Call(
+        kernels.ragged_dot, (d.floats((m, k), dtype), d.floats((groups, k, n), dtype, k**-0.5), sizes)
+    )
+
+
+def _logit_options(d, heads):
+    return {
+        "scale": d.pick(None, None, 0.2),
+        "soft_cap": d.pick(None, None, 3.0, 50.0),
+        "sinks": d.pick(None, None, d.floats((heads,), jnp.float32)),
+        "return_residual": d.pick(False, True),
+    }
+
+
+def _attention(d, backend):
+    dtype = d.pick(*HALVES, *FLOATS) if backend == "triton" else d.pick(*HALVES)
+    batch, kv_heads, group, size = (
+        d.extent(2),
+        d.extent(2),
+        d.extent(3),
+        d.pick(16, 32, 40, 64, 64, 80, 128, 256),
+    )
+    queries = d.extent(300)
+    keys, heads = d.pick(queries, d.extent(400)), kv_heads * group
+    scores = lambda: tuple(d.pick(1, n, n) for n in (batch, heads, queries, keys))
+    ids = np.sort(d.integers(3, batch, max(queries, keys)))
+    rarely = lambda value: d.pick(None, None, None, value)
+    options = {
+        "bias": rarely(d.floats(scores(), d.pick(dtype, jnp.float32))),
+        "mask": rarely(d.rng.random(scores()) < 0.8),
+        "is_causal": d.pick(False, True),
+        "query_seq_lengths": rarely(d.integers(queries + 1, batch)),
+        "key_value_seq_lengths": rarely(d.integers(keys + 1, batch)),
+        "local_window_size": rarely((d.extent(200), d.extent(200))),
+        "q_offset": rarely(d.integers(keys, batch)),
+        "segment_ids": rarely((ids[:, -queries:], ids[:, :keys])),
+        "deterministic": d.pick(False, False, True),
+        **_logit_options(d, heads),
+    }
+    shapes = (queries, heads, size), (keys, kv_heads, size), (keys, kv_heads, d.pick(size, size, 64))
+    operands = tuple(d.floats((batch, *shape), dtype) for shape in shapes)
+    return Call(kernels.attention, operands, options, TILE_TOKENS * heads * size)
+
+
+def _sequences(d, batch, page, tokens):
+    """The number of pages, a table, and lengths that hold at least `tokens`."""
+    pages = max(d.extent(500) // page, 1) + -(-tokens // page)
+    table = d.rng.permutation(batch * pages).astype(np.int32).reshape(batch, pages)
+    return table.size, table, tokens + d.integers(pages * page - tokens + 1, batch)
+
+
+def _paged_attention(d, backend):
+    dtype, page = d.pick(*HALVES), d.pick(8, 16, 48, 64, 256, *([5] if backend == "triton" else []))
+    batch, queries, kv_heads, size = d.extent(3), d.extent(9), d.extent(2), d.pick(32, 64, 80, 128, 256)
+    heads, (pages, *sequences) = kv_heads * d.extent(8), _sequences(d, batch, page, queries)
+    options = {
+        "query_lengths": d.maybe(d.integers(queries + 1, batch)),
+        "local_window_size": d.maybe(d.extent(300)),
+        **_logit_options(d, heads),
+    }
+    cache = (d.floats((pages, page, kv_heads, size), dtype) for _ in range(2))
+    operands = d.floats((batch, queries, heads, size), dtype), *cache, *sequences
+    return Call(kernels.paged_attention, operands, options, TILE_TOKENS * heads * size)
+
+
+def _append_pages(d, backend):
+    dtype, page, (batch, tokens) = d.pick(*FLOATS), d.extent(64), (d.extent(3), d.extent(20))
+    heads, (pages, *sequences) = (d.extent(4), d.extent(128)), _sequences(d, batch, page, tokens)
+    cache = (d.rng.normal(size=(pages, page, *heads)).astype(dtype) for _ in range(2))
+    new = (d.floats((batch, tokens, *heads), dtype) for _ in range(2))
+    options = {"query_lengths": d.maybe(d.integers(tokens + 1, batch))}
+    return Call(kernels.append_pages, (*map(Operand, cache), *new, *sequences), options)
+
+
+def _rows(d, most=20_000):
+    """A shape with one or two leading dimensions, and few rows where they are long."""
+    width = d.extent(most)
+    return (*d.pick((), (2,)), d.extent(min(70, max(40_000 // width, 2))), width)
+
+
+def _norm(op, d, backend):
+    dtype, shape = d.pick(*FLOATS), _rows(d)
+    vectors = [
+        d.maybe(d.floats(shape[-1:], d.pick(dtype, jnp.float32)))
+        for _ in range(1 + (op is kernels.layer_norm))
+    ]
+    options = {"residual": d.maybe(d.floats(shape, dtype)), "eps": d.pick(1e-6, 1e-2)}
+    return Call(op, (d.floats(shape, dtype), *vectors), options)
+
+
+def _softmax(d, backend):
+    return Call(kernels.softmax, (d.floats(_rows(d, 60_000), d.pick(*FLOATS), 2.0),))
+
+
+def _rope(d, backend):
+    tokens, size = (*d.pick((), (2,)), d.extent(70)), 2 * d.extent(128)
+    options = {"interleaved": d.pick(False, True), "rotary_dim": d.maybe(2 * d.extent(size // 2))}
+    return Call(
+        kernels.rope,
+        (d.floats((*tokens, d.extent(9), size), d.pick(*FLOATS)), d.integers(5000, *tokens)),
+        options,
+    )
+
+
+def _objective(d, shape):
+    labels = np.where(d.rng.random(shape[:-1]) < 0.2, -100, d.integers(shape[-1], *shape[:-1]))
+    return labels.astype(np.int32), {
+        "label_smoothing": d.pick(0.0, 0.1),
+        "z_loss": d.pick(0.0, 1e-3),
+        "soft_cap": d.maybe(5.0),
+    }
+
+
+def _cross_entropy(d, backend):
+    shape = _rows(d, 60_000)
+    labels, options = _objective(d, shape)
+    return Call(kernels.cross_entropy, (d.floats(shape, d.pick(*FLOATS), 2.0), labels), options)
+
+
+def _linear_cross_entropy(d, backend):
+    dtype, (tokens, width, classes) = d.pick(*HALVES), (d.extent(200), d.extent(200), d.extent(1200))
+    labels, options = _objective(d, (tokens, classes))
+    options |= {
+        "reduction": d.pick("mean", "sum", "none"),
+        "weights": d.maybe(Operand(d.rng.uniform(0.5, 2, tokens).astype(np.float32))),
+        "logits_dtype": d.maybe(jnp.float32),
+        "chunk_bytes": d.pick(2**30, 4 * classes * 64),
+    }
+    operands = d.floats((tokens, width), dtype), d.floats((width, classes), dtype, width**-0.5), labels
+    return Call(kernels.linear_cross_entropy, operands, options)
+
+
+def _embedding(d, backend):
+    rows, width = d.extent(50), d.extent(2500)
+    ids = d.integers(rows, *d.pick((), (2,)), d.extent(min(300, 100_000 // width)))
+    return Call(kernels.embedding, (d.floats((rows, width), d.pick(*FLOATS)), ids))
+
+
+def _chunks(d):
+    """An array, offsets into it and a mask for them, and the fields of their ScatterDesc."""
+    rows, width = d.extent(30), d.extent(1500)
+    chunk, stride = d.pick((width, width), (width, width), (d.extent(width), width), (d.extent(width), 1))
+    offsets = d.integers((rows * width - chunk) // stride + 1, d.extent(min(200, 60_000 // chunk)))
+    mask = d.maybe(d.rng.random(offsets.shape) < 0.8)
+    return (d.floats((rows, width), d.pick(*FLOATS)), offsets, mask), {"chunk_size": chunk, "stride": stride}
+
+
+def _gather(d, backend):
+    def gather(x, offsets, mask, **fields):
+        return kernels.gather(ps.ScatterDesc(x, offsets, mask=mask, **fields))
+
+    return Call(gather, *_chunks(d))
+
+
+def _scatter(d, backend):
+    def scatter(x, offsets, mask, values, mode, **fields):
+        updated = kernels.scatter(ps.ScatterDesc(x, offsets, mask=mask, **fields), values, mode)
+        return materialize(dataclasses.replace(x, base=updated))
+
+    (x, offsets, mask), fields = _chunks(d)
+    values = d.floats((len(offsets), fields["chunk_size"]), x.base.dtype)
+    return Call(scatter, (x, offsets, mask, values), {"mode": d.pick("set", "add"), **fields})
+
+
+CALLS = {
+    "matmul": _matmul,
+    "gated_linear_unit": _gated_linear_unit,
+    "ragged_dot": _ragged_dot,
+    "attention": _attention,
+    "paged_attention": _paged_attention,
+    "append_pages": _append_pages,
+    "rms_norm": functools.partial(_norm, kernels.rms_norm),
+    "layer_norm": functools.partial(_norm, kernels.layer_norm),
+    "softmax": _softmax,
+    "rope": _rope,
+    "cross_entropy": _cross_entropy,
+    "linear_cross_entropy": _linear_cross_entropy,
+    "embedding": _embedding,
+    "gather": _gather,
+    "scatter": _scatter,
+}
