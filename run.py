@@ -1,4 +1,4 @@
-"""Sets up .venv, and runs the example, the tests, or the GPU checks in it. See BUILD.md."""
+"""Sets up .venv, and runs one of the project's tasks in it. See BUILD.md."""
 
 import argparse
 import shutil
@@ -12,7 +12,9 @@ PYTHON = str(ROOT / ".venv/bin/python")
 # For each task, the extras that it needs and the arguments for Python.
 TASKS = {
     "example": ("flax", ["examples/train_mlp.py"]),
-    "test": ("test", ["-m", "pytest", "-n", "auto", "--maxprocesses=8", "--dist=worksteal"]),
+    "test": ("test", ["-P", "-m", "pytest", "-n", "auto", "--maxprocesses=8", "--dist=worksteal"]),
+    "model": ("test", ["tests/real_model.py"]),
+    "footprint": ("test", ["tests/footprint.py"]),
     "gpu": ("test", ["tests/gpu_checks.py"]),
 }
 

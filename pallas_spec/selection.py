@@ -11,6 +11,10 @@ from pallas_spec.op import Config, Kernel, Problem
 from pallas_spec.settings import Settings
 
 
+class NotInstalled(ValueError):
+    """A forced backend could serve the call, if its extra were installed."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Choice:
     """`kernel` is None where the reference serves. `tuned` says that a store has this very key."""
@@ -40,7 +44,8 @@ def choose(problem: Problem, explicit: Mapping[str, Any] | None, settings: Setti
     offered = [k for k in problem.op.kernels if not forced or k.backend == settings.backend]
     if forced and all(obstacle(k, problem) for k in offered):
         why = "; ".join(dict.fromkeys(str(obstacle(k, problem)) for k in offered)) or "it has no kernel there"
-        raise ValueError(
+        absent = any(obstacle(k, problem) == k.missing() for k in offered)
+        raise (NotInstalled if absent else ValueError)(
             f"The {settings.backend} backend cannot run {problem.key}: {why}. "
             f'Under ps.backend("auto"), another backend serves such calls.'
         )

@@ -1,77 +1,155 @@
-"""Everything that needs a GPU, in under 8 minutes: the tests, compute-sanitizer and the benchmark.
+"""Checks and times the kernels on this machine's GPU, the most valuable work first, until the time is up.
 
-Usage: python tests/gpu_checks.py [FOLDER]. Logs and reports go to FOLDER, build/gpu by default.
+Run it again on the same folder, and it goes on from there. The exit status is 0 when all has passed, 1 if
+anything has failed, and 3 if something is left to run.
 """
 
-import contextlib
+if __name__ == "__main__":
+    import checkout
+
+    checkout.make_importable()
+
+import argparse
+import collections
+import hashlib
+import itertools
+import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
 import time
 from pathlib import Path
 
-CHECK_SECONDS, BENCH_SECONDS, GRACE_SECONDS = 200, 240, 15
-PYTEST = [sys.executable, "-m", "pytest", "-v", "--tb=short", "--dist=worksteal"]
-BENCH = [sys.executable, "-c", "from pallas_spec.tuning.bench_command import run; run()"]
+from checkout import ROOT
+from harness import HAS_TRITON
+from harness.gpu.ledger import FAILED, NOT_REACHED, OUTDATED, Assignment, Ledger
+from harness.gpu.stages import GRACE_SECONDS, PYTHON, Benchmark, Commands, Run, Tests
+from op_calls import TRITON_OPS
+from pallas_spec.tuning.text import one_line
+from pallas_spec.workload import suites
+
+MAX_WORKERS, GIGABYTES_A_WORKER = 8, 6
+UNFINISHED = 3
+ENVIRONMENT = {
+    "JAX_PLATFORMS": "cuda,cpu",  # If CUDA fails to start, no test may pass in the PTX executor instead.
+    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+    "HF_HUB_OFFLINE": "1",  # Weights come from the cache, or are seeded.
+    "PYTHONUNBUFFERED": "1",
+}
+PROBE = (*PYTHON, "-m", "harness.gpu.probe")
+NEEDS_A_GPU = "(gpus or not (host or lowering or compiling))"
 
 
-def run_together(commands, seconds, folder):
-    """Whether each passed. What is still running after `seconds` is interrupted, and then killed."""
-    processes, verdicts = {}, {}
-    for name, command in commands.items():
-        if shutil.which(command[0]) is None:
-            verdicts[name] = f"not run: {command[0]} is not on PATH"
-            continue
-        with open(folder / f"{name}.log", "w") as log:
-            processes[name] = subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True)
-    deadline = time.monotonic() + seconds
-    for stop, until in ((signal.SIGINT, deadline), (signal.SIGKILL, deadline + min(GRACE_SECONDS, seconds))):
-        while time.monotonic() < until and any(p.poll() is None for p in processes.values()):
-            time.sleep(0.1)
-        for name, process in processes.items():
-            if process.poll() is None:
-                verdicts[name] = "out of time"
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, stop)
-    return {name: "failed" if p.wait() else "passed" for name, p in processes.items()} | verdicts
+def workers_for(cores, gigabytes):
+    return max(min(cores // 2, gigabytes // GIGABYTES_A_WORKER, MAX_WORKERS), 1)
 
 
-def main(folder="build/gpu"):
-    if not shutil.which("nvidia-smi"):
-        sys.exit("These checks need an NVIDIA GPU. Without one, run `python3 run.py test`.")
-    folder = Path(folder).resolve()
-    folder.mkdir(parents=True, exist_ok=True)
-    os.chdir(Path(__file__).parent.parent)
-    os.environ["PYTHONUNBUFFERED"] = "1"
-    workers = max(os.cpu_count() // 4, 1)
-    # With XLA's own pool of memory, the sanitizer would not see where a buffer ends.
-    sanitizer = [
-        "compute-sanitizer",
+def sanitized(tool):
+    """With XLA's own pool of memory, the sanitizer would not see where a buffer ends."""
+    sanitizer = ("compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", "--report-api-errors=no")
+    launch = (
         "--target-processes=all",
-        "--error-exitcode=1",
-        "--report-api-errors=no",
+        "env",
+        "XLA_PYTHON_CLIENT_ALLOCATOR=platform",
+        *PYTHON,
+        "-m",
+        "harness.gpu.launch",
+    )
+    kernels = [
+        *((name, "mosaic") for name in suites()),
+        *((name, "triton") for name in TRITON_OPS if HAS_TRITON),
     ]
-    sanitizer += ["env", "XLA_PYTHON_CLIENT_ALLOCATOR=platform"]
-    checks = {
-        "tests": [*PYTEST, f"-n{3 * workers}", "-m", "not lowering and not compiling"],
-        "sanitizer": [
-            *sanitizer,
-            *PYTEST,
-            f"-n{workers}",
-            "tests/test_kernels.py::test_kernels_match_float64",
-        ],
-    }
-    reports = [
-        f"--{flag}={folder}/bench.{end}" for flag, end in dict(json="json", markdown="md", plot="png").items()
+    return {" on ".join(kernel): (*sanitizer, *launch, *kernel) for kernel in kernels}
+
+
+def plan(workers, timer):
+    """The stages, in order of worth."""
+    models = [f"--target=llama.targets:{name}" for name in ("train_135m", "train_1b", "decode_1b")]
+    benchmark = lambda name, *flags: Benchmark(name, (*flags, f"--timer={timer}"))
+    tests = lambda name, which, workers: Tests(name, ("-m", f"{NEEDS_A_GPU} and {which}"), workers)
+    return [
+        tests("numbers", "numbers", workers),
+        benchmark("model steps", *models),
+        benchmark("board", "--op=all"),
+        Commands("whole model", {"SmolLM2-135M-Instruct": (*PYTHON, str(ROOT / "tests/real_model.py"))}),
+        tests("other tests", "not (numbers or huge)", workers),
+        Commands("memcheck", sanitized("memcheck"), workers),
+        Commands("racecheck", sanitized("racecheck"), workers),
+        tests("huge operands", "huge", 1),
+        benchmark("eager and Flax", "--op=all", "--interfaces=eager,flax", "--random=1"),
+        benchmark("random shapes", "--op=all", "--random=2", "--match=random"),
+        benchmark("calls of the models", *models, "--calls"),
     ]
-    bench = {"bench": [*BENCH, "--full", f"--budget_s={BENCH_SECONDS - GRACE_SECONDS}", *reports]}
-    verdicts = run_together(checks, CHECK_SECONDS, folder) | run_together(bench, BENCH_SECONDS, folder)
-    for name, verdict in verdicts.items():
-        print(f"{name}: {verdict} ({folder / name}.log)")
-    sys.exit(set(verdicts.values()) != {"passed"})
+
+
+def fingerprint(machine):
+    files = [
+        x
+        for folder in ("pallas_spec", "kernels", "tuning", "examples", "tests")
+        for x in (ROOT / folder).rglob("*.py")
+    ]
+    digest = hashlib.sha256(json.dumps(machine).encode())
+    for file in sorted(files):
+        digest.update(file.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+def parse(argv):
+    parser = argparse.ArgumentParser("python3 run.py gpu", description=__doc__)
+    add = parser.add_argument
+    add("folder", nargs="?", type=Path, default=ROOT / "build/gpu", help="for the results (build/gpu)")
+    add("--minutes", type=float, default=8.0, help="after which it has stopped (%(default)s)")
+    add("--stage", type=str.lower, action="append", help="only the stages whose name has this text")
+    add(
+        "--timer",
+        type=str.lower,
+        choices=("cupti", "wall"),
+        default="cupti",
+        help="wall where CUPTI is refused",
+    )
+    return parser.parse_args(argv)
+
+
+def main(argv=None, plan=plan, probe=PROBE, environment=ENVIRONMENT):
+    args, start = parse(argv), time.monotonic()
+    run = Run(
+        args.folder.expanduser().resolve(), start + 60 * args.minutes - 1.5 * GRACE_SECONDS, environment
+    )
+    probed = subprocess.run(probe, env={**os.environ, **environment}, capture_output=True, text=True)
+    if probed.returncode:
+        why = one_line(probed.stderr.strip().rpartition("\n\n")[2], 600)
+        sys.exit(f"JAX finds no NVIDIA GPU ({why}). Without one, run `python3 run.py test`.")
+    machine = json.loads(probed.stdout.splitlines()[-1])
+    stages = plan(workers_for(len(os.sched_getaffinity(0)), machine["gigabytes"]), args.timer)
+    chosen = [x for x in stages if any(part.strip() in x.name.lower() for part in args.stage or [""])]
+    if not chosen:
+        sys.exit(f"No stage has that name. Choose from: {', '.join(x.name for x in stages)}.")
+    run.folder.mkdir(parents=True, exist_ok=True)
+    ledger = Ledger(run.folder / "results.jsonl", fingerprint([machine, args.timer]))
+    heading = ", ".join([machine["gpu"], *map(" ".join, machine["versions"].items())])
+    summary = lambda: f"{heading}\n\n{ledger.summary([x.name for x in stages])}"
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        for again, stage in itertools.product((False, True), chosen):  # What passed on other code comes last.
+            settled = frozenset(ledger.settled(stage.name, thorough=again))
+            wanted = ledger.verdicts(stage.name)[OUTDATED] if again else ledger.has_work(stage.name, settled)
+            if wanted and run.seconds_left > 0:
+                print(f"[{time.monotonic() - start:3.0f} s] {stage.name}", flush=True)
+                stage.run(run, Assignment(ledger, stage.name, settled))
+                (run.folder / "summary.txt").write_text(summary(), encoding="utf-8")
+    except KeyboardInterrupt:
+        print("Interrupted.")
+    (run.folder / "summary.txt").write_text(summary(), encoding="utf-8")
+    verdicts = sum((ledger.verdicts(stage.name) for stage in chosen), collections.Counter())
+    unfinished = verdicts[NOT_REACHED] or verdicts[OUTDATED]
+    outcome = "FAILED" if verdicts[FAILED] else "Unfinished" if unfinished else "Passed"
+    print(f"\n{summary()}\n{outcome}. The results are in {run.folder}.")
+    if unfinished:
+        print("The same command goes on from here.")
+    return 1 if verdicts[FAILED] else UNFINISHED if unfinished else 0
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    sys.exit(main())

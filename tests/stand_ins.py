@@ -75,6 +75,15 @@ double = ps.Op(
 )
 
 
+_ABSENT = dataclasses.replace(KERNEL, backend="triton", missing=lambda: "it is not installed")
+double_on_triton = dataclasses.replace(double, kernels=[_ABSENT])
+
+
+def on_an_absent_backend(x):
+    with ps.backend("triton"):
+        return double_on_triton(x)
+
+
 @dataclasses.dataclass(frozen=True)
 class Valley:
     """A timer under which block `best` takes 10 µs, and each step away from it 10 more."""

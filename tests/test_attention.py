@@ -247,6 +247,7 @@ MASKED = with_gradients(masked)
 @pytest.mark.parametrize("kernel", ["mosaic", "triton"])
 @settings(max_examples=3)
 @given(seed=seeds)
+@pytest.mark.numbers
 def test_run_time_masks_match_float64(kernel, seed):
     args = qkv(1, 200, 264, 2, 1, 64, dtype=jnp.float16)
     assert_gradients_accurate(kernel, MASKED, *args, random_masks(seed, 1, 200, 264))
@@ -272,6 +273,7 @@ def sparse_mask(*shape):
         pytest.param((1, 40, 136, 2, 2, 40), (2, 1, 136), (1, 1, 1, 136), {}, id="vectors"),
     ],
 )
+@pytest.mark.numbers
 def test_kernel_variants_match_float64(shape, bias, mask, options):
     def fn(q, k, v, bias, sinks, mask):
         return attention(q, k, v, bias, mask, sinks=sinks, return_residual=True, **options)
@@ -289,6 +291,7 @@ def float32_extras(q, k, v, bias, sinks):
 
 
 @pytest.mark.parametrize(("choice", "draws"), [("auto", 12), ("mosaic", 2), ("triton", 2)])
+@pytest.mark.numbers
 def test_float32_sinks_and_bias_do_not_inherit_the_outputs_rounding(choice, draws):
     dtype = jnp.float16 if choice == "triton" else jnp.bfloat16
     for seed in range(draws):  # With one sink, a lucky draw hides the rounding.

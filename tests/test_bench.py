@@ -25,6 +25,7 @@ from pallas_spec.tuning.bench_report import Report
 from pallas_spec.tuning.board import Row
 from pallas_spec.tuning.lab import Outcome
 
+pytestmark = pytest.mark.host
 HOSTILE = "<b>a|b</b> $x^$ \x1b[2J [c](http://d)"
 
 
@@ -145,6 +146,19 @@ def test_names_stay_text(measured):
     assert r"\<b\>a\|b\</b\> \$x^\$ ?\[2J \[c\](http\://d)" in markdown and "\x1b" not in markdown
     assert "<b>" not in (measured.folder / "out.svg").read_text()
     assert text.escaped("rms_norm _x_") == r"rms_norm \_x\_"
+
+
+def test_a_form_that_needs_an_absent_extra_is_missing_and_no_failure():
+    forms = {"on triton": stand_ins.on_an_absent_backend}
+    with ps.assume_device(TINY):
+        report = bench([stand_ins.workload(8, 128, forms=forms)], timer=ByName({"untuned": 50}), repeats=1)
+    assert (report.failed, report.rows[0].verdict) == (False, "ahead")
+    assert "ahead; missing: on triton" in str(report) and "it is not installed" in str(report)
+
+
+def test_a_target_that_calls_its_model_is_refused_without_running_it(capsys):
+    assert bench_command.run(["--target=stand_ins:huge_model", "--dry_run"]) == 2
+    assert "returns a ps.Workload or a list of them, but got arrays" in capsys.readouterr().err
 
 
 def test_the_budget_ends_a_run_that_hangs():

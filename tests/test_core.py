@@ -16,6 +16,7 @@ from pallas_spec.device import DEVICES, identify, local_gpu
 from pallas_spec.static import tag
 from pallas_spec.store import Entry, Store
 
+pytestmark = pytest.mark.host
 X, W = jnp.arange(120.0).reshape(3, 5, 8) / 50, jnp.arange(8.0)
 plain = lambda x, w: x * w
 loss = lambda f: lambda x, w: jnp.sin(f(x, w)).sum()

@@ -24,6 +24,7 @@ from pallas_spec.device import local_gpu
 from pallas_spec.tuning import discovery
 from pallas_spec.views import Pick
 
+pytestmark = pytest.mark.huge
 BF16 = jnp.bfloat16
 LAST_CLUSTERS = 64
 

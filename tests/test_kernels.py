@@ -16,11 +16,13 @@ def cases(kind, names=None):
 
 
 @pytest.mark.parametrize("workload", cases("small"))
+@pytest.mark.numbers
 def test_kernels_match_float64(workload):
     assert_accurate("mosaic", workload.step(), *workload.inputs(), tile=workload.tile, schedules=BOTH)
 
 
 @pytest.mark.parametrize("workload", cases("small", TRITON_OPS))
+@pytest.mark.numbers
 def test_triton_kernels_match_float64(workload):
     assert_accurate("triton", workload.step(), *workload.inputs(), tile=workload.tile, schedules=BOTH)
 

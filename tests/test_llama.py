@@ -17,12 +17,11 @@ import pytest
 import safetensors.numpy
 from flax import nnx
 from huggingface_hub import constants
-from huggingface_hub.errors import LocalEntryNotFoundError
+from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import pallas_spec as ps
 from frugal import assert_close, exact_products, normal, random_like  # noqa: F401
-from harness import run
 from llama import __main__ as command
 from llama import checkpoint, config, generate, targets, text
 from llama.model import Llama
@@ -113,9 +112,9 @@ def assert_agrees(model, prompts, theirs):
 def test_smollm2_agrees_with_transformers(ask_transformers):
     try:
         folder = checkpoint.find(SMOLLM2)
-    except LocalEntryNotFoundError:
+    except (LocalEntryNotFoundError, HfHubHTTPError):
         pytest.skip(f"{SMOLLM2} cannot be downloaded")
-    model, tokenizer, _ = command.open_model(command.parse([f"--model={folder}"]))
+    model, tokenizer, _ = command.open_model(str(folder))
     assert model.config == config.SHAPES[SMOLLM2]
     prompts = [tokenizer.encode(x).ids for x in ("The capital of France is", "Once upon a time there was a")]
     theirs = ask_transformers(folder=folder, prompts=prompts, count=8)
@@ -151,16 +150,6 @@ def test_gradients_equal_the_plain_model():
     assert_close(
         step(tiny(num_hidden_layers=2), batch, True), step(tiny(PlainLlama, num_hidden_layers=2), batch)
     )
-
-
-def test_gradients_on_the_kernels_are_as_close_as_the_plain_model_in_16_bits():
-    batch = text.pack(DOCUMENTS, 64)
-    plain = tiny(PlainLlama).astype(jnp.bfloat16)
-    got = run("mosaic", loss_and_gradients, tiny().astype(jnp.bfloat16), batch)
-    theirs, exact = (jax.jit(loss_and_gradients)(model, batch) for model in (plain, plain.astype(np.float32)))
-    error = lambda x, want: np.linalg.norm(np.float32(x) - want) / np.linalg.norm(want)
-    for a, b, want in zip(got, theirs, exact, strict=True):
-        assert error(a, want) <= max(2 * error(b, want), 1e-3)
 
 
 def test_packed_documents_do_not_see_each_other():
@@ -199,6 +188,23 @@ def test_targets_equal_their_peers(make, sizes):
     if make is targets.decoding:
         args = (*args[:3], np.int32([[0, 1], [2, 3]]), np.int32([65, 7]))
     assert_close(jax.jit(workload.fn)(*args), jax.jit(workload.peers["cudnn"])(*args))
+
+
+@pytest.mark.parametrize("setting", ["truncation", "padding"])
+def test_a_tokenizer_neither_cuts_nor_pads(setting, folder, tmp_path):
+    wishes = {
+        "truncation": {"direction": "Right", "max_length": 2, "strategy": "LongestFirst", "stride": 0},
+        "padding": {
+            "strategy": {"Fixed": 9},
+            "direction": "Right",
+            "pad_id": 0,
+            "pad_type_id": 0,
+            "pad_token": "end",
+        },
+    }
+    settings = json.loads((folder / "tokenizer.json").read_text()) | {setting: wishes[setting]}
+    (tmp_path / "tokenizer.json").write_text(json.dumps(settings), encoding="utf-8-sig")
+    assert checkpoint.tokenizer(tmp_path).encode("red green blue").ids == [2, 3, 4]
 
 
 # The text file

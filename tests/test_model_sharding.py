@@ -1,6 +1,6 @@
 """Every op with its gradients, and Flax's layers, on 8 CPU devices, read from the compiled collectives.
 
-An H100 is assumed, so each call takes the path of a kernel, which on the CPU ends in the op's reference.
+An H100 is assumed, and each device executes the kernels that its shard would get there.
 """
 
 import contextlib
@@ -18,13 +18,14 @@ from jax.sharding import PartitionSpec as P
 
 import pallas_spec as ps
 from frugal import assert_close, exact_products, normal, random_like  # noqa: F401
-from harness import compiler
+from harness import compiler, executor
 from harness.meshes import collectives, make_mesh
 from op_calls import CALLS, LENGTHS, TABLE, TOLERANCE, expected, with_gradients
 from pallas_spec import kernels
 from pallas_spec.kernels import layers
 from pallas_spec.workload import suites
 
+pytestmark = pytest.mark.host
 D, M, WHOLE = "data", "model", P()
 ROWS, HEADS, KV_HEADS = P(D), P(D, None, M), P(None, None, M)
 
@@ -65,7 +66,11 @@ def mesh(request):
 
 def sharded(mesh, fn, args, specs, kernel_path=True):
     """The result of `fn`, and its collectives."""
-    with jax.set_mesh(mesh), ps.assume_device("h100") if kernel_path else contextlib.nullcontext():
+    on_cpus = kernel_path and mesh.devices.flat[0].platform == "cpu"
+    with contextlib.ExitStack() as stack:
+        for context in (ps.assume_device("h100"), executor.executing()) if on_cpus else ():
+            stack.enter_context(context)
+        stack.enter_context(jax.set_mesh(mesh))
         placed = jax.tree.map(lambda spec, x: jax.device_put(x, NamedSharding(mesh, spec)), specs, args)
         compiled = jax.jit(fn).lower(*placed).compile()
         return compiled(*placed), collectives(compiled)
@@ -104,6 +109,18 @@ def check_layout(mesh, layout, kernel_path):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_ops_run_on_their_shards(mesh, layout):
     check_layout(mesh, layout, kernel_path=True)
+
+
+@pytest.mark.gpus(2)
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto], ids=lambda kind: kind.name)
+def test_ops_run_on_two_gpus(kind, layout):
+    (name, specs, *_), mesh = (
+        LAYOUTS[layout],
+        jax.make_mesh((1, 2), (D, M), (kind,) * 2, devices=jax.devices()[:2]),
+    )
+    got, _ = sharded(mesh, with_gradients(CALLS[name].fn), CALLS[name].args, specs)
+    assert_close(got, expected(name), TOLERANCE)
 
 
 @pytest.mark.parametrize("layout", ["append_pages", "embedding, vocabulary and FSDP"])

@@ -269,6 +269,7 @@ FEW_QUERIES = {
 
 
 @pytest.mark.parametrize("options", FEW_QUERIES.values(), ids=list(FEW_QUERIES))
+@pytest.mark.numbers
 def test_attention_with_few_queries(options):
     q, k, v = normal(0, (2, 2, 4, 64)), normal(1, (2, 300, 1, 64)), normal(2, (2, 300, 1, 64))
     config = {"block_k": 128, "splits": 2}

@@ -53,6 +53,7 @@ def check(call):
 @pytest.mark.parametrize(
     ("source", "part"), [(source, part) for source in SOURCES for part in range(PARTS.get(source, 1))]
 )
+@pytest.mark.numbers
 def test_default_configs_match_float64(source, part):
     calls = [*distinct_calls(source, local_gpu() or "h100").values()]
     if local_gpu() and not calls[part:]:
@@ -74,6 +75,7 @@ def test_tritons_default_configs_for_an_a100_match_float64(source):
         check(call)
 
 
+@pytest.mark.host
 def test_the_configs_cover_what_small_problems_would_not_choose():
     calls = [
         *distinct_calls("matmul", "h100").values(),

@@ -11,6 +11,7 @@ from toy import scale
 import pallas_spec as ps
 from harness.meshes import collectives, make_mesh
 
+pytestmark = pytest.mark.host
 X, W = jnp.arange(8 * 4 * 16.0).reshape(8, 4, 16) / 500, jnp.arange(16.0) / 16
 step = lambda f: jax.jit(jax.value_and_grad(lambda x, w: jnp.sin(f(x, w)).sum(), (0, 1)))
 

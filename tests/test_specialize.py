@@ -11,6 +11,8 @@ import pytest
 
 import pallas_spec as ps
 
+pytestmark = pytest.mark.host
+
 X = jnp.arange(24.0).reshape(4, 6)
 
 

@@ -17,6 +17,7 @@ from pallas_spec import store
 from pallas_spec.store import Entry, Store, StoreError
 from pallas_spec.tuning import tune_command
 
+pytestmark = pytest.mark.host
 KEY = "scale v1 | h100 | float32[8,128] float32[128]"
 TUNED = Entry("mosaic", ps.Config(block=256, stages=2), {"us": 5.0})
 X, W = np.ones((8, 128), np.float32), np.full(128, 3, np.float32)

@@ -86,7 +86,7 @@ def test_triton_is_imported_only_when_needed_and_may_be_absent():
     done = subprocess.run([sys.executable, "-c", ABSENT], capture_output=True, text=True, timeout=300)
     advice = r'jax-triton is not installed.*pip install "\.\[cuda,triton\]"'
     assert re.search(rf"backend: xla \(.*not triton: {advice}", done.stdout), done.stderr
-    assert re.search(rf"ValueError: The triton backend cannot run attention.*{advice}", done.stderr)
+    assert re.search(rf"NotInstalled: The triton backend cannot run attention.*{advice}", done.stderr)
 
 
 @needs_triton
@@ -300,6 +300,7 @@ VARIANTS = {
 
 
 @pytest.mark.parametrize(("shape", "bias", "mask", "options"), VARIANTS.values(), ids=list(VARIANTS))
+@pytest.mark.numbers
 def test_attention_variants_match_float64(shape, bias, mask, options):
     def fn(q, k, v, bias, sinks, mask):
         return attention(q, k, v, bias, mask, sinks=sinks, return_residual=True, **options)

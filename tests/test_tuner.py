@@ -29,6 +29,7 @@ from pallas_spec.tuning.search import XLA
 from pallas_spec.tuning.study import study
 from pallas_spec.views import RunTime
 
+pytestmark = pytest.mark.host
 BUILT_IN = workload.suites()
 no_gpu = pytest.mark.skipif(bool(local_gpu()), reason="is about machines with no GPU")
 

@@ -21,8 +21,8 @@ pallas-bench checks and times each op beside its peers and the ceilings of the G
 FULL_RANDOM = 2
 
 
-def run(argv: Sequence[str] | None = None, **overrides: Any) -> int:
-    """The exit status of the command. `overrides` replace the benchmark's options, such as `timer`."""
+def row_flags() -> flags.FlagValues:
+    """The common flags, and those that `chosen_rows` reads."""
     values = command.common_flags()
     values["op"].help = "Ops, separated by commas, or `all`, which is the default without --target."
     where: dict[str, Any] = {"flag_values": values}
@@ -32,6 +32,13 @@ def run(argv: Sequence[str] | None = None, **overrides: Any) -> int:
         "full", False, f"Every interface, and {FULL_RANDOM} random shapes for each op.", **where
     )
     flags.DEFINE_string("match", "", "Only the rows whose name has this text.", **where)
+    return values
+
+
+def run(argv: Sequence[str] | None = None, **overrides: Any) -> int:
+    """The exit status of the command. `overrides` replace the benchmark's options, such as `timer`."""
+    values = row_flags()
+    where: dict[str, Any] = {"flag_values": values}
     flags.DEFINE_integer("repeats", 9, "Rounds of timing, of which the median counts.", 1, 1000, **where)
     flags.DEFINE_bool(
         "calls", True, "Give each kernel call of a --target a row. --nocalls does not.", **where
@@ -47,9 +54,7 @@ def _main(values: flags.FlagValues, overrides: dict[str, Any]) -> int:
     store.Store.read(command.store_path(values))
     paths = {name: command.output_path(values[name].value, name) for name in ("json", "markdown", "plot")}
     options = {**command.measuring_options(values), "repeats": values.repeats, "calls": values.calls}
-    rows = [row for row in _rows(values) if values.match.strip().lower() in row.name.lower()]
-    if not rows:
-        raise ValueError("No row is left to measure. --dry_run without --match lists them.")
+    rows = chosen_rows(values)
     if values.dry_run:
         lines = [(row.name, ", ".join(row.workload.peers), row.workload.target) for row in rows]
         print(text.table(("Row", "Peers besides XLA", "Target"), lines))
@@ -70,7 +75,8 @@ def _main(values: flags.FlagValues, overrides: dict[str, Any]) -> int:
     return command.INTERRUPTED if report.interrupted else command.FAILED if report.failed else 0
 
 
-def _rows(values: flags.FlagValues) -> list[Any]:
+def chosen_rows(values: flags.FlagValues, calling: bool = False) -> list[Any]:
+    """The rows that the flags ask for. `calling` admits targets that call their model themselves."""
     from pallas_spec.tuning import board, discovery
 
     dtype, ops = command.dtype_named(values.dtype), [word.lower() for word in command.listed(values.op)]
@@ -95,6 +101,9 @@ def _rows(values: flags.FlagValues) -> list[Any]:
         for suite in suites
     ]
     for target in values.target:
-        models = discovery.target_workloads(discovery.load_target(target))
+        models = discovery.target_workloads(discovery.load_target(target), calling)
         groups.append([board.Row(op="model", workload=work, interface="model") for work in models])
-    return list(board.by_turns(groups))
+    rows = [row for row in board.by_turns(groups) if values.match.strip().lower() in row.name.lower()]
+    if not rows:
+        raise ValueError("No row is left to measure. pallas-bench --dry_run without --match lists them.")
+    return rows

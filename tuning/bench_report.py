@@ -96,7 +96,7 @@ class Report:
     def _summary(self, row: Row) -> tuple[Any, ...]:
         ratio = lambda name: f"{x:.2f}×" if (x := row.speedup(name)) else "-"
         share, floor = self.share(row), self.floor(row)
-        missing = ", ".join(name for name, outcome in row.peers.items() if not outcome.seconds)
+        missing = ", ".join(filter(row.is_missing, row.outcomes))
         return (
             row.name,
             row.outcomes.get(row.default, Outcome()).served or "-",
@@ -162,7 +162,7 @@ def _contenders(row: Row) -> Iterator[tuple[Any, ...]]:
         temporary = "-" if outcome.temporary_bytes is None else f"{outcome.temporary_bytes / 1e6:,.1f}"
         compiled = "-" if outcome.compile_seconds is None else f"{outcome.compile_seconds:.1f}"
         label = f"{name} ({outcome.served})" if name in row.ours and outcome.served else name
-        note = _note(outcome, name in row.ours)
+        note = _note(outcome, name in row.ours and not row.is_missing(name))
         yield "" if i else row.name, label, text.micros(outcome.seconds), temporary, compiled, note
 
 

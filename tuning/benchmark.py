@@ -23,6 +23,8 @@ from pallas_spec.workload import Workload
 
 WAVE = 8  # Rows that are compiled together. Nothing compiles while anything is timed.
 
+type _Contest = tuple[Row, Case | None, list[str]]  # A row that cannot be traced has no case.
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
@@ -33,6 +35,7 @@ class Options:
       budget_s: Seconds for the whole run. Rows that are not reached are listed as such.
       repeats: Rounds of timing, of which the median counts.
       calls: Whether each kernel call of a model gets a row of its own too.
+      finished: Called with each row, the ceilings' too, as soon as it is measured.
 
     The others are as in the tuner.
     """
@@ -41,6 +44,7 @@ class Options:
     budget_s: float | None = None
     repeats: int = 9
     calls: bool = True
+    finished: Callable[[Row], None] = lambda row: None
     random_seed: int = 0
     timeout_s: float = 20
     jobs: int | None = None
@@ -84,7 +88,7 @@ def _measure(report: Report, store: Store, how: Options, rows: Sequence[Row], de
     runs = itertools.groupby(rows, lambda row: row.interface == "model")
     waves = [wave for model, run in runs for wave in itertools.batched(run, 1 if model else WAVE)]
     start, done = time.monotonic(), 0
-    started: list[tuple[Session, list[tuple[Row, Case, list[str]]]]] = []
+    started: list[tuple[Session, list[_Contest]]] = []
     with contextlib.ExitStack() as stack:
         for i, wave in enumerate(waves):
             for later in waves[len(started) : i + 1 + threads(how.jobs) // 4]:
@@ -96,9 +100,12 @@ def _measure(report: Report, store: Store, how: Options, rows: Sequence[Row], de
             session, contests = started[i]
             for row, case, labels in contests:
                 try:
-                    row.outcomes, row.problem = _contest(session, case, labels, row.ours, how.repeats), None
+                    if case:
+                        row.outcomes = _contest(session, case, labels, row.ours, how.repeats)
+                        row.problem = None
                 except NoReference as error:
                     row.problem = str(error)
+                how.finished(row)
                 how.progress(f"{row.name}: {row.verdict}")
             session.close()
             done, now = done + len(wave), time.monotonic()
@@ -106,15 +113,14 @@ def _measure(report: Report, store: Store, how: Options, rows: Sequence[Row], de
             how.progress(f"[{done}/{len(rows)}, about {left:.0f} s left]")
 
 
-def _announce(
-    session: Session, rows: Sequence[Row], device: Device, store: Store
-) -> list[tuple[Row, Case, list[str]]]:
-    contests = []
+def _announce(session: Session, rows: Sequence[Row], device: Device, store: Store) -> list[_Contest]:
+    contests: list[_Contest] = []
     for row in rows:
         try:
             case, labels = row.case(device, store)
         except Exception as error:  # One workload's fault does not end the run.
             row.problem = f"it cannot be traced: {text.one_line(error)}"
+            contests.append((row, None, []))
         else:
             session.expect(case, labels)
             contests.append((row, case, labels))

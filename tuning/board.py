@@ -66,6 +66,22 @@ class Row:
         """The contender that a call gets with the store in force."""
         return TUNED if TUNED in self.ours else UNTUNED
 
+    def is_missing(self, contender: str) -> bool:
+        """Whether it did not run, through no fault of ours: a peer, or a form that needs an absent extra."""
+        outcome = self.outcomes[contender]
+        if contender not in self.ours:
+            return not outcome.seconds
+        return outcome.not_installed and contender not in (UNTUNED, TUNED)
+
+    @property
+    def fault(self) -> str | None:
+        """Why the row has no figures, or how a result of ours was wrong or failed."""
+        ours = {
+            name: x for name, x in self.outcomes.items() if name in self.ours and not self.is_missing(name)
+        }
+        faults = (f"{name}: {x.wrong or x.error}" for name, x in ours.items() if x.wrong or x.error)
+        return self.problem or next(faults, None)
+
     @property
     def verdict(self) -> str:
         """Against the peers that ran, and no others."""
@@ -73,11 +89,8 @@ class Row:
             return "out of time" if self.problem == "out of time" else "unchecked"
         if not self.ours:
             return self.outcomes["xla"].error or "measured"
-        ours = [self.outcomes[name] for name in self.ours]
-        if any(outcome.wrong for outcome in ours):
-            return "WRONG"
-        if any(outcome.error for outcome in ours):
-            return "FAILED"
+        if self.fault:
+            return "WRONG" if any(self.outcomes[name].wrong for name in self.ours) else "FAILED"
         if (speedup := self.speedup(self.default)) is None:
             return "no peer ran"
         if speedup < 1 - LEVEL:

@@ -80,6 +80,22 @@ def _flops(jaxpr: Any) -> float:
     return total
 
 
+class _Traced:
+    """A function that may return anything, in a form that JAX can trace."""
+
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        self.fn, self.result = fn, None
+
+    def arrays(self, *args: Any) -> list[jax.Array]:
+        self.result = self.fn(*args)
+        return [x for x in jax.tree.leaves(self.result) if isinstance(x, jax.Array)]
+
+    @property
+    def gave_workloads(self) -> bool:
+        items = self.result if isinstance(self.result, list | tuple) else [self.result]
+        return bool(items) and all(isinstance(item, Workload) for item in items)
+
+
 def calls_of(subject: Any, *args: Any) -> list[Call]:
     """The calls in `subject(*args)`, in a workload, or in a list of either. Targets count as functions."""
     if isinstance(subject, Workload):
@@ -88,33 +104,22 @@ def calls_of(subject: Any, *args: Any) -> list[Call]:
         return [call for item in subject for call in calls_of(item)]
     if not callable(subject):
         raise TypeError(f"Expected a function, a ps.Workload or a list of them, but got {subject!r}.")
-    workloads = []
-
-    def traced(*args: Any) -> Any:
-        result = subject(*args)
-        workloads.append(_is_workloads(result))
-        return [x for x in jax.tree.leaves(result) if isinstance(x, jax.Array)]
-
-    calls = list(explain(traced, *args))
-    if any(workloads):  # Built again, since these may have closed over tracers.
+    traced = _Traced(subject)
+    calls = list(explain(traced.arrays, *args))
+    if traced.gave_workloads:  # Built again, since these may have closed over tracers.
         return calls_of(subject(*args))
     if not any(call.problem in SHARDS for call in calls):
         return calls
     # Over Auto mesh axes, only the compiler knows each shard's shape. It has to meet fresh traces.
     SHARDS.clear()
     with _fresh(object()):
-        jax.jit(traced).lower(*args).compile()
+        jax.jit(traced.arrays).lower(*args).compile()
     return [shard for call in calls for shard in _shards(call) or [call]]
 
 
 def _shards(call: Call) -> list[Call]:
     found = {launch: None for launches in SHARDS.get(call.problem, ()) for launch in launches}
     return [Call(x.problem, x.choice, call.count, ()) for x in found if x.problem != call.problem]
-
-
-def _is_workloads(result: Any) -> bool:
-    items = result if isinstance(result, list | tuple) else [result]
-    return bool(items) and all(isinstance(item, Workload) for item in items)
 
 
 def find_tasks(device: Device, subject: Any, *args: Any) -> list[Task]:
@@ -159,14 +164,19 @@ def load_target(target: str) -> Callable[[], Any]:
     return function
 
 
-def target_workloads(target: Callable[[], Any]) -> list[Workload]:
-    result = target()
-    if not _is_workloads(result):
-        raise ValueError(
-            f"To be benchmarked, a target returns a ps.Workload or a list of them, "
-            f"but got {type(result).__name__}."
-        )
-    return list(result) if isinstance(result, Sequence) else [result]
+def target_workloads(target: Callable[[], Any], calling: bool = False) -> list[Workload]:
+    """With `calling`, a target that calls its model and returns arrays is a workload with no arguments."""
+    traced = _Traced(target)
+    arrays = jax.eval_shape(traced.arrays)
+    if traced.gave_workloads:
+        result = target()
+        return list(result) if isinstance(result, Sequence) else [result]
+    if calling and arrays:
+        return [Workload(name=getattr(target, "__name__", "target"), fn=traced.arrays, args=tuple)]
+    raise ValueError(
+        f"To be measured, a target returns a ps.Workload or a list of them, "
+        f"but got {'arrays' if arrays else type(traced.result).__name__}."
+    )
 
 
 def random_workloads(suite: Suite, dtype: Any, seed: int) -> Iterator[Workload]:

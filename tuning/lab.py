@@ -17,6 +17,7 @@ from absl import flags
 from pallas_spec import settings
 from pallas_spec.device import Device, local_gpu
 from pallas_spec.explanation import explain
+from pallas_spec.selection import NotInstalled
 from pallas_spec.store import EMPTY
 from pallas_spec.tuning import accuracy
 from pallas_spec.tuning.text import one_line
@@ -68,11 +69,15 @@ class Case:
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
-    """`error` says why a program did not run, and `wrong` how its result differs from the reference's."""
+    """`error` says why a program did not run, and `wrong` how its result differs from the reference's.
+
+    `not_installed` says that the error is only the lack of a backend's extra.
+    """
 
     seconds: float | None = None
     error: str | None = None
     wrong: str | None = None
+    not_installed: bool = False
     compile_seconds: float | None = None
     temporary_bytes: int | None = None
     memcpy_bytes: int = 0
@@ -102,7 +107,7 @@ class Lab:
         self.cases: dict[str, Case] = {}
         self.shapes: dict[str, Any] = {}
         self.lowered: dict[tuple[str, Hashable], Callable[[], Any]] = {}  # Each finishes the compilation.
-        self.built: dict[str, dict[Hashable, Any]] = {}  # A string stands for an error.
+        self.built: dict[str, dict[Hashable, Any]] = {}  # An Outcome stands for an error.
         self.arrays: dict[tuple[str, str], Any] = {}
 
     def add(self, case: Case) -> None:
@@ -123,7 +128,7 @@ class Lab:
             try:
                 self.built[name][part] = self.lowered.pop((name, part))()
             except Exception as error:
-                self.built[name][part] = one_line(error)
+                self.built[name][part] = _failure(error)
 
         with ThreadPoolExecutor(self.jobs) as pool:
             for job in self._lowering(wanted):
@@ -140,7 +145,7 @@ class Lab:
                 if (name, part) not in self.lowered:
                     self.lowered[name, part] = self._lower(self.cases[name], part)
             except Exception as error:
-                self.built[name][part] = one_line(error)
+                self.built[name][part] = _failure(error)
             else:
                 yield name, part
 
@@ -203,8 +208,8 @@ class Lab:
         return finish
 
     def _part(self, case: Case, part: Hashable) -> Any:
-        if isinstance(built := self.built[case.name][part], str):
-            raise RuntimeError(built)
+        if isinstance(built := self.built[case.name][part], Outcome):
+            raise RuntimeError(built.error)
         return built
 
     def _held(self, case: Case, what: str, make: Callable[[], Any]) -> Any:
@@ -246,13 +251,13 @@ class Lab:
 
     def check(self, name: str, label: Hashable) -> Outcome:
         case, built = self.cases[name], self.built[name][label]
-        if isinstance(built, str):
-            return Outcome(error=built)
+        if isinstance(built, Outcome):
+            return built
         plain, exact = self._truth(case)
         try:
             got = self._result(case, label)
         except ImportError as error:  # An unjitted peer that is not installed. The process is still sound.
-            return Outcome(error=one_line(error))
+            return _failure(error)
         wrong = (
             accuracy.divergence(got, plain) if case.model else accuracy.mismatch(got, plain, exact, case.tile)
         )
@@ -280,6 +285,10 @@ class Lab:
 
 
 _INPUTS, _EXACT, _COMPARISON = ("inputs",), ("exact",), ("comparison",)
+
+
+def _failure(error: Exception) -> Outcome:
+    return Outcome(error=one_line(error), not_installed=isinstance(error, NotInstalled))
 
 
 def _reuse(donated: Sequence[Any], results: Sequence[Any], model: bool) -> tuple[list[Any], list[int]]:

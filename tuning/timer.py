@@ -2,7 +2,6 @@
 
 import functools
 import math
-import re
 import time
 from collections.abc import Callable, Hashable
 from typing import Any, Protocol
@@ -12,6 +11,7 @@ import jax.numpy as jnp
 from jax.experimental.mosaic.gpu import profiler
 
 from pallas_spec.device import Device
+from pallas_spec.tuning import hlo
 
 WALL_SECONDS = 0.02  # Calls are queued back to back for about this long.
 
@@ -85,18 +85,6 @@ def _kernels(work: Callable[[], Any]) -> list[tuple[str, float]]:
     return list(kernels or ())
 
 
-def memcpy_bytes(hlo: str) -> int:
+def memcpy_bytes(module: str) -> int:
     """What an optimized GPU module moves in unfused copies, which run as memcpys and not as kernels."""
-    moved: dict[str, int] = {}
-    for entry, name, body in re.findall(r"^(ENTRY )?%?([\w.-]+) [^\n]*\{\n(.*?)^\}", hlo, re.M | re.S):
-        copies = re.findall(r"= [a-z]+(\d*)\w*\[([\d,]*)\]\S* copy\(", body)
-        total = (
-            sum(int(bits or 8) * math.prod(map(int, re.findall(r"\d+", dims))) for bits, dims in copies) // 8
-        )
-        for loop, rest in re.findall(r" while\(.*body=%?([\w.-]+)(.*)", body):
-            trips = re.search(r'"known_trip_count":\{"n":"(\d+)"', rest)
-            total += moved.get(loop, 0) * (int(trips[1]) if trips else 1)
-        if entry:
-            return total
-        moved[name] = total
-    return 0
+    return sum(x.times * x.instruction.bytes for x in hlo.steps(module) if x.instruction.opcode == "copy")

@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 from flax import nnx
-from huggingface_hub.errors import LocalEntryNotFoundError
+from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 from safetensors import SafetensorError
 
 from . import checkpoint
@@ -20,6 +20,8 @@ from .model import Llama
 from .plain import PlainLlama, implementation
 from .text import batches, pack, read_documents
 from .train import fine_tune
+
+USER_ERRORS = (OSError, ValueError, SafetensorError)  # These get a message, and no traceback.
 
 
 def at_least(low: Any) -> Callable[[str], Any]:
@@ -68,22 +70,22 @@ class Bytes:
         return " ".join(map(str, ids))
 
 
-def open_model(args: argparse.Namespace) -> tuple[Llama, Any, Path | None]:
+def open_model(
+    name: str, cls: type[Llama] = Llama, random: bool = False, seed: int = 0
+) -> tuple[Llama, Any, Path | None]:
     """The model, its tokenizer and its folder, which random weights lack."""
-    cls, why = PlainLlama if args.plain else Llama, "--random was given"
-    if not args.random:
+    why = "--random was given"
+    if not random:
         try:
-            folder = checkpoint.find(args.model)
-        except LocalEntryNotFoundError:
-            why = f"{args.model} is no folder, is not in the cache and cannot be downloaded"
+            folder = checkpoint.find(name)
+        except (LocalEntryNotFoundError, HfHubHTTPError):
+            why = f"{name} is no folder, is not in the cache and cannot be downloaded"
         else:
             return checkpoint.load(folder, cls), checkpoint.tokenizer(folder), folder
-    if args.model not in SHAPES:
+    if name not in SHAPES:
         raise ValueError(f"{why}. Random weights come in the shapes of {' and '.join(SHAPES)}.")
-    if args.save:
-        raise ValueError(f"{why}, and random weights are not worth saving. Leave out --save.")
     print(f"RANDOM WEIGHTS, because {why}. Text is read as bytes, and the output is meaningless token ids.")
-    return cls(SHAPES[args.model], nnx.Rngs(args.seed)), Bytes(), None
+    return cls(SHAPES[name], nnx.Rngs(seed)), Bytes(), None
 
 
 def run(args: argparse.Namespace) -> None:
@@ -97,7 +99,11 @@ def run(args: argparse.Namespace) -> None:
         if not documents or any(args.save.expanduser().glob("*")):
             raise ValueError(f"--save needs --text, and a new or empty folder, but got {args.save}.")
         args.save.expanduser().mkdir(parents=True, exist_ok=True)
-    model, tokenizer, folder = open_model(args)
+    model, tokenizer, folder = open_model(
+        args.model, PlainLlama if args.plain else Llama, args.random, args.seed
+    )
+    if args.save and not folder:
+        raise ValueError("Random weights are not worth saving. Leave out --save.")
     texts = args.prompt or ["The capital of France is"]
     prompts = [tokenizer.encode(text).ids for text in texts]
     if not all(prompts):
@@ -123,7 +129,7 @@ def run(args: argparse.Namespace) -> None:
 def main(argv: Sequence[str] | None = None) -> None:
     try:
         run(parse(argv))
-    except (OSError, ValueError, SafetensorError) as error:
+    except USER_ERRORS as error:
         sys.exit(f"error: {error}")
 
 

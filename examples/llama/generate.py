@@ -18,11 +18,16 @@ PAGE_SIZE = 64
 BUCKETS = [PAGE_SIZE << n for n in range(12)]
 
 
+def read_prompt(model: Llama, tokens: Array) -> tuple[Array, list[Any]]:
+    """The last hidden states of a prompt [1, length], and each layer's keys and values."""
+    attend = lambda q, k, v, _: (model.attention(q, k, v), (k, ps.view(v).materialize()))
+    return model.hidden(tokens, jnp.arange(tokens.shape[1])[None], attend)
+
+
 @ps.specialize(buckets={"tokens": {1: BUCKETS}}, max_variants=len(BUCKETS))
 def prefill(model: Llama, tokens: Array, tokens_length: Array) -> tuple[Array, list[Any]]:
-    """The logits after a prompt [1, length], and each layer's keys and values. It compiles once a bucket."""
-    attend = lambda q, k, v, _: (model.attention(q, k, v), (k, ps.view(v).materialize()))
-    x, kept = model.hidden(tokens, jnp.arange(tokens.shape[1])[None], attend)
+    """The logits after a prompt, and each layer's keys and values. It compiles once a bucket."""
+    x, kept = read_prompt(model, tokens)
     return model.logits(x[:, tokens_length - 1]), kept
 
 
@@ -84,15 +89,20 @@ def page_table(capacities: np.ndarray, paged: bool) -> np.ndarray:
     return np.int32(np.where(columns < counts[:, None], (counts.cumsum() - counts)[:, None] + columns, -1))
 
 
+def empty_cache(model: Llama, table: np.ndarray) -> list[Pages]:
+    """Each layer's pages, as many as the table names."""
+    shape = (table.max() + 1, PAGE_SIZE, model.config.num_key_value_heads, model.config.head_dim)
+    zeros = lambda: jnp.zeros(shape, model.embed_tokens.embedding.dtype)
+    return [(zeros(), zeros()) for _ in model.layers]
+
+
 def generate(
     model: Llama, prompts: Sequence[Sequence[int]], count: int, temperature: float = 0, seed: int = 0
 ) -> list[list[int]]:
     """Up to `count` tokens after each prompt, less the token that ends it."""
     config, lengths = model.config, np.int32([len(prompt) for prompt in prompts])
     table = page_table(lengths + count, model.paged)
-    shape = (table.max() + 1, PAGE_SIZE, config.num_key_value_heads, config.head_dim)
-    zeros = lambda: jnp.zeros(shape, model.embed_tokens.embedding.dtype)
-    cache, logits = [(zeros(), zeros()) for _ in model.layers], []
+    cache, logits = empty_cache(model, table), []
     for i, prompt in enumerate(prompts):
         last, kept = prefill(model, np.int32([prompt]))
         cache = store(model, cache, kept, table[i : i + 1], lengths[i : i + 1])

@@ -9,6 +9,7 @@ from harness.executor.execute import execute
 from harness.executor.memory import buffer_address
 from harness.executor.parse import Program
 
+pytestmark = pytest.mark.host
 FRAME = """
 .extern .shared .align 16 .b8 smem[];
 .visible .entry test(.param .u64 out) {

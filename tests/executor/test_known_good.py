@@ -11,6 +11,7 @@ from jax.experimental.pallas.ops.gpu import attention_mgpu, hopper_matmul_mgpu, 
 
 from harness import executor
 
+pytestmark = pytest.mark.host
 M, N = hopper_matmul_mgpu.MatmulDimension.M, hopper_matmul_mgpu.MatmulDimension.N
 
 

@@ -1,5 +1,6 @@
 """One small kernel, right as it stands, with one fault at a time."""
 
+import contextlib
 import functools
 
 import jax
@@ -12,6 +13,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from harness import executor
 
+pytestmark = pytest.mark.host
 TILE = plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)
 X = np.random.default_rng(0).integers(-3, 4, (256, 64)).astype(np.float16)
 SQUARES = np.concatenate([x @ x.T for x in np.split(X, 4)])
@@ -138,3 +140,25 @@ def test_a_grid_that_the_driver_refuses():
     kernel = plgpu.kernel(body, out_type=X, grid=(2**16, 2**16), grid_names=("y", "x"))
     with pytest.raises(executor.Fault, match="grid"), executor.executing():
         jax.jit(kernel)()
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("shift", [0, 1])
+def test_a_block_that_reads_what_another_updates_in_place(shift, seed):
+    """Whichever of the two goes first."""
+
+    def update(x):
+        def body(x):
+            block = lax.axis_index("block")
+            row = x[block * (1 - shift)]
+            pl.when(block == 0 if shift else True)(lambda: x.__setitem__(block, row + 1))
+            pl.when(block == 1)(lambda: x.__setitem__(2, row))
+
+        ref = jax.new_ref(x)
+        plgpu.kernel(lambda: body(ref), out_type=(), grid=(2,), grid_names=("block",))()
+        return jax.freeze(ref)
+
+    racing = pytest.raises(executor.Fault, match="race in buffer 0") if shift else contextlib.nullcontext()
+    with racing, executor.executing(seed=seed):
+        got = jax.jit(update)(np.zeros((3, 128), np.float32))
+    assert shift or got[:, 0].tolist() == [1, 1, 0]

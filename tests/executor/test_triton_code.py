@@ -7,6 +7,7 @@ import pytest
 
 from harness import executor
 
+pytestmark = pytest.mark.host
 jax_triton = pytest.importorskip("jax_triton")
 triton, tl = pytest.importorskip("triton"), pytest.importorskip("triton.language")
 

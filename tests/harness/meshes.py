@@ -1,8 +1,8 @@
 """Meshes of CPU devices, and the collectives in a compiled program."""
 
-import re
-
 import jax
+
+from pallas_spec.tuning import hlo
 
 
 def make_mesh(axis_type, shape=(4, 2)):
@@ -12,7 +12,7 @@ def make_mesh(axis_type, shape=(4, 2)):
 def collectives(compiled):
     """The result types, such as "f32[16]", of each kind of collective."""
     found = {}
-    kinds = "all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute"
-    for types, kind in re.findall(rf" = (.*?) ({kinds})(?:-start)?\(", compiled.as_text()):
-        found.setdefault(kind, []).extend(re.findall(r"\w+\[[\d,]*\]", types))
+    for step in hlo.steps(compiled.as_text()):
+        if step.kind == "collective":
+            found.setdefault(step.instruction.opcode, []).extend(step.instruction.arrays)
     return found

@@ -1,0 +1,1 @@
+"""The parts of `gpu_checks.py`: its ledger, its stages, and what runs in their processes."""

@@ -1,0 +1,59 @@
+"""The command that takes a real model through the compiled kernels."""
+
+import collections
+import dataclasses
+
+import numpy as np
+import pytest
+from huggingface_hub import constants
+
+import real_model
+from llama import config
+from pallas_spec.device import local_gpu
+from real_model import Comparison, Findings
+
+KERNELS = """embedding embedding_backward rms_norm rms_norm_backward rope attention attention_backward matmul
+    gated_linear_unit gated_linear_unit_backward append_pages paged_attention cross_entropy_with_gradient"""
+
+
+@pytest.mark.numbers
+def test_two_layers_of_smollm2():
+    findings = real_model.compare(real_model.parse(["--layers=2", "--tokens=2"]))
+    print(findings)
+    assert findings.faults == []
+    assert len(findings.comparisons) == 3 + 1 + 2 * 7 + 2
+    if not local_gpu() or local_gpu().capability == (9, 0):
+        assert findings.served.keys() == {"mosaic"}
+        assert findings.served["mosaic"].keys() >= set(KERNELS.split())
+
+
+@pytest.mark.host
+def test_it_says_when_the_weights_are_seeded_and_fails_where_no_kernel_ran(monkeypatch, tmp_path, capsys):
+    name = next(iter(config.SHAPES))
+    small = dataclasses.replace(
+        config.SHAPES[name], vocab_size=256, intermediate_size=64, num_hidden_layers=1
+    )
+    monkeypatch.setitem(config.SHAPES, name, small)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    args = real_model.parse(["--tokens=1"])
+    args.backend = "xla"
+    assert real_model.compare(args).faults == ["no kernel served any call"]
+    assert capsys.readouterr().out.startswith(f"RANDOM WEIGHTS, because {name} is no folder")
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(
+    ("ours", "mean", "fault"),
+    [
+        (1.019, 3.0, None),
+        (1.021, 3.0, "2.10 times"),
+        (np.nan, 3.0, "inf times"),
+        (1.0, 3.001, "average 3.001"),
+    ],
+)
+def test_the_verdict(ours, mean, fault):
+    comparison = Comparison.of("logits", [ours], [0.99], [1.0])
+    findings = Findings([comparison], {"mosaic": collections.Counter(matmul=1)}, [3.0] * 3, mean)
+    assert len(findings.faults) == bool(fault)
+    assert ("FAILED" in str(findings) and fault in str(findings)) if fault else "FAILED" not in str(findings)
