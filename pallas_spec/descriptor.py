@@ -134,7 +134,7 @@ class TensorDesc:
 
     def overhangs(self, dim: int) -> bool:
         """Whether the last block in `dim` reaches past the view's end into other elements of the base."""
-        axis = self.window.axes[dim]
+        axis = self.window.axes[dim % self.view.ndim]  # The axes of traced indices follow the dimensions'.
         ragged = self.shape[dim] % (self.block[dim] or 1) != 0
         return ragged and self.window.starts[axis] + self.shape[dim] < self.window.storage[axis]
 

@@ -142,6 +142,21 @@ def test_slice_that_ends_in_a_block_leaves_out_its_neighbours(width, consumers):
     assert explained(fn, a, b)[0].copies == ()
 
 
+@pytest.mark.numbers
+@pytest.mark.parametrize("stacked", ["left", "right"])
+def test_slice_of_a_traced_layer_leaves_out_its_neighbours(stacked):
+    sliced, whole = normal(0, (2, 64, 128)), normal(1, (72, 64))
+    sliced = sliced.at[..., 72:].set(jnp.nan)
+
+    def fn(sliced, whole, layer, product=matmul, take=ps.view):
+        a = take(sliced)[layer, :, :72]
+        return product(a, whole) if stacked == "left" else product(take(whole).T, a.T)
+
+    args = sliced, whole, np.int32(1)
+    check("mosaic", fn, functools.partial(fn, product=jnp.matmul, take=jnp.asarray), *args)
+    assert explained(fn, *args)[0].copies == ()
+
+
 def test_layer_out_of_range_is_nan_even_behind_an_activation_that_drops_nan(backend):
     fn = lambda x, w, i: matmul(x, ps.view(w)[i], activation=lambda z: jnp.where(z > 0, z, 0))
     args = normal(0, (8, 64)), normal(1, (2, 64, 64)), jnp.int32(2)

@@ -11,7 +11,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import pallas_spec as ps
-from harness import assert_accurate, compiler, run
+from harness import assert_accurate, compiler, exact, run
 from harness.meshes import collectives, make_mesh
 from pallas_spec.device import DEVICES
 from pallas_spec.kernels import layer_norm, rms_norm, rope, softmax
@@ -57,6 +57,23 @@ def test_references_match_the_definitions():
 def test_variance_does_not_cancel(backend):
     got = run(backend, lambda x: layer_norm(x, None, None), 10000 + jnp.arange(4.0))
     np.testing.assert_allclose(got, [-1.342, -0.447, 0.447, 1.342], atol=1e-3)
+
+
+@pytest.mark.numbers
+def test_float32_layer_norm_does_not_inherit_the_rounding_of_its_mean():
+    x = 1000 + normal(0, (8, 100), F32)
+    norm = lambda x: layer_norm(x, None, None)
+    np.testing.assert_allclose(run("mosaic", norm, x), exact(norm, x), atol=1e-6, rtol=0)
+
+
+@pytest.mark.numbers
+def test_float32_softmax_gradient_keeps_its_relative_accuracy_at_a_peak():
+    x, dy = normal(0, (8, 100), F32).at[:, 7].set(12), 100 + normal(1, (8, 100), F32)
+    gradient = lambda x, dy: jax.vjp(softmax, x)[1](dy)[0]
+    got, want = run("mosaic", gradient, x, dy), exact(gradient, x, dy)
+    np.testing.assert_array_less(
+        np.abs(got - np.asarray(want)).max(1), 1e-5 * np.abs(np.asarray(want)).max(1)
+    )
 
 
 def test_softmax_of_masked_and_huge_logits(backend):

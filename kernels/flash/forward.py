@@ -22,6 +22,7 @@ from pallas_spec.kernels.flash.plan import Visibility
 from pallas_spec.kernels.flash.reference import non_finite_rows
 from pallas_spec.kernels.flash.walk import WARPGROUP_ROWS, Item, Walk, balanced
 from pallas_spec.kernels.ring import Ring
+from pallas_spec.kernels.tanh import tanh
 from pallas_spec.op import Config, Problem
 from pallas_spec.views import View, materialize
 
@@ -145,7 +146,7 @@ def _consume(
         def weigh(step: Array, state: softmax.State, scores: Array, bias: Any) -> Any:
             block, needs_masking = x.walk.block(item, step)
             if soft_cap:
-                scores = softmax.tanh(scores, scale / soft_cap)
+                scores = tanh(scores * (scale / soft_cap))
             if late_scale is None:
                 scores *= soft_cap or scale
             if x.bias.present:

@@ -43,11 +43,6 @@ def start(rows: int) -> State:
     return State(*(plgpu.layout_cast(jnp.full((rows,), x, jnp.float32), ROW) for x in (-jnp.inf, 0)))
 
 
-def tanh(x: jax.Array, scale: float) -> jax.Array:
-    """tanh(scale * x). The hardware's own keeps 11 bits, too few once a soft cap multiplies it."""
-    return 1.0 - 2.0 / (jnp.exp2(x * (2 * LOG2E * scale)) + 1.0)
-
-
 def advance(state: State, scores: jax.Array, scale: float | None) -> tuple[State, jax.Array, jax.Array]:
     """Takes in a block. Returns the state, the block's weights and the factor for all earlier ones.
 

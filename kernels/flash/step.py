@@ -28,10 +28,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_spec.descriptor import round_up
-from pallas_spec.kernels.flash import softmax, tiles
+from pallas_spec.kernels.flash import tiles
 from pallas_spec.kernels.flash.launch import accumulator, product
 from pallas_spec.kernels.flash.softmax import COLUMN, LOG2E, along_columns, along_rows
 from pallas_spec.kernels.flash.walk import WARPGROUP_ROWS, Rows, Walk, load, static
+from pallas_spec.kernels.tanh import tanh
 
 POOL_STAGING_BYTES = 16384  # For each warpgroup's part of dq.
 
@@ -114,7 +115,7 @@ class Step:
         )
 
         def compute(keep: Any) -> list[Array]:
-            scores = softmax.tanh(products[0], scale / soft_cap) if soft_cap else products[0]
+            scores = tanh(products[0] * (scale / soft_cap)) if soft_cap else products[0]
             if self.bias.present:
                 bias = self.bias.read(self.walk, self.rows, self.head, self.block, self.streamed[2:])
                 logits = scores * (soft_cap or scale) + bias

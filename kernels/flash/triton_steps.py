@@ -10,12 +10,14 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from pallas_spec.kernels import tanh
 from pallas_spec.kernels.flash import plan
 from pallas_spec.kernels.flash.triton_plan import Cut, Scoring, Walk
 from pallas_spec.triton_entry import Tensor
 
 LOG2E = tl.constexpr(math.log2(math.e))
 WORD_BITS = tl.constexpr(plan.WORD_BITS)
+NEAR_ZERO, SERIES = tl.constexpr(tanh.NEAR_ZERO), tl.constexpr(tanh.SERIES)
 
 
 class Tile(NamedTuple):
@@ -275,7 +277,7 @@ def logits_of(
     """The logits over `scoring.unit`, and the slope of the soft cap. The indices broadcast to the block."""
     slope = 1.0
     if scoring.soft_cap is not None:
-        scores = _tanh(scores, scoring.scale / scoring.soft_cap, scoring.precision)
+        scores = _tanh(scores * (scoring.scale / scoring.soft_cap))
         slope = 1 - scores * scores
         if scoring.exact:
             scores *= scoring.soft_cap
@@ -294,15 +296,12 @@ def _bias(bias: Tensor, batch: tl.tensor, head: tl.tensor, query: tl.tensor, key
 
 
 @triton.jit
-def _tanh(x: tl.tensor, scale: tl.constexpr, precision: tl.constexpr) -> tl.tensor:
-    """tanh(scale * x), to an absolute error of 2e-7. At full precision, to a like relative error."""
-    result = 1 - 2 / (tl.exp2(x * (2 * LOG2E * scale)) + 1)
-    if precision == "ieee":  # Lambert's continued fraction.
-        x *= scale
-        square = x * x
-        near = x / (1 + square / (3 + square / (5 + square / (7 + square / (9 + square / 11)))))
-        result = tl.where(square < 1, near, result)
-    return result
+def _tanh(x: tl.tensor) -> tl.tensor:
+    """`kernels.tanh.tanh` in Triton."""
+    square = x * x
+    series = SERIES[0] + square * (SERIES[1] + square * (SERIES[2] + square * SERIES[3]))
+    far = 1 - 2 / (tl.exp2(x * (2 * LOG2E)) + 1)
+    return tl.where(square < NEAR_ZERO * NEAR_ZERO, x + x * (square * series), far)
 
 
 @triton.jit

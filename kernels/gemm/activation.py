@@ -17,6 +17,8 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
+from pallas_spec.kernels.tanh import tanh
+
 Function = Callable[[jax.Array], jax.Array]
 
 
@@ -38,11 +40,6 @@ def _polynomial(series: Sequence[Any], x: jax.Array) -> Any:
 def _near_zero(x: jax.Array, series: Sequence[float], variable: jax.Array, elsewhere: jax.Array) -> jax.Array:
     """x * polynomial(variable) where `elsewhere` would cancel and lose its relative accuracy."""
     return jnp.where(jnp.abs(x) < 0.25, x * _polynomial(series, variable), elsewhere)
-
-
-def _tanh(x: jax.Array) -> jax.Array:
-    """The hardware's own tanh has only 11 good bits."""
-    return _near_zero(x, (1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835), x * x, 1 - 2 * _logistic(-2 * x))
 
 
 def _expm1(x: jax.Array) -> jax.Array:
@@ -96,7 +93,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     "logistic": _logistic,
     "one_minus_logistic": _one_minus_logistic,
     "one_minus_square": lambda x: (1 + x) * (1 - x),
-    "tanh": _tanh,
+    "tanh": tanh,
 }
 
 _IDENTITIES = ("broadcast_in_dim", "convert_element_type", "copy", "stop_gradient", "name")

@@ -26,6 +26,7 @@ from pallas_spec.kernels.flash.softmax import ROW, TILE, along_rows
 from pallas_spec.kernels.flash.walk import WARPGROUP_ROWS, broadcast_index, load
 from pallas_spec.kernels.paged import splitting
 from pallas_spec.kernels.paged.splitting import Bounds, Share
+from pallas_spec.kernels.tanh import tanh
 from pallas_spec.op import Config
 from pallas_spec.views import View
 
@@ -240,7 +241,7 @@ class _Job:
 
         scores = pl.run_scoped(multiply, plgpu.ACC((WARPGROUP_ROWS, k.shape[0]), jnp.float32))
         if self.soft_cap:
-            scores = softmax.tanh(scores, self.scale / self.soft_cap)
+            scores = tanh(scores * (self.scale / self.soft_cap))
         if self.late_scale is None:
             scores *= self.scale
         scores = lax.cond(partly_hidden, functools.partial(self._hide, block), lambda s: s, scores)

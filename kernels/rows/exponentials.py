@@ -88,7 +88,13 @@ def _gradient_program(rows: Rows, **_: Any) -> None:
     """The rounded probabilities do not sum to 1. Dividing by their sum keeps a peak's gradient accurate."""
     weighted, mass = rows.means(lambda piece: [piece["y"] * piece["dy"], piece["y"]], 2)
     mean = weighted / mass
-    rows.write(lambda piece: {"dx": piece["y"] * (piece["dy"] - piece.spread(mean))})
+    centred = lambda piece: piece["dy"] - piece.spread(mean)
+    if rows.cut.job.outputs["dx"] != jnp.float32:
+        rows.write(lambda piece: {"dx": piece["y"] * centred(piece)})
+        return
+    # At a peak dy cancels against the mean, whose rounding float32 would show. Another sweep measures it.
+    error = rows.means(lambda piece: [piece["y"] * centred(piece)], 1)[0] / mass
+    rows.write(lambda piece: {"dx": piece["y"] * (centred(piece) - piece.spread(error))})
 
 
 def _forward(context: Context, x: View) -> tuple[jax.Array, jax.Array]:

@@ -103,11 +103,19 @@ def _describe(x: View, residual: View | None, scale: View | None, offset: View |
 
 
 def _deviations(rows: Rows, values: Callable[[Piece], jax.Array], centred: bool) -> Callable[[Piece], Any]:
-    """The mean takes a sweep of its own: a variance from sums of squares would cancel."""
+    """The mean takes a sweep of its own: a variance from sums of squares would cancel.
+
+    float32 results would show the mean's rounding, so for those a second sweep takes it out.
+    """
+
+    def less_mean(values: Callable[[Piece], jax.Array]) -> Callable[[Piece], jax.Array]:
+        (mean,) = rows.means(lambda piece: [values(piece)], 1)
+        return lambda piece: values(piece) - piece.spread(mean)
+
     if not centred:
         return values
-    (mean,) = rows.means(lambda piece: [values(piece)], 1)
-    return lambda piece: values(piece) - piece.spread(mean)
+    deviations = less_mean(values)
+    return less_mean(deviations) if rows.cut.job.inputs["x"].dtype == jnp.float32 else deviations
 
 
 def _program(rows: Rows, *, eps: float, centred: bool) -> None:
