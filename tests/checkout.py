@@ -1,4 +1,4 @@
-"""Lets the scripts here, and the processes that they start, import a checkout that is not installed."""
+"""Sets up the scripts here, and the processes that they start, before they import JAX."""
 
 import atexit
 import os
@@ -11,10 +11,19 @@ ROOT = Path(__file__).resolve().parents[1]
 
 
 def make_importable():
-    """The checkout itself stays off the path: transformers would import our `kernels` in place of its own."""
+    """Whether it is installed or not.
+
+    The checkout itself stays off the path: transformers would import our `kernels` in place of its own.
+    """
     links = Path(tempfile.mkdtemp())
     atexit.register(shutil.rmtree, links)
     (links / "pallas_spec").symlink_to(ROOT / "pallas_spec")
     folders = [*map(str, (links, ROOT / "tests", ROOT / "examples"))]
     sys.path[:0] = folders
     os.environ["PYTHONPATH"] = os.pathsep.join([*folders, *filter(None, [os.environ.get("PYTHONPATH")])])
+
+
+def choose_platforms():
+    """With no GPU, JAX loads the CUDA plugin's compiler only if it is told not to start CUDA."""
+    if not shutil.which("nvidia-smi"):
+        os.environ.setdefault("JAX_PLATFORMS", "cpu")

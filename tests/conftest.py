@@ -1,12 +1,13 @@
 import gc
+import itertools
 import os
-import shutil
 import signal
 import tempfile
 
+import checkout
+
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-if not shutil.which("nvidia-smi"):
-    os.environ.setdefault("JAX_PLATFORMS", "cpu")
+checkout.choose_platforms()
 
 import hypothesis
 import jax
@@ -16,6 +17,9 @@ from harness import compiler, mosaic_dump
 from pallas_spec import store
 from pallas_spec.device import local_gpu
 
+TESTS_BETWEEN_CLEARINGS = 100
+
+_finished = itertools.count(1)
 _scratch = tempfile.TemporaryDirectory()
 os.environ[store.STORE_VARIABLE] = os.path.join(_scratch.name, "store.json")  # Never the user's own.
 os.environ.setdefault(mosaic_dump.CACHE_VARIABLE, _scratch.name)  # Workers inherit it.
@@ -42,6 +46,12 @@ def pytest_runtest_setup(item):
     for marker in item.iter_markers("gpus"):
         if not local_gpu() or jax.local_device_count("cuda") < marker.args[0]:
             pytest.skip(f"it needs {marker.args[0]} or more GPUs")
+
+
+def pytest_runtest_teardown():
+    """Cached executables would pile up until the process has no memory mappings left."""
+    if next(_finished) % TESTS_BETWEEN_CLEARINGS == 0:
+        jax.clear_caches()
 
 
 @pytest.hookimpl(wrapper=True)

@@ -8,6 +8,7 @@ if __name__ == "__main__":
     import checkout
 
     checkout.make_importable()
+    checkout.choose_platforms()
 
 import argparse
 import collections

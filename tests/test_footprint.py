@@ -42,9 +42,13 @@ def test_loops_count_for_each_trip_or_say_that_they_cannot():
 
 
 def test_the_larger_branch_counts():
-    fn = lambda flag, x: lax.cond(flag, lambda: x[0].sum() * x[1].max(), lambda: jnp.sin(x).sum())
-    found = counted(fn, jnp.bool_(True), X)
-    assert (found.bytes["xla"] // SIZE, found.certain) == (1, False)
+    def branching(*trips):
+        loop = lambda count: lambda x: lax.fori_loop(0, count, lambda _, x: jnp.sin(x), x)
+        return counted(lambda flag, x: lax.cond(flag, *map(loop, trips), x), jnp.bool_(True), X)
+
+    first, second, small = branching(7, 3), branching(3, 7), branching(3, 4)
+    assert first == second and not first.certain
+    assert (first.bytes["xla"] - small.bytes["xla"]) // SIZE == 2 * (7 - 4)
 
 
 def test_a_product_is_told_from_a_fusion():

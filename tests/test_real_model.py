@@ -2,6 +2,9 @@
 
 import collections
 import dataclasses
+import re
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -17,14 +20,19 @@ KERNELS = """embedding embedding_backward rms_norm rms_norm_backward rope attent
 
 
 @pytest.mark.numbers
-def test_two_layers_of_smollm2():
-    findings = real_model.compare(real_model.parse(["--layers=2", "--tokens=2"]))
-    print(findings)
-    assert findings.faults == []
-    assert len(findings.comparisons) == 3 + 1 + 2 * 7 + 2
+def test_two_layers_of_smollm2(monkeypatch, tmp_path):
+    if not local_gpu():
+        monkeypatch.delenv("JAX_PLATFORMS")  # The command must find that out for itself.
+    command = [sys.executable, real_model.__file__, "--layers=2", "--tokens=2"]
+    done = subprocess.run(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True)
+    print(done.stdout)
+    assert done.returncode == 0
+    ratios = re.findall(r"(?m)^(logits|loss|gradient) of .*%\s+([\d.]+)$", done.stdout)
+    assert collections.Counter(kind for kind, _ in ratios) == {"logits": 3, "loss": 1, "gradient": 7 + 2}
+    assert all(0 < float(ratio) <= 2 for _, ratio in ratios)
     if not local_gpu() or local_gpu().capability == (9, 0):
-        assert findings.served.keys() == {"mosaic"}
-        assert findings.served["mosaic"].keys() >= set(KERNELS.split())
+        ((backend, calls),) = re.findall(r"Calls on (\w+): (.*)", done.stdout)
+        assert backend == "mosaic" and set(re.findall(r"\w+", calls)) >= set(KERNELS.split())
 
 
 @pytest.mark.host

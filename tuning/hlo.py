@@ -92,8 +92,8 @@ def _walk(computations: dict[str, _Computation], name: str) -> Iterator[Step]:
             yield from (dataclasses.replace(step, certain=False) for step in most)
         elif x.opcode == "call" or (x.opcode.endswith("-start") and x.named("calls")):
             yield from (inner("to_apply") + inner("calls"))[0]
-        elif step := _step(computations, computations[name], x):
-            yield step
+        elif own := _step(computations, computations[name], x):
+            yield own
 
 
 def _step(computations: dict[str, _Computation], around: _Computation, x: Instruction) -> Step | None:

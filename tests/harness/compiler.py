@@ -84,7 +84,11 @@ def absent_gpus(device, count):
     """Devices that programs can be compiled for, but not run on."""
     jax.devices()  # Loads the plugin.
     config = _TARGET.format(d=DEVICES[device])
-    return topologies.get_topology_desc("gpu", "cuda", target_config=config, topology=f"1x1x{count}").devices
+    try:
+        topology = topologies.get_topology_desc("gpu", "cuda", target_config=config, topology=f"1x1x{count}")
+    except NotImplementedError:
+        raise RuntimeError("JAX's CUDA plugin did not load. Without a GPU, set JAX_PLATFORMS=cpu.") from None
+    return topology.devices
 
 
 def compile_for(fn, *args, device="h100", donate=()):
