@@ -74,6 +74,18 @@ class Comparison:
         return self.ratio <= FACTOR
 
 
+def gradient_comparisons(ours, plain, exact):
+    """One for each matrix, and one for the scales of all norms, in which each counts the same.
+
+    One channel with massive activations holds most of a scale's error, so a single scale would compare two
+    random numbers. Plain JAX, rounded another way, is up to 4.6 times as far off as itself in some layer.
+    """
+    each = [Comparison.of(f"gradient of {name}", ours[name], plain[name], exact[name]) for name in exact]
+    scales = [x for x in each if x.name.endswith(".scale")]
+    errors = np.sqrt(np.mean(np.square([(x.ours, x.plain) for x in scales]), axis=0))
+    return [*(x for x in each if x not in scales), Comparison("gradient of the norms' scales", *errors)]
+
+
 def parse(argv):
     parser = argparse.ArgumentParser("python3 run.py model", description=__doc__)
     add = parser.add_argument
@@ -214,7 +226,7 @@ def compare(args):
     comparisons = [
         *(Comparison.of(f"logits of {name}", *each) for name, *each in zip(steps, *logits)),
         Comparison.of("loss of each token", *by_token),
-        *(Comparison.of(f"gradient of {name}", *(x[name] for x in gradients)) for name in gradients[0]),
+        *gradient_comparisons(*gradients),
     ]
     mean = by_token[0][batch.labels != text.IGNORED].mean(dtype=np.float64)
     return Findings(comparisons, dict(served), [*map(float, losses)], mean)

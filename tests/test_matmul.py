@@ -1,5 +1,4 @@
 import functools
-import re
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +13,7 @@ from harness import assert_accurate, compiler, run, small_gpu
 from harness.meshes import collectives, make_mesh
 from pallas_spec.kernels import matmul
 from pallas_spec.kernels.gemm.activation import fuse, with_slope
+from pallas_spec.tuning import hlo
 from pallas_spec.workload import Workload
 
 BF16, F32 = jnp.bfloat16, jnp.float32
@@ -179,8 +179,8 @@ def test_float32_residual_accumulates_in_its_own_buffer():
     assert "output_operand_alias" in compiler.lower(fn, *args).as_text()
 
 
-@pytest.mark.lowering
-def test_views_and_their_gradients_lower_without_moving_data():
+@pytest.mark.compiling
+def test_views_and_their_gradients_compile_without_moving_data():
     def step(x, w):
         y, pullback = jax.vjp(lambda x, w: matmul(x, ps.view(w).T), x, w)
         return pullback(y)
@@ -189,8 +189,7 @@ def test_views_and_their_gradients_lower_without_moving_data():
     calls = explained(step, *args)
     assert [(call.backend, call.notes) for call in calls] == [("mosaic", ())] * 3
     assert [x.shape for x in calls[2].problem.operands[:2]] == [(1, 4096, 4096), (1, 4096, 2048)]
-    operations = re.findall(r"stablehlo\.(\w+)", compiler.lower(step, *args).as_text())
-    assert set(operations) == {"custom_call", "reshape"}
+    assert [x.kind for x in hlo.steps(compiler.compile_for(step, *args).as_text())] == ["kernel"] * 3
 
 
 @pytest.mark.parametrize("fn", [*map(vars(jax.nn).get, NAMES.split()), EXACT_GELU, jax.lax.erf])

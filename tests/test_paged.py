@@ -345,9 +345,7 @@ def test_a_loop_over_layers_never_copies_the_cache():
         return jax.lax.fori_loop(0, 20, layer, (-cache, new))
 
     cache, new = Shape((20, 2, 1024, 64, 8, 128), jnp.bfloat16), Shape((8, 8, 128), jnp.bfloat16)  # Past 2³¹.
-    text = compiler.compile_for(step, cache, new, Shape((8, 16), jnp.int32), Shape((8,), jnp.int32))[
-        0
-    ].as_text()
+    text = compiler.compile_for(step, cache, new, Shape((8, 16), jnp.int32), Shape((8,), jnp.int32)).as_text()
     made = re.findall(r"= bf16\[([\d,]+)\]\S* (?:copy|fusion)\(", text)
     assert sum(np.prod(list(map(int, shape.split(",")))) > 2**20 for shape in made) == 1  # The minus.
 

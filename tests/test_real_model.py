@@ -28,7 +28,7 @@ def test_two_layers_of_smollm2(monkeypatch, tmp_path):
     print(done.stdout)
     assert done.returncode == 0
     ratios = re.findall(r"(?m)^(logits|loss|gradient) of .*%\s+([\d.]+)$", done.stdout)
-    assert collections.Counter(kind for kind, _ in ratios) == {"logits": 3, "loss": 1, "gradient": 7 + 2}
+    assert collections.Counter(kind for kind, _ in ratios) == {"logits": 3, "loss": 1, "gradient": 5 + 2}
     assert all(0 < float(ratio) <= 2 for _, ratio in ratios)
     if not local_gpu() or local_gpu().capability == (9, 0):
         ((backend, calls),) = re.findall(r"Calls on (\w+): (.*)", done.stdout)
@@ -65,3 +65,14 @@ def test_the_verdict(ours, mean, fault):
     findings = Findings([comparison], {"mosaic": collections.Counter(matmul=1)}, [3.0] * 3, mean)
     assert len(findings.faults) == bool(fault)
     assert ("FAILED" in str(findings) and fault in str(findings)) if fault else "FAILED" not in str(findings)
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("broken", [None, "layers.7.norm.scale", "layers.7.proj.kernel"])
+def test_one_wrong_gradient_in_thirty_layers_fails(broken):
+    names = [f"layers.{i}.{name}" for i in range(30) for name in ("norm.scale", "other.scale", "proj.kernel")]
+    exact = {name: np.full(4, 1.0 if "7" in name else 1000.0) for name in names}
+    plain = {name: x * 1.05 for name, x in exact.items()}
+    ours = {name: x * (name != broken) for name, x in plain.items()}
+    comparisons = real_model.gradient_comparisons(ours, plain, exact)
+    assert sum(not x.passed for x in comparisons) == bool(broken)

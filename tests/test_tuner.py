@@ -263,6 +263,7 @@ def test_discovery_of_shards_under_auto_axes():
         return toy.scale(rows, jnp.ones(128))
 
     assert keys(target) == {"scale float32[16,128] float32[128]": 1}
+    test_discovery_of_shards_needs_no_devices()  # Whose shards have the shape of these whole rows.
 
 
 def test_operands_keep_their_views():

@@ -113,7 +113,9 @@ def calls_of(subject: Any, *args: Any) -> list[Call]:
     # Over Auto mesh axes, only the compiler knows each shard's shape. It has to meet fresh traces.
     SHARDS.clear()
     with _fresh(object()):
-        jax.jit(traced.arrays).lower(*args).compile()
+        again = jax.jit(traced.arrays).trace(*args)
+        if SHARDS:  # Else another program had the same problem under Auto axes.
+            again.lower().compile()
     return [shard for call in calls for shard in _shards(call) or [call]]
 
 

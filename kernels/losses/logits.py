@@ -249,7 +249,8 @@ def _across(launch: Callable[..., Any], split: Mapping[str, Any], *views: View |
 
 def _sample(problem: Problem, views: Sequence[Any], rng: Any) -> Sequence[Any]:
     logits, labels, *rest = views
-    return logits, view(jnp.asarray(rng.integers(0, logits.shape[-1], labels.shape), labels.dtype)), *rest
+    classes = logits.shape[-1] - problem.options["padding"]
+    return logits, view(jnp.asarray(rng.integers(0, classes, labels.shape), labels.dtype)), *rest
 
 
 STATISTICS = Op(

@@ -72,7 +72,7 @@ class Compiled:
     @classmethod
     def read(cls, text):
         """From the PTX followed by ptxas's log."""
-        ptx, log = re.split(r"(?m)^(?=ptxas )", text, maxsplit=1)
+        ptx, log = re.split(r"(?m)^(?=ptxas)", text, maxsplit=1)
         number = lambda pattern: int(re.search(pattern, log)[1])
         return cls(
             number(r"Used (\d+) registers"), number(r"(\d+) bytes spill stores"), "serialized" in log, ptx

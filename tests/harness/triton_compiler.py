@@ -18,6 +18,7 @@ from jax_triton import triton_lib
 
 import pallas_spec as ps
 from harness import compiler
+from pallas_spec import triton_bridge
 from pallas_spec.device import DEVICES
 from pallas_spec.workload import suites
 
@@ -35,6 +36,7 @@ class Compiled:
 
 def compile_for(fn, *args, device):
     """A `Compiled` for each kernel that `fn` launches. `args` may be ShapeDtypeStructs."""
+    assert triton_bridge.missing() is None  # Its trial kernel must not be recorded.
     found, stock = [], triton_lib.compile_ttir_inplace
 
     def record(*args):

@@ -8,13 +8,18 @@ import pytest
 from .ledger import FAILED, PASSED, SKIPPED, Assignment
 
 _assignment = Assignment.inherited()
-_in_worker = "PYTEST_XDIST_WORKER" in os.environ
+_in_worker = False
 _stderr = os.dup(2)  # Before pytest captures it.
 _verdicts = {}
 
 
 def pytest_addoption(parser):
     parser.addoption("--seconds-each", type=float, help="after which a test counts as hung")
+
+
+def pytest_configure(config):
+    global _in_worker
+    _in_worker = hasattr(config, "workerinput")
 
 
 @pytest.hookimpl(trylast=True)
