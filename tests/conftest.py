@@ -8,6 +8,8 @@ import checkout
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 checkout.choose_platforms()
+if os.environ.get("JAX_PLATFORMS") == "cpu":  # The older emitters compile three times as fast.
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters")
 
 import hypothesis
 import jax
@@ -38,6 +40,7 @@ def pytest_addoption(parser):
         "--no-skips", action="store_true", help="fail a test that skips, unless it is `optional`"
     )
     parser.addoption("--draws", type=int, default=2, help="random calls of each op on each backend")
+    parser.addoption("--seeds", type=int, help="lower only the first so many seed configs of each call")
 
 
 def pytest_runtest_setup(item):

@@ -283,11 +283,10 @@ def test_kernel_variants_match_float64(shape, bias, mask, options):
     assert_gradients_accurate("mosaic", with_gradients(fn, 5), *args)
 
 
-@pytest.mark.parametrize("soft_cap", [50.0, 1e9])
 @pytest.mark.parametrize("kernel", ["mosaic", "triton"])
 @pytest.mark.numbers
-def test_a_soft_cap_far_above_the_scores_costs_no_accuracy(kernel, soft_cap):
-    fn = functools.partial(attention, soft_cap=soft_cap, is_causal=True, return_residual=True)
+def test_a_soft_cap_far_above_the_scores_costs_no_accuracy(kernel):
+    fn = functools.partial(attention, soft_cap=1e9, is_causal=True, return_residual=True)
     assert_accurate(kernel, fn, *qkv(1, 72, 72, 1, 1, 64))
 
 

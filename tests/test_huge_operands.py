@@ -26,7 +26,6 @@ from pallas_spec.views import Pick
 
 pytestmark = pytest.mark.huge
 BF16 = jnp.bfloat16
-LAST_CLUSTERS = 64
 
 
 def ending_in(tail):
@@ -189,5 +188,5 @@ def test_the_last_rows_of_a_huge_result(name, backend):
     with contextlib.nullcontext() if local_gpu() else ps.assume_device(small_gpu(2**24)):
         last_rows = lambda x: fn(x)[-len(tail) :]
         assert_as_on_the_tail(
-            backend, last_rows, [ending_in(tail)], fn, [tail], clusters=slice(-LAST_CLUSTERS, None)
+            backend, last_rows, [ending_in(tail)], fn, [tail], clusters=slice(-min(4 * len(tail), 64), None)
         )

@@ -38,11 +38,11 @@ _lowered = set()
 
 @pytest.mark.lowering
 @pytest.mark.parametrize("workload", cases("board"))
-def test_every_seed_lowers(workload):
+def test_every_seed_lowers(workload, pytestconfig):
     calls = compiler.kernel_calls(workload)
     assert calls, "XLA serves the whole workload"
     for call in calls:
-        for config in call.choice.kernel.seeds(call.problem):
+        for config in call.choice.kernel.seeds(call.problem)[: pytestconfig.getoption("seeds")]:
             if call.backend == "mosaic" and (call.problem, config) not in _lowered:
                 _lowered.add((call.problem, config))
                 lowered = compiler.lower(compiler.launch_of(call, config), *call.problem.operands)

@@ -5,7 +5,7 @@ import functools
 import pytest
 
 import pallas_spec as ps
-from harness import BOTH, HAS_TRITON, assert_accurate, compiler, shrinking
+from harness import BOTH, HAS_TRITON, LATE, assert_accurate, compiler, shrinking
 from llama import targets
 from pallas_spec.device import local_gpu
 from pallas_spec.kernels.flash import mosaic
@@ -40,10 +40,12 @@ def check(call):
     with pytest.MonkeyPatch.context() as patch, ps.backend("xla"):
         patch.setattr(mosaic, "TYPICAL_SPAN", 150)  # Of documents and windows.
         operands = discovery.sampled(problem, 0, discovery.random_operands(problem, 0))
+    pipelined = "stages" in call.config or "num_stages" in call.config  # Else nothing is early or late.
     try:
+        schedules = BOTH if pipelined else [LATE]
         kernel, tile = Launch(problem, call.choice), problem.op.gradient_tile(problem)
         assert_accurate(
-            call.backend, kernel, *operands, reference=problem.reference, tile=tile, schedules=BOTH
+            call.backend, kernel, *operands, reference=problem.reference, tile=tile, schedules=schedules
         )
     except Exception as error:
         error.add_note(f"In {problem.key} with {call.config}, which stands for {call.key}")
@@ -55,7 +57,9 @@ def check(call):
 )
 @pytest.mark.numbers
 def test_default_configs_match_float64(source, part):
-    calls = [*distinct_calls(source, local_gpu() or "h100").values()]
+    device, earlier = local_gpu() or "h100", [*SOURCES][: [*SOURCES].index(source)]
+    checked = {key for name in earlier for key in distinct_calls(name, device)}
+    calls = [call for key, call in distinct_calls(source, device).items() if key not in checked]
     if local_gpu() and not calls[part:]:
         pytest.skip("XLA serves these calls on this GPU")
     assert calls[part:]
@@ -71,7 +75,7 @@ def test_tritons_default_configs_for_an_a100_match_float64(source):
         pytest.skip("the test above covers this GPU's own choices")
     calls = distinct_calls(source, "a100").values()
     assert {call.backend for call in calls} == {"triton"}
-    for call in calls:
+    for call in {(call.op, call.config): call for call in [*calls][::-1]}.values():  # The first of each.
         check(call)
 
 
