@@ -9,6 +9,7 @@ import math
 import jax
 import jax.numpy as jnp
 
+SOFT_CAPS = 1e-30, 1e30  # The least and the most. Further out, the factors made from a cap leave float32.
 NEAR_ZERO = 0.55
 # Fitted to (tanh(x) / x - 1) / x**2 in powers of x**2. It leaves a relative error of 4e-8 in tanh.
 SERIES = (-0.33332932, 0.13320425, -0.05265358, 0.01640371)

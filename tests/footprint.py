@@ -136,9 +136,10 @@ def placed_inputs(workload, gpus):
         if isinstance(to, jax.NamedSharding)
     }
     mesh = next((to.mesh for to in placed.values()), None)
-    if mesh is None and len(gpus) > 1:
+    if (used := mesh.size if mesh else 1) != len(gpus):
         raise ValueError(
-            "--devices needs a workload whose args go through jax.device_put(x, NamedSharding(...))"
+            f"--devices is {len(gpus)}, but the args of {workload.name} lie on {used}. Make the mesh from "
+            f"jax.devices(), and pass them through jax.device_put(x, NamedSharding(...))."
         )
 
     def spec(x):
@@ -181,10 +182,14 @@ class Compiler:
 
     def contenders(self):
         try:
-            with self._rows() as (rows, _):
+            with self._rows() as (rows, gpus):
+                for row in rows if len(gpus) > 1 else ():
+                    placed_inputs(row.workload, gpus)
                 return [(row.name, [*programs(row.workload)]) for row in rows]
         except ValueError as error:
             return error
+        except Exception as error:
+            return RuntimeError(f"the workloads cannot be built: {type(error).__name__}: {error}")
 
     def footprint(self, index, name):
         cpu_seconds = lambda: sum(os.times()[:4])  # With ptxas, which is a child process.
@@ -234,9 +239,11 @@ def defined_flags():
 def report(values):
     if not compiler.AVAILABLE:
         raise RuntimeError("JAX's CUDA plugin is not installed. It comes with the test extra, on Linux.")
+    if values["interfaces"].present or values.full:
+        raise ValueError("Programs are always compiled under jit, so --interfaces and --full do not apply.")
     device, path = device_named(values.device), command.output_path(values.json, "json")
     arguments = [x for name in values if values[name].present for x in values[name].serialize().split("\n")]
-    if isinstance(rows := ask(arguments, "contenders"), ValueError):
+    if isinstance(rows := ask(arguments, "contenders"), Exception):
         raise rows
 
     def measure(index, row, name):

@@ -72,7 +72,7 @@ def plan(workers, timer):
         tests("numbers", "numbers", workers),
         benchmark("model steps", *models),
         benchmark("board", "--op=all"),
-        Commands("whole model", {"SmolLM2-135M-Instruct": (*PYTHON, str(ROOT / "tests/real_model.py"))}),
+        Commands("whole model", {"30 layers": (*PYTHON, str(ROOT / "tests/real_model.py"))}),
         tests("other tests", "not (numbers or huge)", workers),
         Commands("memcheck", sanitized("memcheck"), workers),
         Commands("racecheck", sanitized("racecheck"), workers),
@@ -108,7 +108,10 @@ def parse(argv):
         default="cupti",
         help="wall where CUPTI is refused",
     )
-    return parser.parse_args(argv)
+    args = parser.parse_args(argv)
+    if 0 < args.minutes < 1:
+        parser.error("--minutes must be at least 1, or 0 to print the summary and run nothing")
+    return args
 
 
 def main(argv=None, plan=plan, probe=PROBE, environment=ENVIRONMENT):
@@ -118,13 +121,14 @@ def main(argv=None, plan=plan, probe=PROBE, environment=ENVIRONMENT):
     )
     probed = subprocess.run(probe, env={**os.environ, **environment}, capture_output=True, text=True)
     if probed.returncode:
-        why = one_line(probed.stderr.strip().rpartition("\n\n")[2], 600)
-        sys.exit(f"JAX finds no NVIDIA GPU ({why}). Without one, run `python3 run.py test`.")
+        why = one_line(probed.stderr.strip().rpartition("\n")[2], 400)
+        sys.exit(f"JAX finds no NVIDIA GPU. Without one, run `python3 run.py test`.\n{why}")
     machine = json.loads(probed.stdout.splitlines()[-1])
     stages = plan(workers_for(len(os.sched_getaffinity(0)), machine["gigabytes"]), args.timer)
-    chosen = [x for x in stages if any(part.strip() in x.name.lower() for part in args.stage or [""])]
-    if not chosen:
-        sys.exit(f"No stage has that name. Choose from: {', '.join(x.name for x in stages)}.")
+    named = {part: [x for x in stages if part.strip() in x.name.lower()] for part in args.stage or [""]}
+    if unknown := [part for part, found in named.items() if not found]:
+        sys.exit(f"No stage is named {unknown[0]!r}. Choose from: {', '.join(x.name for x in stages)}.")
+    chosen = [x for x in stages if any(x in found for found in named.values())]
     run.folder.mkdir(parents=True, exist_ok=True)
     ledger = Ledger(run.folder / "results.jsonl", fingerprint([machine, args.timer]))
     heading = ", ".join([machine["gpu"], *map(" ".join, machine["versions"].items())])

@@ -62,12 +62,13 @@ class Comparison:
     @classmethod
     def of(cls, name, ours, plain, exact):
         exact = np.asarray(exact, np.float64)
-        error = lambda x: float(np.linalg.norm(np.asarray(x, np.float64) - exact) / np.linalg.norm(exact))
+        size = np.linalg.norm(exact) or 1.0
+        error = lambda x: float(np.linalg.norm(np.asarray(x, np.float64) - exact) / size)
         return cls(name, error(ours), error(plain))
 
     @property
     def ratio(self):
-        return np.nan_to_num(np.divide(self.ours, self.plain), nan=np.inf)
+        return np.nan_to_num(self.ours and np.divide(self.ours, self.plain), nan=np.inf)
 
     @property
     def passed(self):

@@ -170,6 +170,7 @@ def test_empty_operands(shape):
         (dict(segment_ids=jnp.zeros((2, 4), int)), ValueError, "query_ids, key_ids"),
         (dict(sinks=jnp.zeros(2)), ValueError, r"shape \(4,\)"),
         (dict(soft_cap=0.0), ValueError, "positive"),
+        (dict(soft_cap=3e38), ValueError, "For no cap"),
     ],
 )
 def test_refusals(changes, error, message):

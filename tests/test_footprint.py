@@ -41,6 +41,11 @@ def test_loops_count_for_each_trip_or_say_that_they_cannot():
     assert (unknown.bytes["xla"] // SIZE, unknown.certain) == (2, False)
 
 
+def test_a_loops_condition_counts():
+    loop = lambda x: lax.while_loop(lambda x: (x @ x).max() < 1, jnp.sin, x)
+    assert counted(loop, X).launches["gemm"] == 1
+
+
 def test_the_larger_branch_counts():
     def branching(*trips):
         loop = lambda count: lambda x: lax.fori_loop(0, count, lambda _, x: jnp.sin(x), x)
@@ -69,6 +74,16 @@ def sharded():
         args = lambda: (put(normal(0, (256, 512)), "model"), put(normal(1, (512,), jnp.float32)))
         return ps.Workload(name=kind.name, fn=kernels.rms_norm, args=args, grad=(1,))
     return [one(jax.sharding.AxisType.Explicit), one(jax.sharding.AxisType.Auto)]
+
+def ragged():
+    mesh = jax.make_mesh((jax.device_count(),), ("x",))
+    def exchange(x):
+        sizes = jnp.full(mesh.size, len(x) // mesh.size)
+        starts = sizes * jnp.arange(mesh.size)
+        return jax.lax.ragged_all_to_all(x, -x, starts, sizes, starts, sizes, axis_name="x")
+    fn = jax.shard_map(exchange, mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P("x"), check_vma=False)
+    args = lambda: (jax.device_put(normal(0, (64, 128)), jax.NamedSharding(mesh, jax.P("x"))),)
+    return ps.Workload(name="ragged", fn=fn, args=args)
 
 def calling():
     return kernels.softmax(jnp.ones((2**20, 2**12)))  # 16 GB, if it ran.
@@ -112,6 +127,11 @@ def test_collectives_on_either_kind_of_mesh(command):
     assert printed.out.count("1 all-reduce") == 4
 
 
+def test_a_ragged_exchange_is_a_collective(command):
+    _, records, _ = command("--target=FILE:ragged", "--devices=4")
+    assert records[0]["collectives"]["ragged-all-to-all"] == {"count": 1, "bytes": 2 * 16 * 128}
+
+
 def test_a_target_that_calls_its_model_and_one_that_fails(command):
     status, records, printed = command("--target=FILE:calling", "--target=FILE:broken")
     assert (status, records[0]["launches"]["kernel"]) == (1, 1)
@@ -119,7 +139,13 @@ def test_a_target_that_calls_its_model_and_one_that_fails(command):
 
 
 @pytest.mark.parametrize(
-    ("flag", "words"), [("--device=h900", "Unknown device"), ("--op=atention", "mean attention?")]
+    ("flag", "words"),
+    [
+        ("--device=h900", "Unknown device"),
+        ("--op=atention", "mean attention?"),
+        ("--devices=2", "lie on 1"),
+        ("--interfaces=eager", "under jit"),
+    ],
 )
 def test_mistakes_get_one_line(command, flag, words):
     status, _, printed = command(flag)

@@ -15,6 +15,7 @@ import gpu_checks
 import pytest
 
 from checkout import ROOT
+from harness.gpu import probe
 from harness.gpu.ledger import Assignment, Ledger
 from harness.gpu.stages import Benchmark, Commands, Run, Tests
 from pallas_spec.device import local_gpu
@@ -188,6 +189,23 @@ def test_a_line_that_a_kill_cut_short_loses_no_other(tmp_path):
 )
 def test_workers_are_capped(cores, gigabytes, workers):
     assert gpu_checks.workers_for(cores, gigabytes) == workers
+
+
+def test_a_sanitizer_that_appears_outdates_its_skips(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    ledger = lambda: Ledger(tmp_path / "results.jsonl", gpu_checks.fingerprint(probe.describe("gpu", 0)))
+    before = Assignment(ledger(), "memcheck", frozenset())
+    before.list(["op"])
+    before.record("op", "skipped")
+    assert ledger().settled("memcheck", thorough=False) == ["op"]
+    (tmp_path / "compute-sanitizer").touch(0o755)
+    assert ledger().settled("memcheck", thorough=False) == []
+
+
+def test_one_mistyped_stage_among_several_is_refused(tmp_path):
+    machine = ("echo", probe.describe("gpu", 80e9))
+    with pytest.raises(SystemExit, match="No stage is named 'racechek'"):
+        gpu_checks.main([str(tmp_path), "--stage=memcheck", "--stage=racechek"], probe=machine)
 
 
 PLAN = {stage.name: stage for stage in gpu_checks.plan(8, "cupti")}

@@ -330,6 +330,7 @@ REFUSALS = [
     (ValueError, "`label_smoothing`", lambda: cross_entropy(X, Y, label_smoothing=1.5)),
     (ValueError, "`z_loss`", lambda: cross_entropy(X, Y, z_loss=-1.0)),
     (ValueError, "`soft_cap`", lambda: cross_entropy(X, Y, soft_cap=0.0)),
+    (ValueError, "`soft_cap`", lambda: cross_entropy(X, Y, soft_cap=3e38)),
     (ValueError, r"view\(table\).T", lambda: linear_cross_entropy(X, W.T, Y)),
     (TypeError, "one dtype", lambda: linear_cross_entropy(X.astype(BF16), W, Y)),
     (ValueError, "`weights`", lambda: linear_cross_entropy(X, W, Y, weights=W[0])),

@@ -76,3 +76,10 @@ def test_one_wrong_gradient_in_thirty_layers_fails(broken):
     ours = {name: x * (name != broken) for name, x in plain.items()}
     comparisons = real_model.gradient_comparisons(ours, plain, exact)
     assert sum(not x.passed for x in comparisons) == bool(broken)
+
+
+@pytest.mark.host
+def test_a_gradient_of_zeros_passes_only_if_ours_is_too():
+    assert Comparison.of("gradient", [0.0], [0.0], [0.0]).passed
+    with np.errstate(divide="ignore"):
+        assert not Comparison.of("gradient", [1e-3], [0.0], [0.0]).passed

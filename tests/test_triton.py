@@ -227,6 +227,7 @@ def test_refusals():
 
 
 @needs_triton
+@pytest.mark.host
 @pytest.mark.parametrize("axis_type", [AxisType.Explicit, AxisType.Auto])
 def test_a_users_op_shards_without_gathers(axis_type):
     swiglu, mesh = example("own_triton_kernel"), make_mesh(axis_type)

@@ -5,7 +5,10 @@ import math
 import re
 from collections.abc import Iterator
 
-COLLECTIVES = ("all-gather", "all-reduce", "reduce-scatter", "all-to-all", "collective-permute")
+COLLECTIVES = (
+    *("all-gather", "all-reduce", "reduce-scatter", "all-to-all", "ragged-all-to-all"),
+    *("collective-permute", "collective-broadcast"),
+)
 _FREE = {"parameter", "constant", "bitcast", "get-tuple-element", "tuple", "after-all", "opt-barrier"}
 _HEADER = re.compile(r"(ENTRY )?%?([\w.\-]+) \(.*\{$")
 _INSTRUCTION = re.compile(r"\s+(ROOT )?%?([\w.\-]+) = (\(.*?\)|\S+) ([\w\-]+)\((.*?)\)(.*)")
@@ -83,7 +86,8 @@ def _walk(computations: dict[str, _Computation], name: str) -> Iterator[Step]:
         inner = lambda attribute: [list(_walk(computations, y)) for y in x.named(attribute)]  # noqa: B023
         if x.opcode == "while":
             trips = re.search(r'"known_trip_count":\{"n":"(\d+)"', x.attributes)
-            for step in inner("body")[0]:
+            condition = [] if trips else inner("condition")[0]  # XLA does not run that of a counted loop.
+            for step in condition + inner("body")[0]:
                 times = step.times * (int(trips[1]) if trips else 1)
                 yield dataclasses.replace(step, times=times, certain=step.certain and bool(trips))
         elif x.opcode == "conditional":

@@ -23,14 +23,23 @@ def find(name: str) -> Path:
     """A folder as it is, or the download of a Hugging Face name."""
     if (folder := Path(name).expanduser()).is_dir():
         return folder
+    if name.startswith(("/", ".", "~")):
+        raise FileNotFoundError(f"There is no folder {name}.")
     return Path(
         huggingface_hub.snapshot_download(name, allow_patterns=[*BESIDE_WEIGHTS, "model*.safetensors"])
     )
 
 
+def _read(file: Path) -> Any:
+    try:
+        return json.loads(file.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{file} is not JSON: {error}") from None
+
+
 def tokenizer(folder: Path) -> Any:
     """It neither cuts nor pads, whatever its file asks for."""
-    settings = json.loads((folder / "tokenizer.json").read_bytes()) | {"truncation": None, "padding": None}
+    settings = _read(folder / "tokenizer.json") | {"truncation": None, "padding": None}
     loaded: Any = Tokenizer.from_str(json.dumps(settings))
     return loaded.compile() if hasattr(loaded, "compile") else loaded  # tokenizers 0.x has no such step.
 
@@ -55,7 +64,7 @@ def _sources(model: Llama) -> Iterator[tuple[nnx.Param, bool, dict[str, int]]]:
 def load(folder: Path, cls: type[Llama] = Llama) -> Llama:
     """The parameters are NumPy arrays, in the files' dtype."""
     try:
-        config = Config.parse(json.loads((folder / "config.json").read_bytes()))
+        config = Config.parse(_read(folder / "config.json"))
     except KeyError as error:
         raise ValueError(f"{folder / 'config.json'} lacks {error}.") from None
     tensors: dict[str, Any] = {}

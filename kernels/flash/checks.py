@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from pallas_spec.dtypes import require_floats
+from pallas_spec.kernels.tanh import SOFT_CAPS
 from pallas_spec.views import Operand, View
 
 
@@ -27,8 +28,11 @@ def logit_options(
     if sinks is not None:
         require_floats(op, sinks=sinks)
         require_shape(op, "sinks", sinks, (q.shape[2],))
-    if soft_cap is not None and not 0 < soft_cap < math.inf:
-        raise ValueError(f"{op}: `soft_cap` must be positive and finite, but got {soft_cap}. Or pass None.")
+    if soft_cap is not None and not SOFT_CAPS[0] <= soft_cap <= SOFT_CAPS[1]:
+        raise ValueError(
+            f"{op}: `soft_cap` must be positive and finite, within {SOFT_CAPS}, but got {soft_cap}. "
+            f"For no cap, pass None."
+        )
     if np.ndim(scale):
         raise ValueError(f"{op}: `scale` must be one number, but got {scale}. Scale the query instead.")
     return {

@@ -12,6 +12,7 @@ from jax.sharding import AxisType
 
 from pallas_spec import sharding
 from pallas_spec.dtypes import require_integers
+from pallas_spec.kernels.tanh import SOFT_CAPS
 from pallas_spec.views import Operand, materialize
 
 INT32 = jnp.iinfo(jnp.int32)
@@ -67,8 +68,8 @@ class Objective:
             ("z_loss", 0 <= self.z_loss < math.inf, "is finite and not negative", 0),
             (
                 "soft_cap",
-                self.soft_cap is None or 0 < self.soft_cap < math.inf,
-                "is positive and finite",
+                self.soft_cap is None or SOFT_CAPS[0] <= self.soft_cap <= SOFT_CAPS[1],
+                f"is positive and finite, within {SOFT_CAPS}",
                 None,
             ),
         ]

@@ -162,3 +162,8 @@ def test_a_block_that_reads_what_another_updates_in_place(shift, seed):
     with racing, executor.executing(seed=seed):
         got = jax.jit(update)(np.zeros((3, 128), np.float32))
     assert shift or got[:, 0].tolist() == [1, 1, 0]
+
+
+def test_a_mistyped_schedule_is_refused():
+    with pytest.raises(ValueError, match="'Early'"), executor.executing(timing="Early"):
+        pass

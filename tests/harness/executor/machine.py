@@ -49,6 +49,10 @@ class Options:
     clusters: slice = dataclasses.field(default_factory=lambda: slice(None))
     budget: int = 1_000_000
 
+    def __post_init__(self) -> None:
+        if self.timing not in ("early", "late", "mixed"):
+            raise ValueError(f'timing is "early", "late" or "mixed", but got {self.timing!r}.')
+
 
 @dataclasses.dataclass(frozen=True)
 class Code:
