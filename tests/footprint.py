@@ -19,6 +19,7 @@ from unittest import mock
 import jax
 from absl import flags
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
+from jax.extend import backend
 from jax.extend.core import Var
 
 import pallas_spec as ps
@@ -108,6 +109,7 @@ def as_on(device, count):
     with (
         compiler.target(device.name),
         mock.patch.multiple(jax, **answers),
+        mock.patch.object(backend, "get_default_device", lambda: gpus[0]),  # Tokamax asks this.
         mock.patch.multiple(cudnn, **libraries),
     ):
         yield gpus
@@ -195,14 +197,14 @@ class Compiler:
         cpu_seconds = lambda: sum(os.times()[:4])  # With ptxas, which is a child process.
         with self._rows() as (rows, gpus):
             workload = rows[index].workload
-            (backend, fn), (inputs, mesh) = programs(workload)[name], placed_inputs(workload, gpus)
+            (forced, fn), (inputs, mesh) = programs(workload)[name], placed_inputs(workload, gpus)
             where = (
                 {}
                 if jax.tree.leaves(inputs)
                 else {"out_shardings": jax.sharding.SingleDeviceSharding(gpus[0])}
             )
             jax.clear_caches()
-            with ps.backend(backend), jax.set_mesh(mesh):
+            with ps.backend(forced), jax.set_mesh(mesh):
                 start = cpu_seconds()
                 executable = (
                     jax.jit(fn, donate_argnums=workload.donate, keep_unused=True, **where)

@@ -35,7 +35,8 @@ def counted(request):
 def test_imports():
     import pallas_spec.kernels
     assert "copy" in pathlib.Path(pallas_spec.__file__).resolve().parts
-    assert importlib.util.find_spec("kernels") is None  # Which transformers would import.
+    theirs = importlib.util.find_spec("kernels")  # Which transformers would import.
+    assert theirs is None or "copy" not in pathlib.Path(theirs.origin).parts
 
 def test_wrong():
     assert 1 == 2, "a wrong number"

@@ -27,7 +27,7 @@ from pallas_spec.workload import suites
 AVAILABLE = bool(importlib.util.find_spec("jax_cuda13_plugin"))
 
 _TARGET = """
-platform_name: "CUDA" device_description_str: "{d.name}"
+platform_name: "CUDA" device_description_str: "NVIDIA {d.name}"
 gpu_device_info {{
   cuda_compute_capability {{ major: {d.capability[0]} minor: {d.capability[1]} }}
   threads_per_block_limit: 1024 threads_per_warp: 32 threads_per_core_limit: 2048
