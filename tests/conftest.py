@@ -15,7 +15,7 @@ import hypothesis
 import jax
 import pytest
 
-from harness import compiler, mosaic_dump
+from harness import HAS_CUDA_PLUGIN, mosaic_dump
 from pallas_spec import store
 from pallas_spec.device import local_gpu
 
@@ -44,7 +44,7 @@ def pytest_addoption(parser):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("compiling") and not compiler.AVAILABLE:
+    if item.get_closest_marker("compiling") and not HAS_CUDA_PLUGIN:
         pytest.skip("JAX's CUDA plugin is not installed")
     for marker in item.iter_markers("gpus"):
         if not local_gpu() or jax.local_device_count("cuda") < marker.args[0]:

@@ -23,7 +23,7 @@ from jax.extend import backend
 from jax.extend.core import Var
 
 import pallas_spec as ps
-from harness import compiler
+from harness import HAS_CUDA_PLUGIN, compiler
 from pallas_spec.device import device_named
 from pallas_spec.tuning import bench_command, command, hlo, text
 from pallas_spec.tuning.worker import Fault, Worker
@@ -239,7 +239,7 @@ def defined_flags():
 
 
 def report(values):
-    if not compiler.AVAILABLE:
+    if not HAS_CUDA_PLUGIN:
         raise RuntimeError("JAX's CUDA plugin is not installed. It comes with the test extra, on Linux.")
     if values["interfaces"].present or values.full:
         raise ValueError("Programs are always compiled under jit, so --interfaces and --full do not apply.")

@@ -28,7 +28,7 @@ def logit_options(
     if sinks is not None:
         require_floats(op, sinks=sinks)
         require_shape(op, "sinks", sinks, (q.shape[2],))
-    if soft_cap is not None and not SOFT_CAPS[0] <= soft_cap <= SOFT_CAPS[1]:
+    if soft_cap is not None and not SOFT_CAPS[0] <= float(soft_cap) <= SOFT_CAPS[1]:
         raise ValueError(
             f"{op}: `soft_cap` must be positive and finite, within {SOFT_CAPS}, but got {soft_cap}. "
             f"For no cap, pass None."

@@ -8,10 +8,11 @@ import jax
 import pytest
 
 import pallas_spec as ps
-from harness import compiler, executor
+from harness import executor
 from pallas_spec.device import DEVICES, local_gpu
 from pallas_spec.tuning.accuracy import mismatch, widened
 
+HAS_CUDA_PLUGIN = bool(importlib.util.find_spec("jax_cuda13_plugin"))
 HAS_TRITON = bool(importlib.util.find_spec("jax_triton"))
 # Copies and products take effect as late as they may, or at once. The seed orders the blocks and warps.
 LATE, EARLY = dict(timing="late", seed=0), dict(timing="early", seed=1)
@@ -52,7 +53,7 @@ def forced(backend):
 
 def run(backend, fn, *args, **schedule):
     """`fn(*args)` under jit on that backend. With no GPU, "auto" chooses kernels only for an assumed one."""
-    if backend == "mosaic" and not (local_gpu() or compiler.AVAILABLE):
+    if backend == "mosaic" and not (local_gpu() or HAS_CUDA_PLUGIN):
         pytest.skip("JAX's CUDA plugin is not installed")
     with forced(backend), on_gpu(**schedule):
         return jax.block_until_ready(jax.jit(fn)(*args))

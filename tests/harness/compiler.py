@@ -8,7 +8,6 @@ device takes a process of its own.
 import contextlib
 import dataclasses
 import functools
-import importlib.util
 import os
 import re
 import sys
@@ -23,8 +22,6 @@ from harness import mosaic_dump
 from pallas_spec.device import DEVICES
 from pallas_spec.launch import Launch
 from pallas_spec.workload import suites
-
-AVAILABLE = bool(importlib.util.find_spec("jax_cuda13_plugin"))
 
 _TARGET = """
 platform_name: "CUDA" device_description_str: "NVIDIA {d.name}"
