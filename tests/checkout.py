@@ -1,6 +1,7 @@
-"""Sets up the scripts here, and the processes that they start, before they import JAX."""
+"""Sets up the process of a script here, and those that it starts. It does not import JAX."""
 
 import atexit
+import gc
 import os
 import shutil
 import sys
@@ -27,3 +28,9 @@ def choose_platforms():
     """With no GPU, JAX loads the CUDA plugin's compiler only if it is told not to start CUDA."""
     if not shutil.which("nvidia-smi"):
         os.environ.setdefault("JAX_PLATFORMS", "cpu")
+
+
+def collect_garbage_less_often():
+    """Tracing and the executor make many short-lived objects. Call it once the imports are done."""
+    gc.freeze()
+    gc.set_threshold(100_000, 20, 100)

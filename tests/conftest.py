@@ -1,4 +1,3 @@
-import gc
 import itertools
 import os
 import signal
@@ -67,9 +66,7 @@ def pytest_runtest_makereport(item):
 
 
 def pytest_collection_finish():
-    """Tracing makes many short-lived objects, and collecting them as often as Python does is slow."""
-    gc.freeze()
-    gc.set_threshold(100_000, 20, 100)
+    checkout.collect_garbage_less_often()
 
 
 @pytest.fixture(autouse=True)

@@ -243,4 +243,5 @@ def main(argv=None):
 
 
 if __name__ == "__main__":
+    checkout.collect_garbage_less_often()
     sys.exit(main())
