@@ -39,7 +39,7 @@ def triton_call(
     Arrays, views, descriptors and Results arrive as `Tensor`s, with no copy. Python values arrive as
     constants, and arrays of shape () and run-time strides as scalars. Tuples, named or not, may hold any.
     """
-    jax_triton = _import_jax_triton()
+    jax_triton = import_cleanly("jax_triton")
     import triton
 
     if not isinstance(kernel, triton.JITFunction):
@@ -145,7 +145,7 @@ def _lower_a_kernel() -> None:
 
     The trial runs none of our own code, whose faults must not pass for a bad installation.
     """
-    jax_triton = _import_jax_triton()
+    jax_triton = import_cleanly("jax_triton")
     import triton
     import triton.language as tl
 
@@ -159,11 +159,11 @@ def _lower_a_kernel() -> None:
     jax.jit(call).trace(x).lower(lowering_platforms=("cuda",))
 
 
-def _import_jax_triton() -> Any:
-    """Undoes its setting of TRITON_CACHE_DIR to "", which breaks `torch.compile` in the same process."""
+def import_cleanly(module: str) -> Any:
+    """For jax-triton and what imports it: it sets TRITON_CACHE_DIR to "", which breaks `torch.compile`."""
     before = os.environ.get(_CACHE_VARIABLE)
     try:
-        return importlib.import_module("jax_triton")
+        return importlib.import_module(module)
     finally:
         os.environ.pop(_CACHE_VARIABLE, None)
         if before is not None:

@@ -8,6 +8,8 @@ from typing import Any
 import jax
 from jax import Array
 
+from pallas_spec.triton_bridge import import_cleanly
+
 
 def peers(is_causal: bool, window: int | None) -> dict[str, Callable[..., Any]]:
     """`window` counts the keys that a query sees, its own included."""
@@ -17,7 +19,7 @@ def peers(is_causal: bool, window: int | None) -> dict[str, Callable[..., Any]]:
         return jax.nn.dot_product_attention(q, k, v, mask=_dense(ids), implementation="cudnn", **masks)  # type: ignore[call-overload]
 
     def tokamax(q: Array, k: Array, v: Array, ids: Array | None = None) -> Array:
-        attend = importlib.import_module("tokamax").dot_product_attention
+        attend = import_cleanly("tokamax").dot_product_attention
         return attend(q, k, v, mask=_dense(ids), implementation="mosaic", **masks)
 
     return {"cudnn": cudnn, "tokamax": tokamax, "flex": _Flex(is_causal, window)}

@@ -12,6 +12,7 @@ from pallas_spec import Suite, Workload, view
 from pallas_spec.kernels.gemm import gated_linear_unit, matmul, ragged_dot
 from pallas_spec.kernels.gemm.ragged import uneven_sizes
 from pallas_spec.kernels.gemm.triton_cases import strides
+from pallas_spec.triton_bridge import import_cleanly
 from pallas_spec.workload import normal
 
 
@@ -80,8 +81,7 @@ def _fused(m: int, k: int, n: int, dtype: Any = jnp.bfloat16, **fields: Any) -> 
 
 
 def _tokamax_gated(x: jax.Array, w_gate: jax.Array, w_up: jax.Array) -> jax.Array:
-    import tokamax
-
+    tokamax = import_cleanly("tokamax")
     return tokamax.gated_linear_unit(x, (w_gate, w_up), activation=jax.nn.silu, implementation="mosaic")
 
 
@@ -103,8 +103,7 @@ def _gated(m: int, k: int, n: int, dtype: Any = jnp.bfloat16) -> Workload:
 
 
 def _tokamax_ragged(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array) -> jax.Array:
-    import tokamax
-
+    tokamax = import_cleanly("tokamax")
     return tokamax.ragged_dot(lhs, rhs, sizes, implementation="mosaic")
 
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from pallas_spec import Suite, Workload, view
 from pallas_spec.kernels.losses import cross_entropy, linear_cross_entropy
 from pallas_spec.kernels.rows.cases import OF_COPY, VOCABULARY_SHAPES, case_name
+from pallas_spec.triton_bridge import import_cleanly
 from pallas_spec.workload import normal
 
 EVERY_TERM: dict[str, Any] = {"label_smoothing": 0.1, "z_loss": 1e-3, "soft_cap": 5.0}
@@ -24,8 +25,7 @@ def _plain(logits: jax.Array, labels: jax.Array) -> jax.Array:
 
 
 def _tokamax(x: jax.Array, w: jax.Array, labels: jax.Array) -> jax.Array:
-    import tokamax
-
+    tokamax = import_cleanly("tokamax")
     loss = tokamax.linear_softmax_cross_entropy_loss(
         x, labels, w, reduction="mean", implementation="chunked_xla"
     )

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from pallas_spec import Suite, Workload, view
 from pallas_spec.kernels.rows import layer_norm, rms_norm, rope, softmax
+from pallas_spec.triton_bridge import import_cleanly
 from pallas_spec.workload import normal
 
 NORM_SHAPES = ((32768, 4096), (131072, 576), (8192, 16384))
@@ -21,8 +22,7 @@ def case_name(*numbers: int, grad: bool) -> str:
 
 
 def _tokamax_norm(x: jax.Array, scale: jax.Array, offset: jax.Array | None = None) -> jax.Array:
-    import tokamax
-
+    tokamax = import_cleanly("tokamax")
     return tokamax.layer_norm(x, scale, offset, subtract_mean=offset is not None, implementation="triton")
 
 
