@@ -1,6 +1,7 @@
 """Every op under scan, remat, donation and export."""
 
 import collections
+import re
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import pallas_spec as ps
-from frugal import assert_close, exact_products  # noqa: F401
+from frugal import assert_close, exact_products, normal  # noqa: F401
 from harness import compiler, run
 from harness.meshes import make_mesh
 from op_calls import CALLS, TOLERANCE, expected, with_gradients
@@ -87,12 +88,57 @@ def test_named_residuals_spare_the_second_forward_pass(name):
 @pytest.mark.parametrize(("name", "donated"), [("append_pages", (0, 1)), ("scatter", (0,))])
 def test_donated_arrays_are_updated_in_place_on_a_gpu(name, donated):
     fn, args = CALLS[name]
-    large = [jax.ShapeDtypeStruct((2**14, *x.shape[1:]), x.dtype) for x in args[: len(donated)]]
+    large = [jax.ShapeDtypeStruct((2**17, *x.shape[1:]), x.dtype) for x in args[: len(donated)]]
     executable = compiler.compile_for(fn, *large, *args[len(donated) :], donate=donated)
     memory, size = executable.memory_analysis(), sum(x.size * x.dtype.itemsize for x in large)
     assert "mosaic_gpu" in executable.as_text()
     assert memory.alias_size_in_bytes == size
     assert memory.temp_size_in_bytes < size / 16
+
+
+def _accumulated(total, x, w):
+    return kernels.matmul(x, w, residual=total, out_dtype=jnp.float32)
+
+
+def _bias_gradient(bias, q):
+    return jax.grad(lambda bias: kernels.attention(q, q, q, bias).astype(jnp.float32).sum())(bias)
+
+
+IN_PLACE = {
+    "append_pages": CALLS["append_pages"],
+    "scatter": CALLS["scatter"],
+    "matmul": (_accumulated, (normal(0, (64, 64)), *normal(1, (2, 64, 64), "e"))),
+    "attention": (_bias_gradient, (normal(0, (1, 1, 128, 128)), normal(1, (2, 128, 1, 64), "e"))),
+}
+
+
+def in_a_scan_and_on_a_slice(fn):
+    stacked = lambda x: lax.optimization_barrier(jnp.stack([-x, x]))
+    return lambda x, *rest: (scanned(fn)(x, *rest), fn(stacked(x)[1], *rest))
+
+
+@pytest.mark.compiling
+@pytest.mark.parametrize("name", IN_PLACE)
+def test_xla_gives_a_kernel_no_slice_to_update_in_place(name):
+    """It would write to another buffer than it reads, which then holds only what the kernel changed."""
+    fn, args = IN_PLACE[name]
+    with ps.backend("mosaic"):
+        module = compiler.compile_for(in_a_scan_and_on_a_slice(fn), *args).as_text()
+    calls = list(re.finditer(r"custom-call\((.*?)\).*output_to_operand_aliasing=.*?: \((\d+),", module))
+    assert calls
+    for call in calls:
+        computation = module[module.rindex("\n\n", 0, call.start()) : module.index("\n}", call.end())]
+        if computation.lstrip().startswith("%dynamic-slice-fusion"):
+            operand = re.findall(r"%[\w.-]+", call[1])[int(call[2])]
+            assert re.search(rf"{re.escape(operand)} = \S+ parameter", computation)
+            assert "dynamic-update-slice(" not in computation
+
+
+@pytest.mark.gpus(1)
+@pytest.mark.parametrize("name", IN_PLACE)
+def test_an_update_in_a_scan_or_of_a_slice_keeps_the_rest(name):
+    fn, args = IN_PLACE[name]
+    assert_close(run("mosaic", in_a_scan_and_on_a_slice(fn), *args), [run("xla", fn, *args)] * 2, TOLERANCE)
 
 
 @pytest.mark.lowering

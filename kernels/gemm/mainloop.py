@@ -20,6 +20,7 @@ from pallas_spec.descriptor import TILE_ROWS, round_up
 from pallas_spec.kernels.gemm.epilogue import Epilogue, Share
 from pallas_spec.kernels.gemm.schedule import Schedule, Tile, unravel
 from pallas_spec.kernels.gemm.tiling import Tiling
+from pallas_spec.kernels.in_place import updated
 from pallas_spec.kernels.ring import Ring
 
 _PRODUCER = 2
@@ -84,9 +85,7 @@ def launch(
         )(terms, schedule, operands)
 
     if epilogue.add_to is not None:
-        return [
-            pl.run_state(lambda ref: call(ref) or None)(epilogue.add_to.materialize().reshape(batch, m, n))
-        ]
+        return [updated(lambda ref: call(ref) or None, epilogue.add_to.materialize().reshape(batch, m, n))]
     shape = (batch, m, round_up(n, 8))  # TMA needs rows of a multiple of 16 bytes.
     return [x[..., :n] for x in call(None, [jax.ShapeDtypeStruct(shape, dtype) for dtype in epilogue.dtypes])]
 

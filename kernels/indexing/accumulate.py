@@ -16,6 +16,7 @@ from jax.experimental import pallas as pl
 
 from pallas_spec.descriptor import round_up
 from pallas_spec.kernels.direct import store
+from pallas_spec.kernels.in_place import updated
 from pallas_spec.kernels.indexing.columns import Columns, Piece
 from pallas_spec.kernels.indexing.runs import Runs
 
@@ -28,7 +29,7 @@ def add_runs(flat: Array, runs: Runs, values: Array, *, tile: int, lanes: int, z
 
     `tile` lanes go to a thread block, which loads `lanes` of them at a time.
     """
-    return pl.run_state(lambda target: _add_levels(target, runs, values, tile, lanes, zeros))(flat)
+    return updated(lambda target: _add_levels(target, runs, values, tile, lanes, zeros), flat)
 
 
 def _add_levels(target: Any, runs: Runs, values: Array, tile: int, lanes: int, zeros: bool) -> None:

@@ -4,19 +4,25 @@ A thread block takes a few lanes and starts all their loads before its first sto
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_spec.kernels.direct import store
+from pallas_spec.kernels.in_place import updated
 from pallas_spec.kernels.indexing.columns import Columns, Piece
 from pallas_spec.kernels.indexing.runs import Runs
+from pallas_spec.kernels.rows.tile import ACCESS_BYTES, THREADS
 from pallas_spec.scatter_desc import Chunks
 from pallas_spec.views import poison
+
+_LEAST_FILL = 2**22  # For fewer elements, a kernel saves less than 2 µs.
 
 
 def gather(
@@ -70,7 +76,22 @@ def set_runs(flat: Array, runs: Runs, values: Array, *, lanes: int) -> Array:
         columns, tiles = Columns(chunks, flat.dtype.itemsize), pl.cdiv(count, lanes)
         columns.launch("scatter_set", functools.partial(body, target), tiles)(runs.keys, runs.order, values)
 
-    return pl.run_state(update)(flat)
+    return updated(update, flat)
+
+
+def zeros(size: int, dtype: Any) -> Array:
+    """`jnp.zeros`, which for 16-bit elements reaches little more than half of the bandwidth."""
+    if dtype.itemsize != 2 or not _LEAST_FILL <= size < 2**31:
+        return jnp.zeros(size, dtype)
+    vector = math.gcd(size, ACCESS_BYTES // dtype.itemsize)
+    piece = Piece(0, THREADS * 32, vector)
+
+    def body(out: Any) -> None:  # The last block moves back to fit.
+        start = jnp.minimum(lax.axis_index("block") * piece.size, size - piece.size)
+        store(out.at[piece.at(start)], piece.full(0, dtype))
+
+    out_type, grid = jax.ShapeDtypeStruct((size,), dtype), (pl.cdiv(size, piece.size),)
+    return plgpu.kernel(body, out_type=out_type, grid=grid, grid_names=("block",), kernel_name="zeros")()
 
 
 def _move(tile: Array, lanes: int, count: int, read: Callable[..., Any], write: Callable[..., None]) -> None:
