@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -79,18 +79,19 @@ class Problem:
     @property
     def key(self) -> str:
         """Shapes, dtypes, strides and options, exactly."""
-        return self._text([x and _exact(x) for x in self.operands])
+        return self._text([x and _exact(x) for x in self.operands], self.options)
 
     @functools.cached_property
     def tuning_key(self) -> str:
         """The key in a store. Token counts are rounded up to a power of two; strides give their order."""
         inputs = self.op.axes_for(self.options).inputs
         return self._text(
-            [x and _bucketed(x, names, self.op.bucketed) for x, names in zip(self.operands, inputs)]
+            [x and _bucketed(x, names, self.op.bucketed) for x, names in zip(self.operands, inputs)],
+            self.options.keys() - self.op.untuned,
         )
 
-    def _text(self, operands: Sequence[str | None]) -> str:
-        options = " ".join(f"{name}={describe(value)}" for name, value in sorted(self.options.items()))
+    def _text(self, operands: Sequence[str | None], names: Iterable[str]) -> str:
+        options = " ".join(f"{name}={describe(self.options[name])}" for name in sorted(names))
         parts = (
             f"{self.op.name} v{self.op.version}",
             self.device.name,
@@ -169,6 +170,10 @@ class Kernel:
             return "it takes no float64"
         return self.unsupported(problem)
 
+    def reluctance(self, problem: Problem) -> int:
+        """Orders the kernels of an op: 0 if it expects to win, 1 if not, and 2 if it is for other calls."""
+        return {None: 0, "": 2}.get(self.slower(problem), 1)
+
     def objection(self, problem: Problem, config: Config) -> str | None:
         """Like `illegal`, for a config from outside, which may hold anything."""
         space = self.space(problem)
@@ -229,6 +234,7 @@ class Op:
       axes: Names each dimension of each operand and result, as in "*rows _width, _width -> *rows _width",
         or is a function of the options that does. See `Axes`.
       bucketed: The names that count tokens. One tuning serves all extents up to the same power of two.
+      untuned: The options that are left out of the tuning key, so that one tuning serves all their values.
       forward: `forward(context, *views)` returns the result and the residuals for `backward`.
       backward: `backward(context, residuals, cotangent)` returns a gradient or None for each operand,
         in the shape of its view.
@@ -246,6 +252,7 @@ class Op:
     kernels: Sequence[Kernel] = ()
     version: int = 1
     bucketed: Sequence[str] = ()
+    untuned: Sequence[str] = ()
     forward: Callable[..., tuple[Any, Any]] = _keep_operands
     backward: Callable[[Context, Any, Any], Sequence[Any]] | None = None
     across: Callable[..., Any] | None = None

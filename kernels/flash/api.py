@@ -68,19 +68,21 @@ def attention(
         require_floats("attention", query=query)
         require_shape("attention", "scale", scale, ())
         query, scale = (materialize(query).astype(wide(query.dtype)) * scale).astype(query.dtype), 1.0
+    causal = is_causal if isinstance(is_causal, jax.core.Tracer) else bool(is_causal) or None
+    per_sequence, window = (query_seq_lengths, key_value_seq_lengths, q_offset), _window(local_window_size)
+    alone = all(x is None for x in (*per_sequence, segment_ids, mask))
     out, lse = _attention(
         query,
         key,
         value,
         bias,
         mask,
-        is_causal if isinstance(is_causal, jax.core.Tracer) else bool(is_causal) or None,
-        _clipped(query_seq_lengths),
-        _clipped(key_value_seq_lengths),
-        _clipped(q_offset),
-        _window(local_window_size),
+        causal,
+        *map(_clipped, per_sequence),
+        window,
         segment_ids,
         sinks,
+        diagonals=_diagonals(causal, window) if alone else None,
         scale=scale,
         soft_cap=soft_cap,
         deterministic=deterministic,
@@ -89,7 +91,7 @@ def attention(
     return (out, lse) if return_residual else out
 
 
-@entry("scale", "soft_cap", "deterministic", "config")
+@entry("diagonals", "scale", "soft_cap", "deterministic", "config")
 def _attention(
     query: Operand,
     key: Operand,
@@ -104,6 +106,7 @@ def _attention(
     segment_ids: Any,
     sinks: Operand | None,
     *,
+    diagonals: tuple[int, int] | None,
     scale: Any,
     soft_cap: float | None,
     deterministic: bool,
@@ -132,6 +135,7 @@ def _attention(
         **logit_options("attention", q, k, scale, soft_cap, sinks),
         deterministic=bool(deterministic),
         pattern="+".join(name for name, part in parts.items() if part is not None) or "plain",
+        diagonals=diagonals,
         config=config,
     )
     lse = lse.sum(axis=2).swapaxes(1, 2)
@@ -191,6 +195,15 @@ def _window(size: Any) -> tuple[Any, ...] | None:
             f"For a side with no limit, pass the sequence's length."
         )
     return tuple(map(_clipped, sides))
+
+
+def _diagonals(is_causal: Any, window: Any) -> tuple[int, int] | None:
+    """The least and the greatest `key - query` that is seen, if there are limits and both are known."""
+    given = [x for x in (is_causal, *(window or ())) if x is not None]
+    if not given or any(isinstance(x, jax.Array) or np.result_type(x).kind not in "biu" for x in given):
+        return None
+    left, right = map(int, window or (_FAR, _FAR))
+    return -left, min(right, 0) if is_causal else right
 
 
 def _bounds(batch: int, is_causal: Any, q_lengths: Any, kv_lengths: Any, q_offset: Any, window: Any) -> Any:

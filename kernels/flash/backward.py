@@ -117,7 +117,8 @@ class _Call:
         mask, bounds, q_ids, kv_ids, self.sinks = map(materialize, small)
         self.queries, self.keys, self.bias = (q, dout), (k, v), bias
         self.lse, self.delta = lse.materialize(), delta.materialize()
-        self.visibility = Visibility(q.shape[0], q.shape[1], k.shape[1], bounds, q_ids, kv_ids, mask)
+        visibility = Visibility(q.shape[0], q.shape[1], k.shape[1], bounds, q_ids, kv_ids, mask)
+        self.visibility = visibility.on_host(problem.options["diagonals"])
         self.group = q.shape[2] // k.shape[2]
         self.scale, self.soft_cap = problem.options["scale"], problem.options["soft_cap"]
 

@@ -16,7 +16,7 @@ TARGETS = {
     "packed": "3x the best JAX peer, 1.25x FlexAttention",
     "causal": "level with cuDNN, ahead of Tokamax",
     "full": "level with cuDNN, ahead of Tokamax",
-    "window": "1.2x the best JAX peer",
+    "window": "level with cuDNN, ahead of Tokamax",
 }
 
 
@@ -61,7 +61,7 @@ def training(
         grad=(0, 1, 2),
         flops=14 * pairs * heads * size,  # Two matmuls forward, and five backward.
         bytes=6 * batch * length * (heads + kv_heads) * size * jnp.dtype(dtype).itemsize,
-        peers=peers(is_causal, window),
+        peers=peers(is_causal, window, sparse=kind in ("packed", "window")),
         forms={"deterministic": functools.partial(fn, deterministic=True)},
         gradient_tile=TILE_TOKENS * heads * size,
         target=TARGETS[kind],

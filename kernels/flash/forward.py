@@ -52,6 +52,7 @@ def run(problem: Problem, config: Config, q: View, k: View, v: View, bias: View 
     batch, length, heads, _ = q.shape
     group, warpgroups = heads // k.shape[2], config.block_q // WARPGROUP_ROWS
     visibility = Visibility(batch, length, k.shape[1], bounds, q_ids, kv_ids, mask)
+    visibility = visibility.on_host(problem.options["diagonals"])
     order = balanced(heads, group, config.band, problem.device.sms if config.persistent else None)
     v_tiles = tiles.head_tiles(v, config.block_k)
     operands = Operands(

@@ -1,7 +1,7 @@
 """The Mosaic GPU attention kernels as the ops see them: their configs, which are legal, and their ranking.
 
 The cost models count a step's cycles on the tensor cores, in shared memory and in the softmax. They only
-rank configs, and their constants come from the H100's data sheet, not from measurements.
+rank configs. Their rates come from the H100's data sheet, and their factors from timings on one.
 """
 
 import dataclasses
@@ -138,8 +138,11 @@ def _forward_cost(problem: Problem, config: Config) -> float:
     tensor, softmax = 2 * rows * block * n.both / FLOPS, rows * (block + n.v_width / 8) / SCORES
     shared = 2 * ((warpgroups + 1) * block * n.both + rows * n.width) / SMEM_BYTES
     step = max(tensor, softmax, shared, 2 * block * n.both / L2_BYTES)
-    step += min(tensor, softmax) * (0.15 if config.take_turns else 0.5 / warpgroups) + STEP_CYCLES
+    # Taking turns pays only where the matmuls are the longer part. Otherwise it makes a warpgroup wait.
+    exposed = 0.5 if warpgroups == 1 else 0.15 if config.take_turns == (n.both > 128) else 0.18
+    step += min(tensor, softmax) * exposed + STEP_CYCLES
     step *= 1 + 0.02 * (config.stages * block < 256)
+    step *= 0.95 if warpgroups == 3 and n.both <= 128 else 1  # A third hides more of a long softmax.
     item = n.steps(n.keys, rows, block) * step
     item += ITEM_CYCLES * (1.2 if config.q_stages == 1 else 1) + (0 if config.persistent else LAUNCH_CYCLES)
     cycles = _cycles(problem, n.batch * n.heads * math.ceil(n.queries / rows), item, n.causal or n.local)
@@ -224,12 +227,17 @@ def _backward_illegal(problem: Problem, config: Config) -> str | None:
 def _backward_cost(problem: Problem, config: Config) -> float:
     n, fan = _Sizes.of(problem), _Sizes.of(problem).group // config.splits
     depth = 2 * n.both + n.width * config.one_pass
-    extra = 0 if config.persistent and not (n.local or n.causal) else LAUNCH_CYCLES
+    several_each = n.batch * n.heads // fan * math.ceil(n.keys / config.block_k) > problem.device.sms
+    extra = 0 if config.persistent and several_each else LAUNCH_CYCLES
     cycles = _sweep_cycles(problem, True, config.block_k, config.block_q, depth, fan, extra)
-    cycles *= 1.25 if config.persistent and (n.local or n.causal) else 1  # A band's tiles differ in length.
+    # A band's tiles share queries and dq in the L2 cache only while they keep in step.
+    if config.persistent and (n.local or (n.causal and n.queries > 2048)):
+        cycles *= 1.25
+    if config.one_pass and n.local and n.width > 64:
+        cycles *= 1.3
     if not config.one_pass:
         cycles += _sweep_cycles(problem, False, config.dq_block_q, config.dq_block_k, n.both + n.width, 1, 0)
-    cycles *= {1: 1.5, 2: 1.02, 3: 1}[config.stages] * _band_cost(config.band, 1, 8)
+    cycles *= {1: 1.5, 2: 1.02, 3: 1}[config.stages] * _band_cost(config.band, 1, 8 if n.width > 64 else 4)
     partial_sums = 8 * n.batch * n.keys * n.heads // fan * n.both if config.splits > 1 else 0
     dq_buffer = 8 * n.batch * n.queries * n.heads * n.width * config.one_pass
     return _seconds(problem, cycles) + (partial_sums + dq_buffer) / problem.device.bandwidth

@@ -78,6 +78,7 @@ def _sample(problem: Problem, views: Any, rng: np.random.Generator) -> list[Any]
         offset = max(keys - length, 0) if "offset" in pattern else 0
         reach = mosaic.TYPICAL_SPAN if "window" in pattern else length + keys
         row = [length, keys, offset - reach, offset + (0 if "causal" in pattern else reach)]
+        row[2:] = problem.options["diagonals"] or row[2:]
         bounds = view(jnp.asarray([row] * batch, jnp.int32))
     if q_ids is not None:
         ids = np.cumsum(rng.random((batch, max(length, keys))) < 1 / mosaic.TYPICAL_SPAN, axis=1)
@@ -96,7 +97,9 @@ def _gradient_tile(problem: Problem) -> int:
 
 
 def _op(name: str, axes: str, **fields: Any) -> Op:
-    return Op(name=name, axes=axes, bucketed=("b", "_t", "_s"), sample=_sample, **fields)
+    return Op(
+        name=name, axes=axes, bucketed=("b", "_t", "_s"), untuned=("diagonals",), sample=_sample, **fields
+    )
 
 
 def _qkv_gradients(*operands: jax.Array | None, **options: Any) -> Any:

@@ -11,8 +11,8 @@ from jax import Array
 from pallas_spec.triton_bridge import import_cleanly
 
 
-def peers(is_causal: bool, window: int | None) -> dict[str, Callable[..., Any]]:
-    """`window` counts the keys that a query sees, its own included."""
+def peers(is_causal: bool, window: int | None, sparse: bool) -> dict[str, Callable[..., Any]]:
+    """`window` counts the keys that a query sees, its own included. FlexAttention is for `sparse` masks."""
     masks = {"is_causal": is_causal, "local_window_size": window and (window - 1, 0)}
 
     def cudnn(q: Array, k: Array, v: Array, ids: Array | None = None) -> Array:
@@ -22,7 +22,7 @@ def peers(is_causal: bool, window: int | None) -> dict[str, Callable[..., Any]]:
         attend = import_cleanly("tokamax").dot_product_attention
         return attend(q, k, v, mask=_dense(ids), implementation="mosaic", **masks)
 
-    return {"cudnn": cudnn, "tokamax": tokamax, "flex": _Flex(is_causal, window)}
+    return {"cudnn": cudnn, "tokamax": tokamax, **({"flex": _Flex(is_causal, window)} if sparse else {})}
 
 
 def _dense(ids: Array | None) -> Array | None:
@@ -59,5 +59,6 @@ class _Flex:
         heads_first = (x.transpose(1, 2) for x in operands)
         out = attend(*heads_first, block_mask=self.block_masks[q.shape], enable_gqa=True).transpose(1, 2)
         gradients = torch.autograd.grad(out, operands, cotangent)
+        torch.cuda.synchronize()  # JAX does not wait for PyTorch's stream, and nor would the timer.
         out, *gradients = (jax.dlpack.from_dlpack(x.detach().contiguous()) for x in (out, *gradients))
         return out, tuple(gradients)

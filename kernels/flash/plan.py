@@ -1,24 +1,28 @@
-"""Which blocks of the score matrix an attention kernel must visit, worked out in plain JAX.
+"""Which blocks of the score matrix an attention kernel must visit.
 
 A kernel keeps a tile of *rows* and streams blocks of *columns*. Rows are queries and columns are keys,
 except in the pass that computes key gradients, which works on the transpose.
+
+Planning takes about 8 launches in JAX. For a mask that is known while tracing, the same code runs in NumPy.
 """
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 WORD_BITS = 32
+MAX_HOST_TOKENS = 2**18  # Past this, a plan's tables would be megabytes of constants, to save under 1%.
 
 
 def pad_to(x: jax.Array, axis: int, multiple: int, fill: float = 0) -> jax.Array:
     """Pads the end of `axis` to a multiple of `multiple`."""
     widths = [(0, 0)] * x.ndim
     widths[axis] = (0, -x.shape[axis] % multiple)
-    return jnp.pad(x, widths, constant_values=fill)
+    return x.__array_namespace__().pad(x, widths, constant_values=fill)
 
 
 def blocked(x: jax.Array, axis: int, block: int, fill: float = 0) -> jax.Array:
@@ -62,6 +66,7 @@ class Visibility:
         row_ids: int32 [batch, rows]. Allows row_ids[i] == column_ids[j].
         column_ids: int32 [batch, columns].
         mask: bool [batch, heads, rows, columns], where any dimension may be 1.
+        xp: The array module that `intervals` and `tiles` compute with.
     """
 
     batch: int
@@ -71,6 +76,15 @@ class Visibility:
     row_ids: jax.Array | None = None
     column_ids: jax.Array | None = None
     mask: jax.Array | None = None
+    xp: Any = jnp
+
+    def on_host(self, diagonals: tuple[int, int] | None) -> "Visibility":
+        """In NumPy, if nothing depends on run-time values. `diagonals`, if given, stands for `bounds`."""
+        known = self.row_ids is None and self.mask is None and (self.bounds is None or diagonals)
+        if not known or self.batch * max(self.rows, self.columns) > MAX_HOST_TOKENS:
+            return self
+        bounds: Any = diagonals and np.array([[self.rows, self.columns, *diagonals]] * self.batch, np.int32)
+        return dataclasses.replace(self, bounds=bounds, xp=np)
 
     @property
     def hides_anything(self) -> bool:
@@ -79,9 +93,10 @@ class Visibility:
     def transposed(self) -> "Visibility":
         bounds = self.bounds
         if bounds is not None:
-            bounds = jnp.stack([bounds[:, 1], bounds[:, 0], -bounds[:, 3], -bounds[:, 2]], axis=1)
+            bounds = self.xp.stack([bounds[:, 1], bounds[:, 0], -bounds[:, 3], -bounds[:, 2]], axis=1)
         mask = None if self.mask is None else self.mask.swapaxes(2, 3)
-        return Visibility(self.batch, self.columns, self.rows, bounds, self.column_ids, self.row_ids, mask)
+        ids = self.column_ids, self.row_ids
+        return Visibility(self.batch, self.columns, self.rows, bounds, *ids, mask, self.xp)
 
     def dense(self, start: jax.Array | int, count: int) -> jax.Array:
         """The definition, for `count` rows from `start`: bool, broadcastable to [B, N, count, columns]."""
@@ -99,26 +114,27 @@ class Visibility:
         return visible
 
     def intervals(self) -> Intervals:
-        shape = (self.batch, self.rows)
-        lo, hi = jnp.zeros(shape, jnp.int32), jnp.full(shape, self.columns, jnp.int32)
-        mixed = jnp.zeros(shape, bool)
+        xp, shape = self.xp, (self.batch, self.rows)
+        lo, hi = xp.zeros(shape, xp.int32), xp.full(shape, self.columns, xp.int32)
+        mixed = xp.zeros(shape, bool)
         if self.bounds is not None:
-            i = lax.iota(jnp.int32, self.rows)[None]
+            i = xp.arange(self.rows, dtype=xp.int32)[None]
             row_limit, column_limit, lowest, highest = self.bounds.T[:, :, None]
-            lo = jnp.maximum(lo, i + lowest)
-            hi = jnp.minimum(hi, jnp.where(i < row_limit, jnp.minimum(i + highest + 1, column_limit), 0))
+            lo = xp.maximum(lo, i + lowest)
+            hi = xp.minimum(hi, xp.where(i < row_limit, xp.minimum(i + highest + 1, column_limit), 0))
         if self.row_ids is not None and self.column_ids is not None:
             first, end, mixed = jax.vmap(_segment_spans)(self.row_ids, self.column_ids)
-            lo, hi = jnp.maximum(lo, first), jnp.minimum(hi, end)
+            lo, hi = xp.maximum(lo, first), xp.minimum(hi, end)
         live = lo < hi
-        return Intervals(jnp.where(live, lo, 0), jnp.where(live, hi, 0), mixed & live)
+        return Intervals(xp.where(live, lo, 0), xp.where(live, hi, 0), mixed & live)
 
     def tiles(self, tile_rows: int, block_columns: int) -> Tiles:
+        xp = self.xp
         lo, hi, mixed = (blocked(x, 1, tile_rows) for x in self.intervals())
         end = -(-hi.max(axis=2) // block_columns)
-        first = jnp.where(end > 0, jnp.where(hi > 0, lo, self.columns).min(axis=2) // block_columns, 0)
+        first = xp.where(end > 0, xp.where(hi > 0, lo, self.columns).min(axis=2) // block_columns, 0)
         mixed = mixed.any(axis=2)
-        clear_hi = jnp.where(mixed, 0, hi.min(axis=2) // block_columns)
+        clear_hi = xp.where(mixed, 0, hi.min(axis=2) // block_columns)
         return Tiles(first, end - first, -(-lo.max(axis=2) // block_columns), clear_hi, mixed)
 
     def block_lists(self, tile_rows: int, block_columns: int, fan: int = 1) -> BlockLists:

@@ -1,8 +1,9 @@
 """The order in which thread blocks take tiles: longest first, with tiles that read the same data together."""
 
+from typing import Any
+
 import jax
-import jax.numpy as jnp
-from jax import lax
+import numpy as np
 
 from pallas_spec.kernels.flash.plan import blocked
 
@@ -22,21 +23,22 @@ def longest_first(steps: jax.Array, heads: int, share: int, band: int, lanes: in
         band: Tiles in a band.
         lanes: Thread blocks.
     """
+    xp: Any = steps.__array_namespace__()
     tiles, count = steps.shape[1], steps.size
-    index = lax.iota(jnp.int32, count)
-    band_steps = jnp.repeat(blocked(steps, 1, band).max(axis=2), band, axis=1)[:, :tiles]
+    index = xp.arange(count, dtype=xp.int32)
+    band_steps = xp.repeat(blocked(steps, 1, band).max(axis=2), band, axis=1)[:, :tiles]
     band_start = index - index % tiles % band
-    *_, ranked = lax.sort((-band_steps.ravel(), band_start, -steps.ravel(), index), num_keys=4)
+    ranked = xp.lexsort((-steps.ravel(), band_start, -band_steps.ravel())).astype(xp.int32)
 
     # Every other round runs backwards, so that a lane's long items are offset by short ones.
-    turn, lane = jnp.divmod(lax.iota(jnp.int32, count * heads), lanes)
+    turn, lane = xp.divmod(xp.arange(count * heads, dtype=xp.int32), lanes)
     backwards = ((count * heads - 1) // lanes - turn) % 2 == 1
-    position = turn * lanes + jnp.where(backwards, lanes - 1 - lane, lane)
+    position = turn * lanes + xp.where(backwards, lanes - 1 - lane, lane)
 
-    which_band, within = jnp.divmod(position, band * heads)
-    within, member = jnp.divmod(within, share)
-    group, rank = jnp.divmod(within, jnp.minimum(band, count - which_band * band))
-    batch, tile = jnp.divmod(ranked[which_band * band + rank], tiles)
+    which_band, within = xp.divmod(position, band * heads)
+    within, member = xp.divmod(within, share)
+    group, rank = xp.divmod(within, xp.minimum(band, count - which_band * band))
+    batch, tile = xp.divmod(ranked[which_band * band + rank], tiles)
     return batch, group * share + member, tile
 
 
@@ -47,6 +49,6 @@ def by_owner(shape: tuple[int, int, int], shared: tuple[bool, bool]) -> tuple[Or
     """
     summed = [axis for axis in range(2) if shared[axis]]
     kept = [axis for axis in range(3) if axis not in summed]
-    indices = [lax.broadcasted_iota(jnp.int32, shape, axis).transpose(*summed, *kept) for axis in range(3)]
+    indices = [index.transpose(*summed, *kept) for index in np.indices(shape, np.int32)]
     batch, head, tile = (index.ravel() for index in indices)
     return (batch, head, tile), indices[0][(0,) * len(summed)].size

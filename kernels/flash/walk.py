@@ -78,7 +78,7 @@ class Walk:
         fan: int = 1,
     ) -> "Walk":
         """`order` takes the steps of each tile, [batch, tiles]. An item spans `fan` heads of a mask."""
-        tiles = visibility.tiles(tile_rows, block_columns)
+        xp, tiles = visibility.xp, visibility.tiles(tile_rows, block_columns)
         steps, entries, words = tiles.steps[:, None], None, None
         if visibility.mask is not None:
             steps, entries = visibility.block_lists(tile_rows, block_columns, fan)
@@ -86,13 +86,13 @@ class Walk:
         (batch, head, tile), lanes = order(steps.sum(axis=1))
         first, _, clear_lo, clear_hi, mixed = (x[batch, tile] for x in tiles)
         # A tile that sees nothing takes one step and hides all of it, which spares the kernels a branch.
-        steps = jnp.maximum(steps[batch, head % steps.shape[1], tile], 1)
+        steps = xp.maximum(steps[batch, head % steps.shape[1], tile], 1)
         item = Item(batch, head, tile, first, steps, clear_lo, clear_hi, mixed)
-        items = jnp.stack(item, axis=1, dtype=jnp.int32)
+        items = xp.stack(item, axis=1, dtype=xp.int32)
 
         intervals = row_ids = column_ids = None
         if visibility.hides_anything or visibility.columns % block_columns or visibility.rows % tile_rows:
-            intervals = pad_to(jnp.stack(visibility.intervals()[:2], axis=1), 2, tile_rows)
+            intervals = pad_to(xp.stack(visibility.intervals()[:2], axis=1), 2, tile_rows)
         if visibility.row_ids is not None and visibility.column_ids is not None:
             row_ids = pad_to(visibility.row_ids, 1, tile_rows)
             column_ids = pad_to(visibility.column_ids, 1, block_columns)
