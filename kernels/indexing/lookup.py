@@ -129,7 +129,7 @@ def _sum_work(problem: Problem) -> tuple[Chunks, int]:
 
 def _run_sum(problem: Problem, config: Config, *views: View) -> Array:
     (cotangent, ids, row_ids), (rows, _) = map(materialize, views), _sum_work(problem)
-    write, zeros = mosaic.writer("add", config, zeros=True), jnp.zeros(rows.size, cotangent.dtype)
+    write, zeros = mosaic.writer("add", config, zeros=True), move.zeros(rows.size, cotangent.dtype)
     return write_runs(write, zeros, rows, _from_row(ids, row_ids[0]), None, cotangent).reshape(-1, rows.chunk)
 
 

@@ -9,7 +9,7 @@ from jax import Array
 
 from pallas_spec.kernels.indexing import accumulate, move
 from pallas_spec.kernels.indexing.columns import Columns
-from pallas_spec.kernels.indexing.runs import Writer
+from pallas_spec.kernels.indexing.runs import Writer, atomics_are_faster
 from pallas_spec.kernels.rows.tile import THREADS
 from pallas_spec.op import Config, Kernel, Problem
 from pallas_spec.scatter_desc import Chunks
@@ -54,16 +54,19 @@ def kernel(
         waves = math.ceil(blocks / (device.sms * min(resident, _BLOCKS_PER_SM)))
         waiting = waves * tile / config.lanes * _LATENCY
         traffic = 2 * count * cut.chunks.chunk * cut.itemsize + adds(problem) * blocks * 16 * cut.span
-        return math.hypot(traffic / device.bandwidth, waiting) + config.lanes * 2e-8
+        return math.hypot(traffic / device.bandwidth, waiting) + config.lanes**2 * 4e-9
 
     def unsupported(problem: Problem) -> str | None:
         dtype = problem.operands[0].dtype
         return None if dtype.name in _DTYPES else f"it does not move {dtype.name}"
 
     def slower(problem: Problem) -> str | None:
-        chunk = work(problem)[0].chunk
-        if chunk < (THREADS // 4 if adds(problem) else THREADS):
-            return f"{chunk} adjacent elements leave most of a warpgroup idle"
+        chunks, count = work(problem)
+        if chunks.chunk < (THREADS // 4 if adds(problem) else THREADS):
+            return f"{chunks.chunk} adjacent elements leave most of a warpgroup idle"
+        unordered = adds(problem) and not problem.options["deterministic"]
+        if unordered and atomics_are_faster(chunks, count, problem.operands[0].dtype):
+            return f"sorting {count} offsets takes longer than XLA's atomic additions"
         return None
 
     return Kernel(

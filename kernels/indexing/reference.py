@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_spec.dtypes import wide
-from pallas_spec.kernels.indexing.runs import Runs, Writer, live_lanes, write_runs
+from pallas_spec.kernels.indexing.runs import Runs, Writer, atomics_are_faster, live_lanes, write_runs
 from pallas_spec.scatter_desc import Chunks
 from pallas_spec.views import poison
 
@@ -59,9 +59,12 @@ def scatter(
     chunks = Chunks(flat.size, values.shape[1], stride)
     if mode == "set":
         return _write(set_runs, chunks, flat, offsets, mask, values)
-    if deterministic or _sum_dtype(flat.dtype) != flat.dtype or chunks.count == 0:
+    dtype = _sum_dtype(flat.dtype)
+    atomic = dtype == flat.dtype or atomics_are_faster(chunks, offsets.size, flat.dtype)
+    if deterministic or not atomic or chunks.count == 0:
         return _write(functools.partial(_add, deterministic), chunks, flat, offsets, mask, values)
-    return _update(lax.scatter_add, chunks, flat, offsets, live_lanes(chunks, offsets, mask), values)
+    live = live_lanes(chunks, offsets, mask)
+    return _update(lax.scatter_add, chunks, flat.astype(dtype), offsets, live, values).astype(flat.dtype)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))

@@ -2,13 +2,24 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from pallas_spec.scatter_desc import INT32_MAX, Chunks
+
+COUNTED = range(257, 8193)  # The sizes at which XLA sorts in one thread block, for 8 µs or much more.
+SORTING_BYTES = 90e6  # What an H100 moves in the 30 µs that sorting and summing a few lanes take.
+
+
+def atomics_are_faster(chunks: Chunks, lanes: int, dtype: Any) -> bool:
+    """Whether XLA's atomic additions, to a float32 copy of a narrower array, beat sorting the lanes."""
+    widening = 12 * chunks.size * (dtype.itemsize < 4 and jnp.issubdtype(dtype, jnp.floating))
+    extra_bytes = widening + 4 * lanes * chunks.chunk
+    return not jax.export.is_symbolic_dim(extra_bytes) and extra_bytes < SORTING_BYTES
 
 
 def live_lanes(chunks: Chunks, offsets: jax.Array, mask: jax.Array | None) -> jax.Array:
@@ -21,6 +32,19 @@ def sort_keys(chunks: Chunks, offsets: jax.Array, mask: jax.Array | None) -> jax
     return jnp.where(live_lanes(chunks, offsets, mask), keys, chunks.count)
 
 
+def _sort(keys: jax.Array) -> Sequence[jax.Array]:
+    return lax.sort((keys, lax.iota(jnp.int32, keys.size)), num_keys=1, is_stable=True)
+
+
+def _sort_by_counting(keys: jax.Array) -> Sequence[jax.Array]:
+    """`_sort` by comparing all pairs, which keeps the whole GPU busy. The keys are not negative."""
+    lanes = lax.iota(jnp.int32, keys.size)
+    before = keys[None] - (lanes[None] < lanes[:, None]).astype(keys.dtype) < keys[:, None]
+    ranks, unchecked = before.sum(axis=1, dtype=jnp.int32), {"wrap_negative_indices": False, "mode": "clip"}
+    order = jnp.zeros_like(lanes).at[ranks].set(lanes, unique_indices=True, **unchecked)
+    return keys.at[order].get(**unchecked), order
+
+
 @dataclasses.dataclass(frozen=True)
 class Runs:
     """Lanes sorted by key. Equal keys keep their order and form a run. Different keys share no element."""
@@ -31,7 +55,9 @@ class Runs:
 
     @classmethod
     def of(cls, chunks: Chunks, keys: jax.Array) -> "Runs":
-        return cls(chunks, *lax.sort((keys, lax.iota(jnp.int32, keys.size)), num_keys=1, is_stable=True))
+        if keys.size not in COUNTED:
+            return cls(chunks, *_sort(keys))
+        return cls(chunks, *lax.platform_dependent(keys, cuda=_sort_by_counting, default=_sort))
 
     @property
     def ends(self) -> jax.Array:
