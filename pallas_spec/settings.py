@@ -10,9 +10,10 @@ from pathlib import Path
 import jax
 
 from pallas_spec.device import DEVICES, Device, device_named, local_gpu
-from pallas_spec.store import Store, StoreError, default_path
+from pallas_spec.store import Store, StoreError, default_path, shipped
 
 BACKENDS = ("auto", "mosaic", "triton", "xla")
+UNTUNED = Store(Path(), {})
 
 _backend = jax.make_user_context("auto")
 _device = jax.make_user_context(None)
@@ -32,9 +33,12 @@ def assume_device(device: str | Device) -> AbstractContextManager[None]:
     return _device(device_named(device) if isinstance(device, str) else device)
 
 
-def use_store(path: str | os.PathLike[str]) -> AbstractContextManager[None]:
-    """Within this context, ops take their configs from the store at `path`, as it is now."""
-    return _store(_read_or_warn(path))
+def use_store(path: str | os.PathLike[str] | None) -> AbstractContextManager[None]:
+    """Within this context, ops take their configs from the store at `path`, as it is now.
+
+    With None they take them from no store, not even the shipped one.
+    """
+    return _store(UNTUNED if path is None else _read_or_warn(path))
 
 
 def reload_store() -> None:
@@ -49,6 +53,11 @@ class Settings:
     backend: str
     device: Device | None
     store: Store
+
+    @property
+    def stores(self) -> tuple[Store, ...]:
+        """In order of precedence."""
+        return () if self.store is UNTUNED else (self.store, shipped())
 
 
 def current() -> Settings:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import math
 import os
@@ -21,7 +22,7 @@ from pallas_spec.tuning.session import NoReference, OutOfTime, Session, device_f
 from pallas_spec.tuning.timer import Timer, device_time
 from pallas_spec.workload import Workload
 
-WAVE = 8  # Rows that are compiled together. Nothing compiles while anything is timed.
+ROWS_A_WORKER = 4
 
 type _Contest = tuple[Row, Case | None, list[str]]  # A row that cannot be traced has no case.
 
@@ -84,33 +85,61 @@ def bench(subjects: Sequence[Workload | Row], **options: Any) -> Report:
 
 
 def _measure(report: Report, store: Store, how: Options, rows: Sequence[Row], deadline: float) -> None:
-    """Each wave has a process of its own. The next few trace and lower while one has the GPU to itself."""
-    runs = itertools.groupby(rows, lambda row: row.interface == "model")
-    waves = [wave for model, run in runs for wave in itertools.batched(run, 1 if model else WAVE)]
+    """The workers of a round compile side by side, and then have the GPU to themselves in turn.
+
+    Meanwhile the next round traces and lowers, unless that would disturb the wall clock.
+    """
+    rounds = _rounds(rows, max(threads(how.jobs) // 2, 1))
     start, done = time.monotonic(), 0
-    started: list[tuple[Session, list[_Contest]]] = []
     with contextlib.ExitStack() as stack:
-        for i, wave in enumerate(waves):
-            for later in waves[len(started) : i + 1 + threads(how.jobs) // 4]:
-                session = stack.enter_context(
-                    Session(report.device, how.timer, how.timeout_s, how.jobs, deadline)
+
+        @functools.cache
+        def workers(i: int) -> list[tuple[Session, list[_Contest]]]:
+            started = []
+            for share in rounds[i]:
+                pooled = share[0].by_wall_clock or how.timer is not device_time
+                session = Session(report.device, how.timer, how.timeout_s, how.jobs, deadline, pooled)
+                started.append(
+                    (stack.enter_context(session), _announce(session, share, report.device, store))
                 )
-                started.append((session, _announce(session, later, report.device, store)))
-                session.lower_ahead()
-            session, contests = started[i]
-            for row, case, labels in contests:
-                try:
-                    if case:
-                        row.outcomes = _contest(session, case, labels, row.ours, how.repeats)
-                        row.problem = None
-                except NoReference as error:
-                    row.problem = str(error)
-                how.finished(row)
-                how.progress(f"{row.name}: {row.verdict}")
-            session.close()
-            done, now = done + len(wave), time.monotonic()
+                session.ahead("lower")
+            return started
+
+        for i, shares in enumerate(rounds):
+            for session, _ in workers(i):
+                session.ahead("compile", "warm_up")
+            following = workers(i + 1) if i + 1 < len(rounds) else []
+            for session, _ in workers(i) + following * any(share[0].by_wall_clock for share in shares):
+                session.settle()
+            for session, contests in workers(i):
+                for contest in contests:
+                    _decide(session, contest, how)
+                session.close()
+            done, now = done + sum(map(len, shares)), time.monotonic()
             left = min((now - start) / done * (len(rows) - done), max(deadline - now, 0))
             how.progress(f"[{done}/{len(rows)}, about {left:.0f} s left]")
+
+
+def _rounds(rows: Sequence[Row], workers: int) -> list[Sequence[Sequence[Row]]]:
+    """For each round, each worker's rows. Those share a clock, and a model has a worker to itself."""
+    shares: list[Sequence[Row]] = [[row] for row in rows if row.interface == "model"]
+    for by_wall_clock in (False, True):
+        alike = [row for row in rows if row.by_wall_clock == by_wall_clock and row.interface != "model"]
+        for batch in itertools.batched(alike, workers * ROWS_A_WORKER):
+            count = min(workers, math.ceil(len(batch) / 2))
+            shares += [batch[i::count] for i in range(count)]
+    return list(itertools.batched(shares, workers))
+
+
+def _decide(session: Session, contest: _Contest, how: Options) -> None:
+    row, case, labels = contest
+    try:
+        if case:
+            row.outcomes, row.problem = _contest(session, case, labels, row.ours, how.repeats), None
+    except NoReference as error:
+        row.problem = str(error)
+    how.finished(row)
+    how.progress(f"{row.name}: {row.verdict}")
 
 
 def _announce(session: Session, rows: Sequence[Row], device: Device, store: Store) -> list[_Contest]:

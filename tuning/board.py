@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
@@ -18,6 +19,7 @@ from pallas_spec.workload import Suite, Workload, normal
 UNTUNED, TUNED = "untuned", "tuned"
 INTERFACES = ("jit", "eager", "flax")
 LEVEL = 0.03  # Times that differ by less than this are level.
+CUBLAS_ONLY = {"xla_gpu_enable_triton_gemm": False}
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -44,6 +46,10 @@ class Row:
     @property
     def name(self) -> str:
         return f"{self.op} {self.workload.name} ({self.interface})"
+
+    @property
+    def by_wall_clock(self) -> bool:
+        return self.interface in ("eager", "model")
 
     def seconds(self, contender: str | None) -> float | None:
         return self.outcomes[contender].seconds if contender in self.outcomes else None
@@ -103,21 +109,23 @@ class Row:
         """The case to measure and its labels."""
         work, jit = self.workload, self.interface != "eager"
         ours = {UNTUNED: Program(work.step(), jit=jit)}
-        if store.entries and jit and _affects(store, work, device):
+        if jit and _affects(store, work, device):
             ours[TUNED] = Program(work.step(), store=store.path)
         ours |= {name: Program(work.step(fn), store=store.path, jit=jit) for name, fn in work.forms.items()}
         self.ours = list(ours)
         reference = "reference" if "xla" in work.peers else "xla"
-        programs = {**ours, reference: Program(work.step(), "xla")}
+        # Autotuning XLA's own products takes long, and is wasted on a reference that a peer outruns.
+        options = CUBLAS_ONLY if work.peers.keys() & {"xla", "cudnn"} else {}
+        programs = {**ours, reference: Program(work.step(), "xla", compiler_options=options)}
         for name, peer in work.peers.items():
             whole = getattr(peer, "whole_step", False)
             label = f"{name} (peer)" if name in programs else name
-            programs[label] = Program(
-                peer if whole else work.step(peer), jit=jit and not whole, foreign=whole
-            )
+            options = CUBLAS_ONLY if name == "cublas" else {}
+            step = peer if whole else work.step(peer)
+            programs[label] = Program(step, jit=jit and not whole, foreign=whole, compiler_options=options)
         if self.interface == "ceiling":
             self.ours = []
-            programs = {reference: Program(work.fn, compiler_options={"xla_gpu_enable_triton_gemm": False})}
+            programs = {reference: Program(work.fn, compiler_options=CUBLAS_ONLY)}
         case = Case(
             name=f"{self.name} #{next(_SERIAL)}",
             inputs=work.inputs,
@@ -126,7 +134,7 @@ class Row:
             reference=reference,
             donate=work.donate,
             tile=work.gradient_tile if self.interface == "call" else work.tile,
-            wall=self.interface in ("eager", "model"),
+            wall=self.by_wall_clock,
             model=self.interface in ("flax", "model"),
         )
         return case, list(programs)
@@ -136,8 +144,13 @@ _SERIAL = itertools.count(1)
 
 
 def _affects(store: Store, work: Workload, device: Device) -> bool:
-    with settings.assume_device(device), settings.backend("auto"), settings.use_store(store.path):
-        return any(call.source.endswith(str(store.path)) for call in calls_of(work))
+    """Whether this store or the shipped one changes any call."""
+
+    def choices(path: Path | None) -> list[Any]:
+        with settings.assume_device(device), settings.backend("auto"), settings.use_store(path):
+            return [(call.backend, call.config) for call in calls_of(work)]
+
+    return choices(store.path) != choices(None)
 
 
 def suite_rows(

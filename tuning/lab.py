@@ -18,7 +18,6 @@ from pallas_spec import settings
 from pallas_spec.device import Device, local_gpu
 from pallas_spec.explanation import explain
 from pallas_spec.selection import NotInstalled
-from pallas_spec.store import EMPTY
 from pallas_spec.tuning import accuracy
 from pallas_spec.tuning.text import one_line
 from pallas_spec.tuning.timer import Timer, device_time, memcpy_bytes, wall_time
@@ -34,7 +33,7 @@ class Program:
 
     fn: Callable[..., Any]
     backend: str = "auto"
-    store: Path = EMPTY.path
+    store: Path | None = None
     jit: bool = True
     foreign: bool = False  # Not JAX, so it cannot be traced, let alone jitted.
     compiler_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
@@ -133,6 +132,14 @@ class Lab:
         with ThreadPoolExecutor(self.jobs) as pool:
             for job in self._lowering(wanted):
                 pool.submit(finish, *job)
+
+    def warm_up(self, wanted: Sequence[tuple[str, Hashable]]) -> None:
+        """Calls the programs of other frameworks once, which is when those compile. Errors wait until use."""
+        for name, label in wanted:
+            if (program := self.cases[name].program(label)).foreign:
+                with contextlib.suppress(Exception):
+                    program.fn(*self._inputs(self.cases[name]))
+        self.arrays.clear()
 
     def _lowering(self, wanted: Sequence[tuple[str, Hashable]]) -> Iterator[tuple[str, Hashable]]:
         """Lowers in this thread alone, since contexts are thread-local. Yields each part once lowered."""

@@ -19,6 +19,7 @@ from pallas_spec.tuning.worker import START_SECONDS, Fault, Worker
 
 COMPILE_FACTOR = 6  # Compiling may take this many times the limit for running.
 MODEL_EFFORT = 16  # Each model, or this many kernels, adds that much again.
+CROWDING = 2  # Work that is done ahead shares the cores with other workers.
 MEMORY_FRACTION = 0.88  # The most that a worker takes.
 INHERITED = ("jax_enable_x64", "jax_default_matmul_precision", "jax_compilation_cache_dir")
 
@@ -55,14 +56,23 @@ def _compilation(jobs: Sequence[tuple[Case, Hashable]]) -> tuple[list[Case], lis
 
 
 class Session:
-    """Measures programs in a worker process, which takes GPU memory only as it needs it."""
+    """Measures programs in a worker process, which takes GPU memory only as it needs it.
+
+    Unless its memory is `pooled`, the worker gives it back at once. That slows calls, but not kernels.
+    """
 
     def __init__(
-        self, device: Device, timer: Timer, timeout_s: float, jobs: int | None, deadline: float = math.inf
+        self,
+        device: Device,
+        timer: Timer,
+        timeout_s: float,
+        jobs: int | None,
+        deadline: float = math.inf,
+        pooled: bool = True,
     ) -> None:
         config = {name: getattr(jax.config, name) for name in INHERITED}
         self._build = functools.partial(Lab, device, timer, threads(jobs), config)
-        self._timeout, self._deadline = timeout_s, deadline
+        self._timeout, self._deadline, self._pooled = timeout_s, deadline, pooled
         self._worker: Worker | None = None
         self._restarted = False
         self._sent: set[Case] = set()
@@ -82,6 +92,8 @@ class Session:
         environment = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
         if not any(name.endswith("CLIENT_MEM_FRACTION") for name in os.environ):
             environment["XLA_CLIENT_MEM_FRACTION"] = str(MEMORY_FRACTION)
+        if not self._pooled:
+            environment["XLA_PYTHON_CLIENT_ALLOCATOR"] = "platform"
         self._sent.clear()
         self._restarted = self._worker is not None
         self._worker = Worker(self._build, environment)
@@ -118,11 +130,19 @@ class Session:
         """Announces programs, so that they are compiled in parallel before the first is needed."""
         self._waiting.update(dict.fromkeys((case, label) for label in labels))
 
-    def lower_ahead(self) -> None:
-        """Starts the worker on the announced programs, while another session has the GPU."""
+    def ahead(self, *steps: str) -> None:
+        """Sets the worker to these methods of `Lab` for the announced programs, and does not wait."""
         cases, wanted, patience = _compilation(list(self._waiting))
         with contextlib.suppress(Fault):  # It will come up again, and be blamed on someone.
-            self._post(self._start(), cases, ("lower", (wanted,)), patience)
+            worker = self._worker or self._start()
+            for step in steps if worker.alive else ():
+                self._post(worker, cases, (step, (wanted,)), patience * CROWDING)
+
+    def settle(self) -> None:
+        """Waits for what was started `ahead`."""
+        if self._worker and self._worker.alive:
+            with contextlib.suppress(Fault):
+                self._wait(self._worker)
 
     def forget(self, case: Case) -> None:
         self._waiting = {job: None for job in self._waiting if job[0] is not case}

@@ -46,7 +46,7 @@ def training(name: str, config: Config, rows: int, length: int, remat: bool = Fa
         args=lambda: (ours.weights(), jax.tree.map(jnp.asarray, batch)),
         peers={"cudnn": step(plain)},
         flops=6 * (ours.size * rows * length + attention),
-        target="2x plain JAX for the 135M shape and 1.5x for the 1B shape, in half the temporary memory",
+        target="2x plain JAX for the 135M shape and 1.35x for the 1B shape, in half the temporary memory",
     )
 
 

@@ -49,7 +49,9 @@ def _operands(m: int, k: int, dtype: Any, *weights: tuple[int, ...]) -> tuple[ja
 
 def _plain(m: int, k: int, n: int, dtype: Any = jnp.bfloat16) -> Workload:
     args = functools.partial(_operands, m, k, dtype, (k, n))
-    return _product("", matmul, (m, k, n), args, dtype=dtype, target="level with cuBLAS")
+    return _product(
+        "", matmul, (m, k, n), args, dtype=dtype, peers={"cublas": jnp.matmul}, target="level with cuBLAS"
+    )
 
 
 def _stacked(m: int, k: int, n: int, dtype: Any = jnp.bfloat16, **fields: Any) -> Workload:
