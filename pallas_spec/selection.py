@@ -31,7 +31,7 @@ class Choice:
 
 
 def choose(problem: Problem, explicit: Mapping[str, Any] | None, settings: Settings) -> Choice:
-    """In order: `config=`, the user's store, the shipped store, the nearest legal entry, the first seed."""
+    """In order: `config=`, the user's store, the shipped store, the user's nearest entry, the first seed."""
     forced = settings.backend != "auto"
     if settings.backend == "xla":
         return Choice(None, "forced")
@@ -53,8 +53,8 @@ def choose(problem: Problem, explicit: Mapping[str, Any] | None, settings: Setti
     given = None if explicit is None else _explicit(problem, offered, explicit)
     if settings.device is None:
         return Choice(None, "there is no NVIDIA GPU")
-    stores = (settings.store, store.shipped())
-    return given or _stored(problem, offered, stores, forced) or _untuned(problem, offered, stores, forced)
+    stored = lambda: _stored(problem, offered, settings.stores, forced)
+    return given or stored() or _untuned(problem, offered, settings.store, forced)
 
 
 def obstacle(kernel: Kernel, problem: Problem) -> str | None:
@@ -87,9 +87,7 @@ def _stored(
     return None
 
 
-def _untuned(
-    problem: Problem, kernels: Sequence[Kernel], stores: Sequence[store.Store], forced: bool
-) -> Choice:
+def _untuned(problem: Problem, kernels: Sequence[Kernel], own: store.Store, forced: bool) -> Choice:
     reasons = []
     for best in kernels:
         # What is installed is asked last, because that may import a compiler.
@@ -102,10 +100,9 @@ def _untuned(
             return Choice(None, "; ".join(reasons) or "the op has no kernel for this call")
         best = next(k for k in kernels if obstacle(k, problem) is None)
     reason = "forced" if forced else "; ".join(reasons) or f"first choice on {problem.device.name}"
-    for source in stores:
-        for entry in source.nearest(problem.tuning_key):
-            if _accepts(best, problem, entry):
-                return Choice(best, reason, entry.config, f"nearest entry in {source.path}")
+    for entry in own.nearest(problem.tuning_key):
+        if _accepts(best, problem, entry):
+            return Choice(best, reason, entry.config, f"nearest entry in {own.path}")
     return Choice(best, reason, best.seeds(problem)[0], "first seed")
 
 
@@ -116,7 +113,7 @@ def _explicit(problem: Problem, kernels: Sequence[Kernel], given: Mapping[str, A
     objections = []
     # A kernel that expects to be slower takes the config only if no other does.
     usable = [k for k in kernels if k.refusal(problem) is None and k.ranked(problem)]
-    for kernel in sorted(usable, key=lambda k: k.slower(problem) is not None):
+    for kernel in sorted(usable, key=lambda k: k.reluctance(problem)):
         ranked = kernel.ranked(problem)
         agreeing = (c for c in ranked if all(c.get(name) == value for name, value in given.items()))
         config = Config(next(agreeing, ranked[0]), **given)

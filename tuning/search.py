@@ -36,7 +36,7 @@ class Space:
     @property
     def seeds(self) -> list[Entry]:
         """Those of the preferred kernel, and the first of each other one."""
-        preferred = min(self.kernels, key=lambda k: k.slower(self.problem) is not None)
+        preferred = min(self.kernels, key=lambda k: k.reluctance(self.problem))
         others = [Entry(k.backend, k.seeds(self.problem)[0]) for k in self.kernels if k is not preferred]
         return [*(Entry(preferred.backend, config) for config in preferred.seeds(self.problem)), *others]
 

@@ -143,7 +143,9 @@ def _backward(context: Context, saved: Any, cotangent: jax.Array) -> Sequence[An
     if slopes is None:
         d_gate, d_up = map(view, GATE_GRADIENTS(x, w_gate, w_up, cotangent, **context.options))
     else:
-        d_gate, d_up = (view(cotangent * slope) for slope in slopes)
+        # Widened, these become one pass that reads the cotangent once. XLA leaves two bare multiplies apart.
+        widened = cotangent.astype(wide(cotangent.dtype))
+        d_gate, d_up = (view((widened * slope).astype(cotangent.dtype)) for slope in slopes)
     precision, dx = context.options["precision"], None
     if context.wanted[0]:
         summed = broadcast_dims(x, cotangent.shape[:-2])

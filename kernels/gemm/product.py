@@ -10,15 +10,21 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_spec import Config, Kernel, Problem, TensorDesc, View, view
+from pallas_spec import Config, Device, Kernel, Problem, TensorDesc, View, view
 from pallas_spec.descriptor import TILE_ROWS, round_up
 from pallas_spec.kernels.gemm import tiling as model
 from pallas_spec.kernels.gemm.epilogue import Epilogue
 from pallas_spec.kernels.gemm.mainloop import Term, launch
+from pallas_spec.kernels.gemm.operands import is_transposed
 from pallas_spec.kernels.gemm.schedule import Dense, RaggedDepth, RaggedRows, Schedule, checked_sizes
 from pallas_spec.kernels.gemm.tiling import SWIZZLE, Gemm, Tiling
 from pallas_spec.notes import after_kernel, copied
 from pallas_spec.triton_model import TF32_PRECISIONS
+
+_COPY_SECONDS = 2e-6  # For any launch.
+_MISALIGNED_LOSS = (
+    1.5  # Of our kernel's time. XLA takes about three times that on rows that TMA cannot address.
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,27 +107,41 @@ def _unsupported(problem: Problem) -> str | None:
 
 def _slower(product: Product, seconds: float, problem: Problem) -> str | None:
     """Against cuBLAS and one more pass for the epilogue. XLA's ragged products cost a dense one per group."""
-    gemm = product.gemm
+    gemm, device = product.gemm, problem.device
     if product.sizes is not None and gemm.batch > 1:
         return None
     if gemm.itemsize == 4:
         return "cuBLAS rounds float32 to tf32 as it loads, which takes us a copy of each operand"
     if min(gemm.k, gemm.n) < 64:
         return f"a contraction of {gemm.k} into {gemm.n} columns would leave most of a tile empty"
-    spare = 0.03 * seconds * problem.device.bandwidth  # In bytes moved.
-    if gemm.instructions:
-        spare += 2 * gemm.result_bytes
     views = [x for term in product.terms for x in term]
-    spare += sum(x.nbytes for x in views if x.picks)  # XLA may copy a layer out of its stack.
     descs = [_describe(x, index, 64, 64) for term in product.terms for index, x in enumerate(term)]
     if any(desc.obstacle is None and desc.swizzle == 32 for desc in descs):
         return "an operand's rows allow only the narrowest swizzle"
+
+    # What XLA would take longer, and our copies, both in bytes moved.
+    misaligned = gemm.n % 8 or any(x.shape[-1 - is_transposed(x)] % 8 for x in views)
+    spare = (_MISALIGNED_LOSS if misaligned else 0.03) * (seconds - _COPY_SECONDS) * device.bandwidth
+    spare += 2 * gemm.result_bytes * bool(gemm.instructions)
+    spare += sum(x.nbytes for x in views if x.picks)  # XLA may copy a layer out of its stack.
     blocked = [d for d in (*descs, *map(product.epilogue.chunked, product.epilogue.inputs)) if d.obstacle]
-    if 2 * sum(desc.view.nbytes for desc in blocked) > spare:
-        return f"it would copy an operand of shape {blocked[0].shape}, because {blocked[0].obstacle}"
-    if gemm.n % 8:
+    copies = [desc.view.nbytes for desc in blocked] + [gemm.result_bytes] * bool(gemm.n % 8)
+    if copies and sum(2 * size + _COPY_SECONDS * device.bandwidth for size in copies) > spare:
+        if blocked:
+            return f"it would copy an operand of shape {blocked[0].shape}, because {blocked[0].obstacle}"
         return f"it would pad and copy the result, whose {gemm.n} columns are no multiple of 8"
-    return None
+
+    fused = gemm.instructions or gemm.in_itemsizes or len(views) > 2 or product.epilogue.add_to is not None
+    if misaligned or fused or any(x.size < x.base.size for x in views) or _beats_cublas(gemm, device):
+        return None
+    return "there is nothing to fuse, and at such a shape cuBLAS is as fast"
+
+
+def _beats_cublas(gemm: Gemm, device: Device) -> bool:
+    """Many tiles of a short contraction, whose stores ping-pong hides, or few tiles of a long one, split."""
+    tiles = gemm.batch * gemm.m * gemm.n / (128 * 192)
+    short, long = gemm.k <= 1024 and tiles >= 2 * device.sms, gemm.k >= 8192 and tiles <= device.sms / 3
+    return min(gemm.m, gemm.n) >= 192 and (short or long)
 
 
 def _run(problem: Problem, tiling: Tiling, product: Product, views: Sequence[View | None]) -> list[jax.Array]:

@@ -10,15 +10,22 @@ SWIZZLE = 128  # Bytes in a row of every shared-memory tile, and so the depth of
 CHUNK_ROWS = 64  # The epilogue works on pieces of one wgmma's height.
 MAX_ACCUMULATORS = 192  # Per thread, out of 232 registers.
 
-# The model's constants, in SM cycles and bytes. They are estimates for Hopper, not measurements.
+# The model's constants, in SM cycles and bytes. They are fitted to timings on an H100.
 _FLOPS_PER_CYCLE = 4096
-_NARROW_WGMMA = {64: 1.6, 128: 1.05, 192: 1.02, 256: 1.0}  # A narrow wgmma waits for shared memory.
-_L2_BYTES_PER_CYCLE = 44
-_LOAD_LATENCY = 1100
-_CHUNK_CYCLES = 160
-_LAUNCH_SECONDS = 2.5e-6
-_CLUSTER_SECONDS = 0.5e-6
-_STREAMING = 0.9  # Of the peak bandwidth.
+_NARROW_WGMMA = {64: 1.21, 128: 1.02, 192: 1.0, 256: 1.0}  # A narrow wgmma waits for shared memory.
+_L2_BYTES_PER_CYCLE = 57
+_MULTICAST_SAVING = 0.13  # Of a load that a cluster shares.
+_LOAD_LATENCY = 665
+_CLUSTER_LATENCY = 350  # More, as a slot is free only when both blocks have released it.
+_CHUNK_CYCLES = 467
+_LOAD_STALL, _STORE_STALL = 1870, 95  # For each time that the epilogue's staging buffers run out.
+_PING_PONG_ISSUE, _JOINT_ISSUE = 1.06, 2.21  # Cycles an instruction. Consumers that finish together compete.
+_LAUNCH_SECONDS = 1.9e-6
+_CLUSTER_SECONDS = 0.55e-6
+_STREAMING = 0.88  # Of the peak bandwidth.
+_NARROW_STORES = 32  # Columns that each row of a tile's results costs beyond its own.
+_PARTIAL_SUMS_RATE = 2.7  # Over the memory's bandwidth, as they come from the cache.
+_INTERFERENCE = 0.12
 
 
 @dataclasses.dataclass(frozen=True)
@@ -119,6 +126,12 @@ def space(gemm: Gemm, device: Any) -> dict[str, tuple[Any, ...]]:
         for rows, columns in ((128, 256), (192, 256), (256, 192), (128, 128), (64, 128), (64, 64)):
             tiles = gemm.batch * cdiv(gemm.m, rows) * cdiv(gemm.n * gemm.weights, columns)
             splits.add(max(1, min(device.sms // tiles, gemm.steps // 4)))
+        if (
+            gemm.steps >= 128
+            and min(splits - {1}, default=2) <= 3
+            and gemm.result_bytes < device.l2_bytes / 4
+        ):
+            splits |= {2, 3, 4}  # These may fill several waves, where whole tiles leave much of one empty.
     return {
         "block_m": block_m,
         "block_n": block_n,
@@ -160,9 +173,8 @@ def cost(gemm: Gemm, tiling: Tiling, device: Any) -> float:
     extra = 0.0
     if tiling.splits > 1:
         partial = gemm.partial_sums()
-        extra = (
-            _LAUNCH_SECONDS + (gemm.result_bytes + tiling.splits * partial.result_bytes) / device.bandwidth
-        )
+        moved = gemm.result_bytes + tiling.splits * partial.result_bytes
+        extra = _LAUNCH_SECONDS + moved / (_PARTIAL_SUMS_RATE * device.bandwidth)
         gemm = partial
     span_m, span_n = tiling.span
     tile_rows = gemm.m / span_m + 0.5 if gemm.ragged_rows else cdiv(gemm.m, span_m)
@@ -185,27 +197,28 @@ def cost(gemm: Gemm, tiling: Tiling, device: Any) -> float:
 
 def _overlapped(*times: float) -> float:
     """The longest of concurrent activities, which the others disturb more the closer they come to it."""
-    return 0.97 * sum(time**8 for time in times) ** (1 / 8) + 0.03 * sum(times)
+    return (1 - _INTERFERENCE) * sum(time**8 for time in times) ** (1 / 8) + _INTERFERENCE * sum(times)
 
 
 def _step_cycles(gemm: Gemm, tiling: Tiling) -> float:
     columns = tiling.block_n * gemm.weights
     multiply = tiling.block_m * columns * SWIZZLE / _FLOPS_PER_CYCLE * _NARROW_WGMMA[tiling.share[1]]
-    sharing_columns, sharing_rows = tiling.cluster_shape
     rows = tiling.block_m if gemm.ragged_rows else min(tiling.block_m, gemm.m)
-    load = (rows / sharing_rows + columns / sharing_columns) * SWIZZLE / _L2_BYTES_PER_CYCLE
+    shared = {"none": 0, "rows": columns, "columns": rows}[tiling.cluster]
+    load = (rows + columns - _MULTICAST_SAVING * shared) * SWIZZLE / _L2_BYTES_PER_CYCLE
+    latency = _LOAD_LATENCY + _CLUSTER_LATENCY * (tiling.cluster_size > 1)
     # One slot is being multiplied and another is only released a step late; the rest are in flight.
-    return _overlapped(multiply, load, _LOAD_LATENCY / (tiling.stages - 1.75))
+    return _overlapped(multiply, load, latency / (tiling.stages - 1.75))
 
 
 def _epilogue_cycles(gemm: Gemm, tiling: Tiling, device: Any) -> float:
     itemsizes = gemm.out_itemsizes + gemm.in_itemsizes
     elements = math.prod(tiling.share)
     chunks = elements // (CHUNK_ROWS * chunk_columns(itemsizes))
-    # Two consumers that finish together share the SM's issue slots.
-    arithmetic = elements / 128 * (gemm.instructions + len(itemsizes)) * (1.25 if tiling.ping_pong else 2)
+    issue = _PING_PONG_ISSUE if tiling.ping_pong else _JOINT_ISSUE
+    arithmetic = elements / 128 * (gemm.instructions + len(itemsizes)) * issue
     refills = cdiv(chunks, staging_depth(gemm, tiling, device.smem_bytes)) - 1
-    stalls = refills * _LOAD_LATENCY * (0.7 if gemm.in_itemsizes else 0.3)
+    stalls = refills * (_LOAD_STALL if gemm.in_itemsizes else _STORE_STALL)
     return max(arithmetic, stalls) + chunks * _CHUNK_CYCLES
 
 
@@ -217,4 +230,5 @@ def _memory_bytes(gemm: Gemm, tiling: Tiling, device: Any) -> float:
     wave_columns = device.sms * tiling.block_m * tiling.block_n * gemm.weights / band
     left = gemm.m * (1 if band * row_bytes < device.l2_bytes / 2 else max(1, columns / wave_columns))
     right = columns * (1 if columns * row_bytes < device.l2_bytes / 2 else gemm.m / band)
-    return gemm.batch * (left + right) * row_bytes + gemm.result_bytes * tiling.splits
+    results = gemm.result_bytes * tiling.splits * (1 + _NARROW_STORES / tiling.block_n)
+    return gemm.batch * (left + right) * row_bytes + results

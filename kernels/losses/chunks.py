@@ -187,10 +187,11 @@ class Projection:
                 gradient, *sums = self._call(FUSED, logits, labels, weights, **options)
                 statistics = Statistics(*sums)
             dx = self._product(gradient, padded.T, x.dtype) if wanted[0] else None
-            dw = self._product(view(x).T, gradient, dw.dtype, dw) if wanted[1] else None
+            dw = self._product(view(x).T, gradient, wide(w.dtype), dw) if wanted[1] else None
             return dw, [self.objective.losses(statistics, labels), dx]
 
-        dw = jnp.zeros(padded.shape, wide(w.dtype)) if wanted[1] else None
+        chunks = self.chunks(x, w)
+        dw = jnp.zeros(padded.shape, wide(w.dtype)) if wanted[1] and chunks.count > 1 else None
         outputs = [jnp.zeros(x.shape[0], wide(x.dtype)), jnp.zeros(x.shape, x.dtype) if wanted[0] else None]
-        dw, [losses, dx] = self.chunks(x, w).run(step, dw, [x, labels, weights], outputs)
+        dw, [losses, dx] = chunks.run(step, dw, [x, labels, weights], outputs)
         return self._term(losses, numbers), dx, None if dw is None else dw[:, : w.shape[1]]

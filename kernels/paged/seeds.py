@@ -18,7 +18,7 @@ from pallas_spec.views import View
 MAX_HEAD = 256
 _BLOCK_OVERHEAD_BYTES = 1024 + 128  # What CUDA reserves for each thread block, and our barriers.
 _CLOCK = 1.7e9
-_COPY_LATENCY = 1.0e-6
+_COPY_LATENCY = 0.6e-6
 _START = 3.0e-6  # A length, a page number, the first copy, and the store at the end.
 
 
@@ -79,12 +79,12 @@ class Decoding:
 
         copies = 2 * config.block_k // piece_rows(k, config.block_k, self.paged)
         tensor_cycles = config.block_k * width / 32
-        computing = (tensor_cycles + 6 * config.block_k + 50 * copies + 400) / _CLOCK
+        computing = (tensor_cycles + 6 * config.block_k + 50 * copies + 250) / _CLOCK
         step = max(computing, (computing + _COPY_LATENCY) / config.stages)
         streaming = steps * config.block_k * width * k.dtype.itemsize / (0.9 * device.bandwidth)
         issuing = (steps * step + thread_blocks * _START) / at_once
         # Whichever thread block comes last runs almost alone, unless all start together and are equal.
-        tail = 0 if batch == 1 and thread_blocks == at_once else 0.5 * longest * step
+        tail = 0 if batch == 1 and thread_blocks == at_once else 0.25 * longest * step
         joining = 8 * q.size // q.shape[3] * v.shape[3] * config.splits / device.bandwidth
         return max((streaming**4 + issuing**4) ** 0.25, longest * step) + tail + joining
 

@@ -33,6 +33,10 @@ from pallas_spec.notes import copied
 
 MAX_HEADS = 12
 MAX_VECTORS = 24  # In flight for one thread, at up to four registers each.
+# Fitted to timings on an H100.
+ACCESS_LOSS, ROW_LOSS = 0.15, 6.2  # Bytes that each access, and each row of a tile, cost beyond their own.
+ANGLE_WORK = 93  # Instructions for a sine and a cosine.
+ISSUE, ALONE = 0.26e-9, 1.9e-9  # Seconds an instruction, on a full SM and in the last block.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -150,12 +154,12 @@ def _illegal(problem: Problem, config: Config) -> str | None:
 def _cost(problem: Problem, config: Config) -> float:
     cut, x, device = _Cut(problem, config), problem.operands[0], problem.device
     access, vectors = config.vector * x.dtype.itemsize, cut.vectors
-    memory = 2 * x.nbytes / device.bandwidth * (1 + 0.3 / access + 4 / (access * config.lanes))
-    instructions = config.vector * (60 * len(cut.turning) + 6 * vectors)
-    arithmetic = cut.blocks * instructions * 0.6e-9 / device.sms
+    memory = 2 * x.nbytes / device.bandwidth * (1 + ACCESS_LOSS / access + ROW_LOSS / (access * config.lanes))
+    instructions = config.vector * (ANGLE_WORK * len(cut.turning) + 6 * vectors)
+    arithmetic = cut.blocks * instructions * ISSUE / device.sms
     resident = device.sms * (device.registers // THREADS // (64 + 4 * vectors))
     latency = (pl.cdiv(cut.blocks, resident) + (cut.shape[-3] % cut.tile.rows > 0)) * LATENCY
-    return math.hypot(memory, arithmetic, latency + instructions * 1e-9)
+    return math.hypot(memory, arithmetic, latency) + instructions * ALONE
 
 
 def _rotate(cut: _Cut, place: Place, first_head: Any, operands: Sequence[TensorDesc], out: Any) -> None:

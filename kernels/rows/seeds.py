@@ -1,6 +1,6 @@
 """The configs of a row kernel: which are legal, and a model that ranks them.
 
-The register counts are fitted to what ptxas reports. The times are reasoned, not measured.
+The register counts are fitted to what ptxas reports. The times are fitted to timings on an H100.
 """
 
 import dataclasses
@@ -13,15 +13,20 @@ from pallas_spec import Config
 from pallas_spec.descriptor import round_up
 from pallas_spec.kernels.rows.cut import RESIDENT, Cut
 from pallas_spec.kernels.rows.job import Job
-from pallas_spec.kernels.rows.tile import THREADS
+from pallas_spec.kernels.rows.tile import THREADS, WARP
 
 MAX_REGISTERS = 255
 BASE_REGISTERS = 32
 BLOCKS_PER_SM = 16
-LATENCY = 0.8e-6  # Seconds for a load from busy memory.
-SM_BANDWIDTH = 90e9  # Bytes per second into one SM.
-CLOCK = 0.57e-9  # Seconds in which a warpgroup issues one instruction, or shared memory moves 128 bytes.
-PIECE = 0.15e-6  # Seconds for the shuffles and barriers of one piece.
+LATENCY = 0.7e-6  # Seconds for a load from busy memory.
+SM_BANDWIDTH = 60e9  # Bytes per second into one SM.
+CLOCK = 1.2e-9  # Seconds for a warpgroup's instruction, stalls included, or 128 bytes of shared memory.
+PIECE = 0.07e-6  # Seconds for the shuffles of one piece.
+BARRIERS = 0.13e-6  # More, where several warps share a row.
+TILE_START = 0.07e-6
+ACCESS_LOSS, ROW_LOSS = 0.26, 1.3  # Bytes that each access, and each row of a tile, cost beyond their own.
+ACCESS_WORK = 6.4  # Instructions for each access.
+REREAD = 0.5  # The cost of a byte that is read again from the cache.
 
 
 def powers_of_two(limit: int) -> tuple[int, ...]:
@@ -112,11 +117,13 @@ def _memory_seconds(cut: Cut, resident: int) -> float:
     reread = (cut.covered - cut.stash_columns) * job.kept_bytes * bool(cut.streamed)
     missed = max(0, reread - device.l2_bytes / (4 * resident))
     sums = 8 * len(job.column_sums) * job.width
-    per_row = job.width * (job.read_bytes + job.written_bytes) + 0.1 * reread + missed
+    per_row = job.width * (job.read_bytes + job.written_bytes) + REREAD * reread + missed
     per_row += sums * bool(cut.streamed and not cut.sums_in_smem)
-    traffic = math.prod(job.shape[:-1]) * per_row + cut.grid * cut.tile.rows * sums
+    # Past 16 bytes of sums for each thread, each store fills only a part of its sectors.
+    partial_sums = cut.grid * cut.tile.rows * sums * max(config.vector / 4, 1)
+    traffic = math.prod(job.shape[:-1]) * per_row + partial_sums
     access = config.vector * job.read_bytes / len(job.inputs)
-    return traffic / device.bandwidth * (1 + 0.8 / access + 4 / (access * config.lanes))
+    return traffic / device.bandwidth * (1 + ACCESS_LOSS / access + ROW_LOSS / (access * config.lanes))
 
 
 def _tile_seconds(cut: Cut) -> tuple[float, float]:
@@ -124,10 +131,10 @@ def _tile_seconds(cut: Cut) -> tuple[float, float]:
     job, config = cut.job, cut.config
     spans = (*cut.held, *cut.streamed)
     columns = sum(span.columns * span.count for span in spans)
-    issuing = _per_thread(cut, columns) * (job.work + 8 / config.vector) * CLOCK
+    issuing = _per_thread(cut, columns) * (job.work + ACCESS_WORK / config.vector) * CLOCK + TILE_START
     # Column sums are read and written, and 32 bytes for each thread meet in the same banks.
-    issuing = max(issuing, 2 * cut.sums_in_smem * max(config.vector // 4, 1) / 128 * CLOCK * 1.5)
-    computing = 1.25 * issuing + PIECE * sum(span.count for span in spans)
+    issuing = max(issuing, 2 * cut.sums_in_smem * max(config.vector // 4, 1) / 128 * CLOCK)
+    computing = issuing + (PIECE + BARRIERS * (config.lanes > WARP)) * sum(span.count for span in spans)
     chunks = sum(span.count for span in cut.streamed)
     again = sum(span.count for span in cut.streamed if job.kept and not span.stashed)
     transfer = columns * cut.tile.rows * job.read_bytes / SM_BANDWIDTH
