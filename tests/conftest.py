@@ -9,6 +9,8 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 checkout.choose_platforms()
 if os.environ.get("JAX_PLATFORMS") == "cpu":  # The older emitters compile three times as fast.
     os.environ.setdefault("XLA_FLAGS", "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters")
+else:  # Autotuning XLA's own kernels would take most of the time.
+    os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false")
 
 import hypothesis
 import jax

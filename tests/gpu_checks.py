@@ -46,13 +46,15 @@ def workers_for(cores, gigabytes):
 
 
 def sanitized(tool):
-    """With XLA's own pool of memory, the sanitizer would not see where a buffer ends."""
+    """With XLA's pool of memory the sanitizer would not see where a buffer ends, and CUDA graphs crash it."""
     sanitizer = ("compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", "--report-api-errors=no")
     launch = (
         "--target-processes=all",
         "env",
         "XLA_PYTHON_CLIENT_ALLOCATOR=platform",
+        "XLA_FLAGS=--xla_gpu_enable_command_buffer=",
         *PYTHON,
+        "-Xfaulthandler",
         "-m",
         "harness.gpu.launch",
     )

@@ -401,9 +401,9 @@ def test_vmap_of_grad_equals_a_loop(any_backend):
     queries, k, v = qkv(3, 24, 24, 1, 1, 32, dtype=jnp.float16)
     gradient = jax.grad(lambda *args: attention(*args).astype(jnp.float32).var(), (0, 1, 2))
     scaled = lambda *args: [1024 * x for x in gradient(*args)]
-    got = run(any_backend, jax.vmap(scaled, (0, None, None)), queries, k[0], v[0])
-    want = np.stack([run("xla", scaled, q, k[0], v[0]) for q in queries], axis=1)
-    np.testing.assert_allclose(np.stack(got), want, atol=5e-3)
+    looped = lambda queries, k, v: [*map(jnp.stack, zip(*(scaled(q, k, v) for q in queries)))]
+    mapped = jax.vmap(scaled, (0, None, None))
+    assert_accurate(any_backend, mapped, queries, k[0], v[0], reference=looped, tile=TILE_TOKENS * 32)
 
 
 # Transformations and memory.

@@ -62,9 +62,8 @@ def test_weights_may_be_views_of_one_array(shape, split):
         grad=(0, 1),
     )
     step = jax.grad(lambda x, w: fn(x, w).astype(F32).sum(), (0, 1))
-    assert {(c.backend, c.copies) for c in explained(step, shaped(1024, 512), shaped(*shape))} == {
-        ("mosaic", ())
-    }
+    calls = explained(step, shaped(1024, 512), shaped(*shape))
+    assert {c.backend for c in calls if c.op != "matmul"} == {"mosaic"} and not any(c.copies for c in calls)
 
 
 def test_weights_of_different_orientation():

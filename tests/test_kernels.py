@@ -4,7 +4,7 @@ import jax
 import pytest
 
 import pallas_spec as ps
-from harness import BOTH, assert_accurate, compiler
+from harness import BOTH, assert_accurate, compiler, is_left_to_cublas
 from op_calls import TRITON_OPS
 from pallas_spec.device import local_gpu
 from pallas_spec.workload import suites
@@ -64,4 +64,4 @@ def test_example_shape_reaches_a_kernel(suite):
     workload = suite.build(*suite.example, dtype=jax.numpy.bfloat16)
     with ps.assume_device("h100"):
         calls = ps.explain(workload.step(), *jax.eval_shape(workload.inputs))
-    assert any(call.backend == "mosaic" for call in calls), calls
+    assert any(call.backend == "mosaic" or is_left_to_cublas(call) for call in calls), calls

@@ -13,7 +13,7 @@ from jax import lax
 
 import pallas_spec as ps
 from frugal import assert_close, exact_products, normal, random_like  # noqa: F401
-from harness import assert_accurate, run
+from harness import assert_accurate, is_left_to_cublas, run
 from pallas_spec.kernels import layers
 
 BF16, F32 = jnp.bfloat16, jnp.float32
@@ -271,7 +271,7 @@ def test_flax_attention_copies_nothing_around_its_kernels():
     with ps.assume_device("h100"):
         calls = ps.explain(jax.grad(loss, (0, 1)), jax.eval_shape(module.init, KEY, x), x)
     assert {call.op for call in calls} == {"matmul", "attention", "attention_backward"}
-    assert [(call.backend, call.copies) for call in calls] == [("mosaic", ())] * len(calls)
+    assert all((call.backend == "mosaic" or is_left_to_cublas(call)) and not call.copies for call in calls)
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import pallas_spec as ps
 from frugal import assert_close, exact_products, normal, random_like  # noqa: F401
+from harness import is_left_to_cublas
 from llama import __main__ as command
 from llama import checkpoint, config, generate, targets, text
 from llama.model import Llama
@@ -173,7 +174,9 @@ def test_real_shapes_run_on_kernels_with_no_copies(target):
     with ps.assume_device("h100"), jax.default_matmul_precision("default"):
         calls = ps.explain(workload.fn, *jax.eval_shape(workload.args))
     assert len(calls) > 10
-    assert [call for call in calls if call.backend != "mosaic" or call.copies] == []
+    assert [
+        call for call in calls if (call.backend != "mosaic" and not is_left_to_cublas(call)) or call.copies
+    ] == []
 
 
 @pytest.mark.parametrize(("make", "sizes"), [(targets.training, (2, 64)), (targets.decoding, (2, 128))])

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 import pallas_spec as ps
 from frugal import exact_products  # noqa: F401
-from harness import assert_accurate, compiler, run
+from harness import assert_accurate, compiler, is_left_to_cublas, run
 from harness.meshes import collectives, make_mesh
 from pallas_spec.kernels import cross_entropy, linear_cross_entropy
 from pallas_spec.kernels.losses.cases import EVERY_TERM, random_labels
@@ -210,7 +210,7 @@ def test_matmuls_for_each_chunk(reduction, argnums, count):
     with ps.assume_device("h100"):
         calls = ps.explain(fn, *large(16384))
     assert sum(call.count for call in calls if call.op == "matmul") == 8 * count
-    assert {(call.backend, call.copies) for call in calls} == {("mosaic", ())}
+    assert all((call.backend == "mosaic" or is_left_to_cublas(call)) and not call.copies for call in calls)
     with ps.backend("xla"):
         assert jax.jit(fn).lower(*large(16384)).as_text().count("dot_general") == count
 

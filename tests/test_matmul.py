@@ -165,7 +165,7 @@ def test_layer_out_of_range_is_nan_even_behind_an_activation_that_drops_nan(back
 
 
 def test_few_rows_split_the_contraction():
-    [call] = explained(matmul, shaped(32, 8192), shaped(8192, 2048))
+    [call] = explained(functools.partial(matmul, activation=jnp.tanh), shaped(32, 8192), shaped(8192, 2048))
     assert call.config.splits > 1
     fn = lambda a, b, bias: matmul(a, b, bias=bias, activation=jnp.tanh, config=dict(splits=2))
     reference = lambda a, b, bias: jnp.tanh(dot(a, b) + bias).astype(a.dtype)
@@ -289,7 +289,9 @@ def test_precision_holds_for_the_backward_pass_too():
     "m, k, n, dtype, reason",
     [
         (4097, 1024, 1024, BF16, "copy"),
-        (4096, 768, 50257, BF16, "copy"),
+        (64, 768, 50257, BF16, "copy"),
+        (4096, 4096, 4096, BF16, "cuBLAS is as fast"),
+        (32, 2048, 2048, BF16, "cuBLAS is as fast"),
         (4096, 4096, 8, BF16, "empty"),
         (512, 512, 512, F32, "tf32"),
     ],
@@ -297,6 +299,19 @@ def test_precision_holds_for_the_backward_pass_too():
 def test_xla_serves_what_the_kernel_would_lose(m, k, n, dtype, reason):
     [call] = explained(matmul, shaped(m, k, dtype=dtype), shaped(k, n, dtype=dtype))
     assert call.backend == "xla" and reason in call.reason
+
+
+@pytest.mark.parametrize("m, k, n", [(16384, 768, 768), (768, 16384, 768), (4096, 768, 50257)])
+def test_the_kernel_serves_the_bare_products_that_it_wins(m, k, n):
+    [call] = explained(matmul, shaped(m, k), shaped(k, n))
+    assert call.backend == "mosaic"
+
+
+def test_a_config_for_a_bare_product_still_goes_to_mosaic():
+    [call] = explained(
+        functools.partial(matmul, config={"block_m": 128}), shaped(512, 4096), shaped(4096, 512)
+    )
+    assert call.backend == "mosaic"
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Explicit, AxisType.Auto])

@@ -219,6 +219,7 @@ def test_append_refuses_halves_that_it_cannot_tell_apart():
         jax.eval_shape(step, ps.view(np.zeros((4, 1, 8, 1, 8), np.float32)), 1)
 
 
+@jax.default_matmul_precision("highest")
 def test_gradients_equal_those_of_dense_attention():
     cache = Cache((20, 3), size=8, dtype=jnp.float32)
     q = cache.query(2, 2)
@@ -234,6 +235,7 @@ def test_gradients_equal_those_of_dense_attention():
         np.testing.assert_allclose(mine, wanted, atol=1e-5)
 
 
+@jax.default_matmul_precision("highest")
 def test_vmap_and_symbolic_batches_equal_a_plain_call():
     cache = Cache((20, 3), size=8, dtype=jnp.float32)
     q, (k, v, table, lengths) = cache.query(1, 2), cache.operands
@@ -315,6 +317,7 @@ def test_many_splits_are_joined_in_two_rounds():
     np.testing.assert_allclose(total.item(), jax.nn.logsumexp(lse), rtol=1e-5)
 
 
+@jax.default_matmul_precision("highest")
 def test_heads_sharded_over_devices_need_no_collective():
     mesh, cache = make_mesh(AxisType.Explicit), Cache((17, 3, 9, 1), heads=2, size=8, dtype=jnp.float32)
     heads = lambda x: jax.device_put(x, NamedSharding(mesh, PartitionSpec(None, None, "model")))

@@ -17,7 +17,13 @@ SOURCES = {
     **{name: lambda suite=suite: suite.board for name, suite in suites().items()},
     **{f.__name__: lambda f=f: [f()] for f in (targets.train_135m, targets.train_1b, targets.decode_1b)},
 }
-RUN_TIME = ("pattern", "placement", "scale", "eps")  # Options that change no path through a kernel.
+RUN_TIME = (
+    "pattern",
+    "diagonals",
+    "placement",
+    "scale",
+    "eps",
+)  # Options that change no path through a kernel.
 PARTS = {"attention": 4, "train_135m": 4, "train_1b": 3}  # So that the longest tests can run side by side.
 
 

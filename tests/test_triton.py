@@ -184,7 +184,7 @@ def test_offsets_have_64_bits_only_in_a_large_base():
         x = ps.triton_tensor(shaped(*base))
         out = ps.Result((2,), jnp.int32)
         call = lambda: ps.triton_call(
-            reach, x.shape, x.strides, out, results=out, grid=1, device=DEVICES["a100"]
+            reach, x.shape, x.strides, out, results=out, grid=1, device=local_gpu() or DEVICES["a100"]
         )
         return run("triton", call).tolist()
 

@@ -59,6 +59,11 @@ def run(backend, fn, *args, **schedule):
         return jax.block_until_ready(jax.jit(fn)(*args))
 
 
+def is_left_to_cublas(call):
+    """Whether a call from `ps.explain` is a bare product, which no kernel of ours would speed up."""
+    return call.op == "matmul" and "cuBLAS is as fast" in call.reason
+
+
 def exact(fn, *args):
     """`fn(*args)` in plain JAX and float64."""
     with jax.enable_x64(True):
