@@ -181,7 +181,7 @@ def _contiguous_run(x: View) -> tuple[int, list[tuple[int, Any]]]:
 def as_array(x: Any) -> Any:
     """`x` as a JAX array. Host integers that do not fit stop at the dtype's end and do not wrap."""
     x = materialize(x)
-    if isinstance(x, jax.ShapeDtypeStruct):
+    if isinstance(x, jax.Array | jax.ShapeDtypeStruct):
         return x
     if not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(x)):
         x = np.asarray(x)

@@ -12,9 +12,10 @@ from jax.sharding import PartitionSpec as P
 import pallas_spec as ps
 from harness import assert_accurate, compiler, run, small_gpu
 from harness.meshes import collectives, make_mesh
-from pallas_spec.kernels.flash import RESIDUAL_NAMES, attention, reference, schedule
+from pallas_spec.kernels.flash import RESIDUAL_NAMES, api, attention, reference, schedule
 from pallas_spec.kernels.flash.ops import TILE_TOKENS
 from pallas_spec.kernels.flash.plan import Visibility
+from pallas_spec.kernels.flash.walk import Walk, balanced
 from pallas_spec.workload import normal
 
 seeds = st.integers(0, 2**31)
@@ -472,3 +473,35 @@ def test_every_feature_lowers():
     args += abstract((1000, 1000), dtype=bool) + abstract((2, 1000), dtype=jnp.int32)
     with ps.backend("mosaic"):
         assert compiler.lower(with_gradients(fn, 5), *args).as_text().count("@mosaic_gpu") == 5
+
+
+@pytest.mark.parametrize(
+    "masks",
+    [
+        {},
+        {"is_causal": True},
+        {"local_window_size": (70, 200)},
+        {"is_causal": True, "local_window_size": 2**40},
+    ],
+)
+def test_a_plan_made_on_the_host_equals_the_traced_one(masks):
+    q, k = (jax.ShapeDtypeStruct((3, n, 2, 64), jnp.bfloat16) for n in (700, 450))
+    (call,) = ps.explain(functools.partial(attention, **masks), q, k, k)
+    causal, window = masks.get("is_causal") and jnp.bool_(True), api._window(masks.get("local_window_size"))
+    traced = Visibility(
+        3, 700, 450, api._bounds(3, causal, None, None, None, window and tuple(map(jnp.asarray, window)))
+    )
+    on_host = traced.on_host(call.problem.options["diagonals"])
+    assert on_host.xp is np
+    for turn in (lambda x: x, Visibility.transposed):
+        plan = lambda x: Walk.plan(turn(x), 128, 64, balanced(2, 2, 2, 5))  # noqa: B023
+        jax.tree.map(np.testing.assert_array_equal, plan(on_host), jax.jit(lambda: plan(traced))())  # noqa: B023
+
+
+def test_one_tuning_serves_every_window():
+    q = jax.ShapeDtypeStruct((1, 1024, 2, 64), jnp.bfloat16)
+    calls = [
+        ps.explain(lambda q, w: attention(q, q, q, local_window_size=w), q, w)[0]
+        for w in (5, 9, jnp.int32(5))
+    ]
+    assert len({call.key for call in calls}) == 3 and len({call.problem.tuning_key for call in calls}) == 1

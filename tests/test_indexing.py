@@ -14,9 +14,9 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 import pallas_spec as ps
 from harness import compiler, run
 from harness.meshes import collectives, make_mesh
-from pallas_spec import ScatterDesc, scatter_desc
+from pallas_spec import ScatterDesc, kernels, scatter_desc
 from pallas_spec.kernels import embedding, gather, scatter
-from pallas_spec.kernels.indexing import runs
+from pallas_spec.kernels.indexing import move, runs
 
 INT_MIN, INT_MAX = -(2**31), 2**31 - 1
 Shape = jax.ShapeDtypeStruct
@@ -365,3 +365,30 @@ x8, two = jnp.zeros(8), jnp.zeros(2, jnp.int32)
 def test_refusals(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("count", [257, 1000])
+def test_sorting_by_counting_is_a_stable_sort(count):
+    keys = np.random.default_rng(0).choice(np.int32([0, 1, 7, 2**31 - 2, 2**31 - 1]), count)
+    in_order, order = jax.jit(runs._sort_by_counting)(keys)
+    np.testing.assert_array_equal(order, np.argsort(keys, kind="stable"))
+    np.testing.assert_array_equal(in_order, np.sort(keys))
+
+
+@pytest.mark.parametrize("size", [8192 + 8, 4096 + 3])
+def test_the_fill_reaches_every_element(size, monkeypatch):
+    monkeypatch.setattr(move, "_LEAST_FILL", 4096)
+    np.testing.assert_array_equal(
+        run("mosaic", lambda: move.zeros(size, jnp.dtype("bfloat16"))), np.zeros(size)
+    )
+
+
+@pytest.mark.parametrize(
+    ("rows", "deterministic", "backend"),
+    [(1000, False, "xla"), (1000, True, "mosaic"), (50257, False, "mosaic")],
+)
+def test_a_small_tables_gradient_is_left_to_atomics(rows, deterministic, backend):
+    loss = lambda table, ids: kernels.embedding(table, ids, deterministic=deterministic).sum()
+    with ps.assume_device("h100"):
+        calls = ps.explain(jax.grad(loss), jax.ShapeDtypeStruct((rows, 768), jnp.bfloat16), np.arange(1000))
+    assert calls[-1].backend == backend

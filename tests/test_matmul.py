@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec as P
 
 import frugal
 import pallas_spec as ps
-from harness import assert_accurate, compiler, run, small_gpu
+from harness import assert_accurate, compiler, forced, run, small_gpu
 from harness.meshes import collectives, make_mesh
 from pallas_spec.kernels import matmul
 from pallas_spec.kernels.gemm.activation import fuse, with_slope
@@ -185,7 +185,7 @@ def test_views_and_their_gradients_compile_without_moving_data():
         y, pullback = jax.vjp(lambda x, w: matmul(x, ps.view(w).T), x, w)
         return pullback(y)
 
-    args = shaped(4, 1024, 2048), shaped(4096, 2048)
+    args, step = (shaped(4, 1024, 2048), shaped(4096, 2048)), forced("mosaic")(step)
     calls = explained(step, *args)
     assert [(call.backend, call.notes) for call in calls] == [("mosaic", ())] * 3
     assert [x.shape for x in calls[2].problem.operands[:2]] == [(1, 4096, 4096), (1, 4096, 2048)]
@@ -195,7 +195,9 @@ def test_views_and_their_gradients_compile_without_moving_data():
 @pytest.mark.parametrize("fn", [*map(vars(jax.nn).get, NAMES.split()), EXACT_GELU, jax.lax.erf])
 def test_kernel_form_of_an_activation_keeps_float32_accuracy(fn):
     x = np.float32([*np.linspace(-4, 12, 1001), 1e-9, -1e-5, 200, -200, np.nan])
-    value, slope = jax.jit(fuse(fn, x.shape, BF16).value_and_slope)(x)
+    value, slope = jax.jit(
+        fuse(fn, "matmul", shaped(*x.shape), shaped(x.shape[-1], x.shape[-1])).value_and_slope
+    )(x)
     with jax.enable_x64(True):
         want = jax.jit(functools.partial(with_slope, fn))(x.astype(jnp.float64))
     np.testing.assert_allclose(value, want[0], rtol=4e-6, atol=1e-30)

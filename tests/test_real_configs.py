@@ -87,10 +87,8 @@ def test_tritons_default_configs_for_an_a100_match_float64(source):
 
 @pytest.mark.host
 def test_the_configs_cover_what_small_problems_would_not_choose():
-    calls = [
-        *distinct_calls("matmul", "h100").values(),
-        *distinct_calls("gated_linear_unit", "h100").values(),
-    ]
+    sources = ("matmul", "gated_linear_unit", "ragged_dot")
+    calls = [call for source in sources for call in distinct_calls(source, "h100").values()]
     assert {call.config.cluster for call in calls} == {"none", "rows", "columns"}
     assert {call.config.consumers for call in calls} >= {"rows", "tiles"}
     assert any(call.config.splits > 1 for call in calls)

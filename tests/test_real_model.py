@@ -23,14 +23,21 @@ KERNELS = """embedding embedding_backward rms_norm rms_norm_backward rope attent
 def test_two_layers_of_smollm2(monkeypatch, tmp_path):
     if not local_gpu():
         monkeypatch.delenv("JAX_PLATFORMS")  # The command must find that out for itself.
-    command = [sys.executable, real_model.__file__, "--layers=2", "--tokens=2"]
+    hopper = not local_gpu() or local_gpu().capability == (9, 0)  # Forced, or cuBLAS would take its products.
+    command = [
+        sys.executable,
+        real_model.__file__,
+        "--layers=2",
+        "--tokens=2",
+        *["--backend=mosaic"] * hopper,
+    ]
     done = subprocess.run(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True)
     print(done.stdout)
     assert done.returncode == 0
     ratios = re.findall(r"(?m)^(logits|loss|gradient) of .*%\s+([\d.]+)$", done.stdout)
     assert collections.Counter(kind for kind, _ in ratios) == {"logits": 3, "loss": 1, "gradient": 5 + 2}
     assert all(0 < float(ratio) <= 2 for _, ratio in ratios)
-    if not local_gpu() or local_gpu().capability == (9, 0):
+    if hopper:
         ((backend, calls),) = re.findall(r"Calls on (\w+): (.*)", done.stdout)
         assert backend == "mosaic" and set(re.findall(r"\w+", calls)) >= set(KERNELS.split())
 

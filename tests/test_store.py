@@ -13,9 +13,11 @@ import pytest
 import toy
 
 import pallas_spec as ps
+from llama import targets
+from llama.config import LLAMA3_1B, SMOLLM2_135M
 from pallas_spec import store
 from pallas_spec.store import Entry, Store, StoreError
-from pallas_spec.tuning import tune_command
+from pallas_spec.tuning import discovery, tune_command
 
 pytestmark = pytest.mark.host
 KEY = "scale v1 | h100 | float32[8,128] float32[128]"
@@ -171,3 +173,23 @@ def test_where_the_store_is(monkeypatch, tmp_path):
     assert str(store.default_path()) == "team.json"
     monkeypatch.setenv(store.STORE_VARIABLE, "")
     assert store.default_path() == tmp_path / "pallas_spec" / "store.json"
+
+
+def test_every_shipped_entry_serves_a_call_and_only_its_own_key():
+    wide = dataclasses.replace(LLAMA3_1B, hidden_size=4096, intermediate_size=14336, head_dim=128)
+    small, medium, large = (
+        dataclasses.replace(x, num_hidden_layers=2) for x in (SMOLLM2_135M, LLAMA3_1B, wide)
+    )
+    workloads = [
+        targets.training("", small, 8, 4096),
+        targets.training("", small, 4, 4096),
+        targets.training("", medium, 4, 4096),
+        targets.decoding("", medium, 32, 8192),
+        targets.training("", dataclasses.replace(large, tie_word_embeddings=False), 2, 4096),
+    ]
+    with ps.assume_device("h100"):
+        calls = discovery.calls_of(workloads)
+        with ps.use_store(None):
+            assert not any(call.choice.tuned for call in discovery.calls_of(workloads[3]))
+    served = {call.problem.tuning_key for call in calls if str(store.shipped().path) in call.source}
+    assert served == store.shipped().entries.keys()

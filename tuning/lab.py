@@ -134,11 +134,13 @@ class Lab:
                 pool.submit(finish, *job)
 
     def warm_up(self, wanted: Sequence[tuple[str, Hashable]]) -> None:
-        """Calls the programs of other frameworks once, which is when those compile. Errors wait until use."""
+        """Calls the programs that are not jitted once, which is when they compile. Errors wait until use."""
         for name, label in wanted:
-            if (program := self.cases[name].program(label)).foreign:
+            if not (program := self.cases[name].program(label)).jit:
                 with contextlib.suppress(Exception):
-                    program.fn(*self._inputs(self.cases[name]))
+                    inputs = self._inputs(self.cases[name])
+                    with self._within(program):
+                        program.fn(*inputs)
         self.arrays.clear()
 
     def _lowering(self, wanted: Sequence[tuple[str, Hashable]]) -> Iterator[tuple[str, Hashable]]:

@@ -17,7 +17,9 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
+from pallas_spec.kernels.gemm.operands import Layout
 from pallas_spec.kernels.tanh import tanh
+from pallas_spec.views import Operand, view
 
 Function = Callable[[jax.Array], jax.Array]
 
@@ -252,13 +254,14 @@ def _well_known(fn: Function) -> tuple[Activation, Activation]:
     return _compile(fn, (1,)), dataclasses.replace(cheapest, name=_NAMES[fn], fn=fn)
 
 
-def fuse(fn: Function, shape: tuple[int, ...], dtype: Any) -> Activation:
-    """Compiles `fn` for a product of this shape and input dtype, or raises `NotFusable`."""
+def fuse(fn: Function, op: str, a: Operand, b: Operand) -> Activation:
+    """Compiles `fn` for the product `a @ b` of `op`, or raises `NotFusable`."""
     if not callable(fn):
         raise TypeError(f"`activation` must be a function, but got {fn!r}. Pass one such as jax.nn.silu.")
     if any(fn is known for known in _NAMES):
         return _well_known(fn)[1]
-    if dtype == jnp.float64:
+    shape = Layout.of(op, view(a), view(b)).shape
+    if jax.dtypes.canonicalize_dtype(a.dtype) == jnp.float64:
         raise NotFusable("epilogues compute in float32")
     activation = _compile(fn, shape)
     if _Program.trace(fn, (2, *(n + 1 for n in shape))) != activation.value:

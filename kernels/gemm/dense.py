@@ -50,6 +50,35 @@ def matmul(
       precision: For float32 operands, in place of `jax.default_matmul_precision`.
       config: Fields of the kernel's config, in place of the tuned or the modelled choice.
     """
+    static: dict[str, Any] = {"precision": precision, "config": config}
+    try:
+        fused = None if activation is None else fuse(activation, "matmul", a, b)
+    except NotFusable as reason:
+        dtype = jax.dtypes.canonicalize_dtype(a.dtype)
+        linear = _matmul(a, b, bias, None, None, wide(dtype), **static)
+        require_floats("matmul", residual=residual)
+        dtype = result_dtype("matmul", out_dtype, dtype) or dtype
+
+        def finish(x: jax.Array) -> jax.Array:
+            assert activation is not None
+            x = activation(x)
+            return (x if residual is None else x + materialize(residual)).astype(dtype)
+
+        return after_kernel(f"the activation, because {reason}", finish)(linear)
+    return _matmul(a, b, bias, residual, fused, out_dtype, **static)
+
+
+@entry("activation", "out_dtype", "precision", "config")
+def _matmul(
+    a: Operand,
+    b: Operand,
+    bias: Any,
+    residual: Any,
+    activation: Any,
+    out_dtype: Any,
+    precision: Any,
+    config: Any,
+) -> jax.Array:
     a, b = same_floats("matmul", a=a, b=b)
     require_floats("matmul", bias=bias, residual=residual)
     layout = Layout.of("matmul", a, b)
@@ -58,38 +87,7 @@ def matmul(
             f"matmul: `bias` has one value for each of the {layout.columns} columns, but got shape "
             f"{bias.shape}. Pass anything else as `residual`, which is added after the activation."
         )
-    out_dtype = result_dtype("matmul", out_dtype, a.dtype)
-    static: dict[str, Any] = {
-        "layout": layout,
-        "precision": resolved_precision(precision, a.dtype),
-        "config": config,
-    }
-    try:
-        fused = None if activation is None else fuse(activation, layout.shape, a.dtype)
-    except NotFusable as reason:
-        linear = _matmul(a, b, bias, None, None, result_dtype("matmul", wide(a.dtype), a.dtype), **static)
-
-        def finish(x: jax.Array) -> jax.Array:
-            assert activation is not None
-            x = activation(x)
-            return (x if residual is None else x + materialize(residual)).astype(out_dtype or a.dtype)
-
-        return after_kernel(f"the activation, because {reason}", finish)(linear)
-    return _matmul(a, b, bias, residual, fused, out_dtype, **static)
-
-
-@entry("activation", "out_dtype", "layout", "precision", "config")
-def _matmul(
-    a: View,
-    b: View,
-    bias: Any,
-    residual: Any,
-    activation: Any,
-    out_dtype: Any,
-    layout: Layout,
-    precision: Any,
-    config: Any,
-) -> jax.Array:
+    out_dtype, precision = result_dtype("matmul", out_dtype, a.dtype), resolved_precision(precision, a.dtype)
     if bias is not None:
         bias = view(bias).reshape(*[1] * (len(layout.batch) + 1), layout.columns)
     if residual is not None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from pallas_spec import Context, Op, View, entry, view
 from pallas_spec.dtypes import wide
@@ -50,28 +51,28 @@ def gated_linear_unit(
       precision: For float32 operands, in place of `jax.default_matmul_precision`.
       config: Fields of the forward kernel's config, in place of the tuned or the modelled choice.
     """
-    x, w_gate, w_up = same_floats("gated_linear_unit", x=x, w_gate=w_gate, w_up=w_up)
-    if w_gate.shape != w_up.shape:
+    if np.shape(w_gate) != np.shape(w_up):
         raise ValueError(
             f"gated_linear_unit: `w_gate` and `w_up` need one shape, but got {w_gate.shape} and {w_up.shape}."
         )
-    layout = Layout.of("gated_linear_unit", x, w_gate)
-    precision = resolved_precision(precision, x.dtype)
     try:
-        fused = fuse(activation, layout.shape, x.dtype)
+        fused = fuse(activation, "gated_linear_unit", x, w_gate)
     except NotFusable as reason:
+        x, w_gate, w_up = same_floats("gated_linear_unit", x=x, w_gate=w_gate, w_up=w_up)
         gate, up = (
             matmul(x, w, out_dtype=wide(x.dtype), precision=precision, config=config) for w in (w_gate, w_up)
         )
         finish = lambda gate, up: (activation(gate) * up).astype(x.dtype)
         return after_kernel(f"the activation, because {reason}", finish)(gate, up)
-    return _gated_linear_unit(x, w_gate, w_up, fused, layout, precision, config)
+    return _gated_linear_unit(x, w_gate, w_up, fused, precision, config)
 
 
-@entry("activation", "layout", "precision", "config")
+@entry("activation", "precision", "config")
 def _gated_linear_unit(
-    x: View, w_gate: View, w_up: View, activation: Activation, layout: Layout, precision: Any, config: Any
+    x: Operand, w_gate: Operand, w_up: Operand, activation: Activation, precision: Any, config: Any
 ) -> jax.Array:
+    x, w_gate, w_up = same_floats("gated_linear_unit", x=x, w_gate=w_gate, w_up=w_up)
+    layout, precision = Layout.of("gated_linear_unit", x, w_gate), resolved_precision(precision, x.dtype)
     operands = layout.left(x), layout.right(w_gate), layout.right(w_up), None
     options = {"activation": activation, "slopes": False, "precision": precision}
     return GATED(*operands, batch_dims=len(layout.batch), config=config, **options).reshape(layout.shape)

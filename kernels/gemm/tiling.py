@@ -12,7 +12,7 @@ MAX_ACCUMULATORS = 192  # Per thread, out of 232 registers.
 
 # The model's constants, in SM cycles and bytes. They are fitted to timings on an H100.
 _FLOPS_PER_CYCLE = 4096
-_NARROW_WGMMA = {64: 1.21, 128: 1.02, 192: 1.0, 256: 1.0}  # A narrow wgmma waits for shared memory.
+_NARROW_WGMMA = {64: 1.3, 128: 1.02, 192: 1.0, 256: 1.0}  # A narrow wgmma waits for shared memory.
 _L2_BYTES_PER_CYCLE = 57
 _MULTICAST_SAVING = 0.13  # Of a load that a cluster shares.
 _LOAD_LATENCY = 665

@@ -12,14 +12,17 @@ from jax import lax
 from pallas_spec.scatter_desc import INT32_MAX, Chunks
 
 COUNTED = range(257, 8193)  # The sizes at which XLA sorts in one thread block, for 8 µs or much more.
-SORTING_BYTES = 90e6  # What an H100 moves in the 30 µs that sorting and summing a few lanes take.
+# In bytes that an H100 moves meanwhile: summing a few sorted lanes, and sorting each up to a plateau.
+SUMMING_BYTES, SORTING_BYTES, SORTING_PLATEAU = 66e6, 12e3, 8192
 
 
 def atomics_are_faster(chunks: Chunks, lanes: int, dtype: Any) -> bool:
     """Whether XLA's atomic additions, to a float32 copy of a narrower array, beat sorting the lanes."""
     widening = 12 * chunks.size * (dtype.itemsize < 4 and jnp.issubdtype(dtype, jnp.floating))
     extra_bytes = widening + 4 * lanes * chunks.chunk
-    return not jax.export.is_symbolic_dim(extra_bytes) and extra_bytes < SORTING_BYTES
+    return not jax.export.is_symbolic_dim(extra_bytes) and extra_bytes < SUMMING_BYTES + SORTING_BYTES * min(
+        lanes, SORTING_PLATEAU
+    )
 
 
 def live_lanes(chunks: Chunks, offsets: jax.Array, mask: jax.Array | None) -> jax.Array:

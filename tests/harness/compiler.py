@@ -18,7 +18,7 @@ from jax.experimental import topologies
 from jax.experimental.mosaic.gpu import core, utils
 
 import pallas_spec as ps
-from harness import mosaic_dump
+from harness import is_left_to_cublas, mosaic_dump
 from pallas_spec.device import DEVICES
 from pallas_spec.launch import Launch
 from pallas_spec.workload import suites
@@ -111,9 +111,13 @@ def mosaic_kernels(fn, *args, device="h100"):
 
 
 def kernel_calls(workload, device="h100"):
-    """The calls of a workload that a kernel serves by default on that device."""
+    """The calls of a workload that a kernel serves by default on that device. A lone product's is forced."""
+    calls_now = lambda: ps.explain(workload.step(), *jax.eval_shape(workload.inputs))
     with ps.assume_device(device):
-        calls = ps.explain(workload.step(), *jax.eval_shape(workload.inputs))
+        calls = calls_now()
+        if all(map(is_left_to_cublas, calls)):
+            with ps.backend("mosaic"):
+                calls = calls_now()
     return [call for call in calls if call.choice.kernel]
 
 
