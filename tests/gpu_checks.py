@@ -46,18 +46,9 @@ def workers_for(cores, gigabytes):
 
 
 def sanitized(tool):
-    """With XLA's pool of memory the sanitizer would not see where a buffer ends, and CUDA graphs crash it."""
+    """It does not follow child processes such as ptxas, on which it crashes now and then."""
     sanitizer = ("compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", "--report-api-errors=no")
-    launch = (
-        "--target-processes=all",
-        "env",
-        "XLA_PYTHON_CLIENT_ALLOCATOR=platform",
-        "XLA_FLAGS=--xla_gpu_enable_command_buffer=",
-        *PYTHON,
-        "-Xfaulthandler",
-        "-m",
-        "harness.gpu.launch",
-    )
+    launch = ("--target-processes=application-only", *PYTHON, "-m", "harness.gpu.launch")
     kernels = [
         *((name, "mosaic") for name in suites()),
         *((name, "triton") for name in TRITON_OPS if HAS_TRITON),

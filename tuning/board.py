@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
@@ -144,13 +143,9 @@ _SERIAL = itertools.count(1)
 
 
 def _affects(store: Store, work: Workload, device: Device) -> bool:
-    """Whether this store or the shipped one changes any call."""
-
-    def choices(path: Path | None) -> list[Any]:
-        with settings.assume_device(device), settings.backend("auto"), settings.use_store(path):
-            return [(call.backend, call.config) for call in calls_of(work)]
-
-    return choices(store.path) != choices(None)
+    """Whether any call takes its config from this store or the shipped one."""
+    with settings.assume_device(device), settings.backend("auto"), settings.use_store(store.path):
+        return any(call.choice.tuned or call.source.endswith(str(store.path)) for call in calls_of(work))
 
 
 def suite_rows(

@@ -69,8 +69,8 @@ def attention(
         require_shape("attention", "scale", scale, ())
         query, scale = (materialize(query).astype(wide(query.dtype)) * scale).astype(query.dtype), 1.0
     causal = is_causal if isinstance(is_causal, jax.core.Tracer) else bool(is_causal) or None
-    per_sequence, window = (query_seq_lengths, key_value_seq_lengths, q_offset), _window(local_window_size)
-    alone = all(x is None for x in (*per_sequence, segment_ids, mask))
+    window = _window(local_window_size)
+    alone = all(x is None for x in (query_seq_lengths, key_value_seq_lengths, q_offset, segment_ids, mask))
     out, lse = _attention(
         query,
         key,
@@ -78,7 +78,9 @@ def attention(
         bias,
         mask,
         causal,
-        *map(_clipped, per_sequence),
+        _clipped(query_seq_lengths),
+        _clipped(key_value_seq_lengths),
+        _clipped(q_offset),
         window,
         segment_ids,
         sinks,

@@ -57,12 +57,12 @@ def matmul(
         dtype = jax.dtypes.canonicalize_dtype(a.dtype)
         linear = _matmul(a, b, bias, None, None, wide(dtype), **static)
         require_floats("matmul", residual=residual)
-        dtype = result_dtype("matmul", out_dtype, dtype) or dtype
+        out_dtype = result_dtype("matmul", out_dtype, dtype)
 
         def finish(x: jax.Array) -> jax.Array:
             assert activation is not None
             x = activation(x)
-            return (x if residual is None else x + materialize(residual)).astype(dtype)
+            return (x if residual is None else x + materialize(residual)).astype(out_dtype or dtype)
 
         return after_kernel(f"the activation, because {reason}", finish)(linear)
     return _matmul(a, b, bias, residual, fused, out_dtype, **static)

@@ -43,7 +43,8 @@ def _sort_by_counting(keys: jax.Array) -> Sequence[jax.Array]:
     """`_sort` by comparing all pairs, which keeps the whole GPU busy. The keys are not negative."""
     lanes = lax.iota(jnp.int32, keys.size)
     before = keys[None] - (lanes[None] < lanes[:, None]).astype(keys.dtype) < keys[:, None]
-    ranks, unchecked = before.sum(axis=1, dtype=jnp.int32), {"wrap_negative_indices": False, "mode": "clip"}
+    ranks = before.sum(axis=1, dtype=jnp.int32)
+    unchecked: dict[str, Any] = {"wrap_negative_indices": False, "mode": "promise_in_bounds"}
     order = jnp.zeros_like(lanes).at[ranks].set(lanes, unique_indices=True, **unchecked)
     return keys.at[order].get(**unchecked), order
 

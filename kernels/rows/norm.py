@@ -184,7 +184,7 @@ def _gradient_program(rows: Rows, *, eps: float, centred: bool, sums: Sequence[s
         return [deviation * deviation, deviation * slope, *[slope] * centred]
 
     variance, covariance, *mean_slope = rows.means(terms, 2 + centred)
-    gain = 1 / jnp.sqrt(variance + eps)  # The hardware's rsqrt is approximate, which float32 sums would show.
+    gain = lax.rsqrt(variance + eps)
 
     def results(piece: Piece) -> Arrays:
         unit = deviations(piece) * piece.spread(gain)

@@ -3,6 +3,7 @@
 Usage: python -m harness.gpu.launch SUITE BACKEND
 """
 
+import os
 import sys
 
 import pytest
@@ -21,4 +22,6 @@ def main(name, backend):
 
 
 if __name__ == "__main__":
+    # With XLA's own pool of memory, the sanitizer would not see where a buffer ends.
+    os.environ["XLA_PYTHON_CLIENT_ALLOCATOR"] = "platform"
     main(*sys.argv[1:])
