@@ -365,3 +365,9 @@ def test_column_then_row_parallel_layers_need_no_gather(axis_type):
 def test_bad_arguments_are_refused_at_trace_time(changes, error, message):
     with pytest.raises(error, match=message):
         ps.explain(matmul, **{"a": shaped(128, 64), "b": shaped(64, 64), **changes})
+
+
+@pytest.mark.parametrize("activation", [None, jax.nn.softmax])
+def test_a_residual_may_not_enlarge_the_result(activation):
+    with pytest.raises(ValueError, match="must broadcast to the result's shape"):
+        matmul(jnp.ones((8, 16)), jnp.ones((16, 4)), activation=activation, residual=jnp.ones((2, 8, 4)))

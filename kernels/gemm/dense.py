@@ -56,7 +56,7 @@ def matmul(
     except NotFusable as reason:
         dtype = jax.dtypes.canonicalize_dtype(a.dtype)
         linear = _matmul(a, b, bias, None, None, wide(dtype), **static)
-        require_floats("matmul", residual=residual)
+        _check_residual(residual, linear.shape)
         out_dtype = result_dtype("matmul", out_dtype, dtype)
 
         def finish(x: jax.Array) -> jax.Array:
@@ -80,8 +80,9 @@ def _matmul(
     config: Any,
 ) -> jax.Array:
     a, b = same_floats("matmul", a=a, b=b)
-    require_floats("matmul", bias=bias, residual=residual)
+    require_floats("matmul", bias=bias)
     layout = Layout.of("matmul", a, b)
+    _check_residual(residual, layout.shape)
     if bias is not None and bias.shape != (layout.columns,):
         raise ValueError(
             f"matmul: `bias` has one value for each of the {layout.columns} columns, but got shape "
@@ -91,16 +92,21 @@ def _matmul(
     if bias is not None:
         bias = view(bias).reshape(*[1] * (len(layout.batch) + 1), layout.columns)
     if residual is not None:
-        extents = zip(residual.shape[::-1], layout.shape[::-1], strict=False)
-        if residual.ndim > len(layout.shape) or any(have not in (1, want) for have, want in extents):
-            raise ValueError(
-                f"matmul: `residual` must broadcast to the result's shape {layout.shape}, "
-                f"but got {residual.shape}."
-            )
         residual = layout.like_result(view(residual))
     options = {"activation": activation, "out_dtype": out_dtype, "slope": None, "precision": precision}
     operands = layout.left(a), layout.right(b), bias, residual
     return MATMUL(*operands, batch_dims=len(layout.batch), config=config, **options).reshape(layout.shape)
+
+
+def _check_residual(residual: Operand | None, shape: tuple[int, ...]) -> None:
+    require_floats("matmul", residual=residual)
+    if residual is None:
+        return
+    extents = zip(residual.shape[::-1], shape[::-1], strict=False)
+    if residual.ndim > len(shape) or any(have not in (1, want) for have, want in extents):
+        raise ValueError(
+            f"matmul: `residual` must broadcast to the result's shape {shape}, but got {residual.shape}."
+        )
 
 
 def _axes(batch_dims: int, **_: Any) -> str:

@@ -53,7 +53,8 @@ def gated_linear_unit(
     """
     if np.shape(w_gate) != np.shape(w_up):
         raise ValueError(
-            f"gated_linear_unit: `w_gate` and `w_up` need one shape, but got {w_gate.shape} and {w_up.shape}."
+            f"gated_linear_unit: `w_gate` and `w_up` need one shape, but got {view(w_gate).shape} and "
+            f"{view(w_up).shape}."
         )
     try:
         fused = fuse(activation, "gated_linear_unit", x, w_gate)
