@@ -118,6 +118,15 @@ class ByName:
         return self.micros.get(run.label, 100) * 1e-6
 
 
+class Sleeper:
+    """A peer from another framework, whose first call never returns."""
+
+    whole_step = True
+
+    def __call__(self, x):
+        time.sleep(600)
+
+
 def workload(rows, width, dtype=jnp.float32, **fields):
     defaults = {"name": "plain", "fn": double, "args": lambda: (normal(0, (rows, width), dtype),)}
     return ps.Workload(**{**defaults, "bytes": 8 * rows * width, **fields})

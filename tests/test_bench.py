@@ -168,6 +168,21 @@ def test_the_budget_ends_a_run_that_hangs():
     assert report.rows[0].verdict == "out of time" and report.failed and "out of time" in str(report)
 
 
+def test_a_worker_that_hangs_while_it_compiles_holds_up_no_other():
+    stuck = stand_ins.workload(8, 128, name="stuck", peers={"sleeper": stand_ins.Sleeper()})
+    lines = []
+
+    def finished(row):
+        if row.workload.name == "copy":
+            raise KeyboardInterrupt
+
+    with ps.assume_device(TINY):
+        options = dict(timer=ByName({}), timeout_s=2, jobs=4, finished=finished, progress=lines.append)
+        report = bench([stand_ins.workload(8, 128), stuck], **options)
+    assert "stuck (jit) failed, as it hung: idle for 2 s" in lines[0]
+    assert "copy" in report.ceilings
+
+
 def test_ctrl_c_keeps_the_report():
     interrupt = lambda _: os.kill(os.getpid(), signal.SIGINT)
     with ps.assume_device(TINY):

@@ -109,9 +109,10 @@ def _measure(report: Report, store: Store, how: Options, rows: Sequence[Row], de
             for session, _ in workers(i):
                 session.ahead("compile", "warm_up")
             following = workers(i + 1) if i + 1 < len(rounds) else []
-            for session, _ in workers(i) + following * any(share[0].by_wall_clock for share in shares):
-                session.settle()
-            for session, contests in workers(i):
+            wall = any(share[0].by_wall_clock for share in shares)
+            failed = {x: _failed_ahead(x, contests, how) for x, contests in workers(i) + following * wall}
+            # A worker that has failed may well fail again, so it goes last.
+            for session, contests in sorted(workers(i), key=lambda worker: failed[worker[0]]):
                 for contest in contests:
                     _decide(session, contest, how)
                 session.close()
@@ -129,6 +130,12 @@ def _rounds(rows: Sequence[Row], workers: int) -> list[Sequence[Sequence[Row]]]:
             count = min(workers, math.ceil(len(batch) / 2))
             shares += [batch[i::count] for i in range(count)]
     return list(itertools.batched(shares, workers))
+
+
+def _failed_ahead(session: Session, contests: Sequence[_Contest], how: Options) -> bool:
+    if why := session.settle():
+        how.progress(f"Compiling {', '.join(row.name for row, *_ in contests)} failed, as {why}.")
+    return bool(why)
 
 
 def _decide(session: Session, contest: _Contest, how: Options) -> None:

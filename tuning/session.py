@@ -106,9 +106,9 @@ class Session:
                 self._sent.add(case)
         worker.post(message, self._timeout * patience)
 
-    def _wait(self, worker: Worker) -> Any:
+    def _wait(self, worker: Worker, idle: float = math.inf) -> Any:
         try:
-            return worker.wait(self._deadline)
+            return worker.wait(self._deadline, idle)
         except Fault:
             if time.monotonic() >= self._deadline:
                 raise OutOfTime from None
@@ -138,11 +138,14 @@ class Session:
             for step in steps if worker.alive else ():
                 self._post(worker, cases, (step, (wanted,)), patience * CROWDING)
 
-    def settle(self) -> None:
-        """Waits for what was started `ahead`."""
-        if self._worker and self._worker.alive:
-            with contextlib.suppress(Fault):
-                self._wait(self._worker)
+    def settle(self) -> str | None:
+        """Waits for what was started `ahead`, and says how it failed, if it did. Other workers wait too."""
+        try:
+            if self._worker and self._worker.alive:
+                self._wait(self._worker, idle=self._timeout)
+        except Fault as fault:
+            return str(fault)
+        return None
 
     def forget(self, case: Case) -> None:
         self._waiting = {job: None for job in self._waiting if job[0] is not case}

@@ -6,6 +6,7 @@ import functools
 import importlib
 import io
 import linecache
+import math
 import multiprocessing
 import os
 import pickle
@@ -21,11 +22,13 @@ from typing import Any
 
 import cloudpickle
 import jax
+import psutil
 
 from pallas_spec.op import Op
 from pallas_spec.tuning.text import one_line
 
 START_SECONDS = 180
+IDLE_SHARE = 0.02  # Of a core. Threads that only wait take less.
 
 
 class Fault(Exception):
@@ -64,18 +67,37 @@ class Worker:
             self._pipe.send_bytes(data)
             self._patience.append(timeout)
 
-    def wait(self, deadline: float) -> Any:
-        """Waits for all that was posted, and returns the last result."""
+    def wait(self, deadline: float, idle: float = math.inf) -> Any:
+        """Waits for all that was posted, and returns the last result.
+
+        Work that should keep a core busy has hung once it has used none for `idle` seconds.
+        """
         result = None
         with self._guarded():
             while self._patience:
                 timeout = min(self._patience.popleft(), max(deadline - time.monotonic(), 0), 1e6)
-                if not self._pipe.poll(timeout):
-                    raise Fault(f"it hung: no answer in {timeout:.3g} s")
+                self._await_answer(timeout, idle)
                 error, result = self._pipe.recv()
                 if error:
                     raise Fault(error)  # A CUDA error spoils the process for good.
         return result
+
+    def _await_answer(self, timeout: float, idle: float) -> None:
+        end, used = time.monotonic() + timeout, -math.inf
+        while not self._pipe.poll(min(max(end - time.monotonic(), 0), idle)):
+            if time.monotonic() >= end:
+                raise Fault(f"it hung: no answer in {timeout:.3g} s")
+            before, used = used, self._cpu_seconds()
+            if abs(used - before) < IDLE_SHARE * idle:
+                raise Fault(f"it hung: idle for {idle:.3g} s")
+
+    def _cpu_seconds(self) -> float:
+        """With its children's, as compilers run in those."""
+        process, total = psutil.Process(self._process.pid), 0.0
+        for member in (process, *process.children(recursive=True)):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                total += sum(member.cpu_times()[:4])
+        return total
 
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -40,6 +41,7 @@ class _Flex:
 
     @functools.cached_property
     def modules(self) -> tuple[Any, Any, Any]:
+        os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # No pool of processes beside JAX.
         torch, flex = map(importlib.import_module, ("torch", "torch.nn.attention.flex_attention"))
         return torch, flex, torch.compile(flex.flex_attention, dynamic=False)
 
