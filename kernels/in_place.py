@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
@@ -15,6 +16,11 @@ def updated[T](launch: Callable[[Any], None], arrays: T) -> T:
     even where the two are aliased, and the result then lacks all that the kernel left alone.
     """
     return _fenced(pl.run_state(launch)(_fenced(arrays)))
+
+
+def from_zeros[T](launch: Callable[[Any], None], shapes: T) -> T:
+    """`updated`, starting from zeros. Behind a fence, XLA would fill one buffer and copy it for each call."""
+    return _fenced(pl.run_state(launch)(jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)))
 
 
 def _fenced[T](arrays: T) -> T:

@@ -15,7 +15,7 @@ from pallas_spec.kernels.flash import scrub, softmax, tiles
 from pallas_spec.kernels.flash.launch import accumulator, launch, product
 from pallas_spec.kernels.flash.step import Pool, Step, Sweep, Want
 from pallas_spec.kernels.flash.walk import WARPGROUP_ROWS, Item, Walk, broadcast_index, load
-from pallas_spec.kernels.in_place import updated
+from pallas_spec.kernels.in_place import from_zeros
 from pallas_spec.kernels.ring import Ring
 
 STAGING_BYTES = 8192  # For each warpgroup's results.
@@ -54,8 +54,7 @@ def run(sweep: Sweep, x: Operands, shapes: Results) -> Results:
         results = _launch(sweep, x, shapes._replace(total=None), total)
         jax.tree.map(lambda ref, result: ref.set(result), others, results)
 
-    zeros = jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), shapes)
-    total, results = updated(in_place, (zeros.total, zeros._replace(total=None)))
+    total, results = from_zeros(in_place, (shapes.total, shapes._replace(total=None)))
     return results._replace(total=total)
 
 

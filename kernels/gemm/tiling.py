@@ -25,6 +25,7 @@ _CLUSTER_SECONDS = 0.55e-6
 _STREAMING = 0.88  # Of the peak bandwidth.
 _NARROW_STORES = 32  # Columns that each row of a tile's results costs beyond its own.
 _PARTIAL_SUMS_RATE = 2.7  # Over the memory's bandwidth, as they come from the cache.
+_LONE_MASKING = 1.07  # In ping-pong, one consumer masks the ends of a ragged contraction by itself.
 _INTERFERENCE = 0.12
 
 
@@ -185,6 +186,7 @@ def cost(gemm: Gemm, tiling: Tiling, device: Any) -> float:
     products = gemm.terms * cdiv(gemm.steps, tiling.splits) * _step_cycles(gemm, tiling)
     epilogue = _epilogue_cycles(gemm, tiling, device)
     if tiling.ping_pong:
+        products *= _LONE_MASKING if not (gemm.splittable or gemm.ragged_rows) else 1
         cycles = (waves - 1) * max(products, (products + epilogue) / 2) + products + epilogue
     else:
         cycles = waves * (products + epilogue)
