@@ -2,13 +2,13 @@
 
 from pallas_spec.descriptor import TensorDesc
 from pallas_spec.device import Device
+from pallas_spec.entry_point import entry
 from pallas_spec.explanation import explain
 from pallas_spec.host import accessor
 from pallas_spec.op import Config, Context, Kernel, Op, Problem
 from pallas_spec.scatter_desc import ScatterDesc
 from pallas_spec.settings import assume_device, backend, reload_store, use_store
 from pallas_spec.specialization import specialize
-from pallas_spec.static import entry
 from pallas_spec.triton_bridge import triton_call, triton_kernel
 from pallas_spec.triton_entry import Result, triton_tensor
 from pallas_spec.views import View, as_strided, view

@@ -1,15 +1,23 @@
 """Which calls of a specialized function get a variant of their own, and which share the general one."""
 
 import functools
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from pallas_spec.binding import Bound, Constant, Form, relax_views, split_constant
+from pallas_spec.scalar_arithmetic import Arithmetic
 from pallas_spec.views import View
 
 WORTHWHILE = 0.8  # An automatic variant is kept if it does at most this share of the general one's work.
+
+
+class Overtaken(Exception):
+    """Other threads took the last variants while this one was traced."""
 
 
 class Admission:
@@ -25,24 +33,60 @@ class Admission:
         ] = {}  # By constants and shapes. Those that were tried and dropped count too.
         self._seen: set[tuple[str, Any]] = set()  # The values of each constant that have a variant.
         self._failures: dict[tuple[str, Any], Exception | None] = {}
+        self._arithmetic: dict[Any, Arithmetic] = {}
+        self._lock = threading.RLock()
         self.full = limit == 0
 
     def bind(self, form: Form, values: list[Any]) -> list[Any]:
         """jit's arguments for a call: a `Bound`, and what is left for run time."""
         key, rest = self._split(form, form.constants, values, False)
         if (self.full or self._automatic) and not self._admits(key, rest, form, values):
-            return self._general(form, values)
+            general = self._general(form, values)
+            if self._computes_alike(general):
+                return general
+            self._decide(signature(key, rest), True)
         return [self._bounds.get(key) or self._intern(key, form, values), *rest]
 
     def record(self, bound: Bound, values: Sequence[Any]) -> None:
         """Counts a variant that has been traced."""
-        if not bound.general:
-            self._decide(_identity(bound.key, values), True)
+        if bound.general:
+            return
+        identity = signature(bound.key, values)
+        with self._lock:
+            if self.full and identity not in self._kept:
+                raise Overtaken
+            self._decide(identity, True)
             self._seen |= {(bound.form.names[i], part) for i, part in bound.key[2:]}
 
+    @property
+    def exceeded(self) -> bool:
+        return sum(self._kept.values()) > self._limit
+
     def _decide(self, identity: Any, kept: bool) -> None:
-        self._kept[identity] = kept
-        self.full = len(self._kept) >= self._limit
+        with self._lock:
+            self._kept[identity] = kept
+            self.full = len(self._kept) >= self._limit
+
+    def _computes_alike(self, call: Sequence[Any]) -> bool:
+        """Whether the general variant gets from its constants what Python would."""
+        bound, *values = call
+        relaxed = [i in bound.form.constants and i not in bound.constants for i in range(len(values))]
+        leaves = [
+            (x, is_relaxed) for value, is_relaxed in zip(values, relaxed) for x in jax.tree.leaves(value)
+        ]
+        places = [i for i, (x, is_relaxed) in enumerate(leaves) if is_relaxed and _is_narrowed(x)]
+        if not places:
+            return True
+        if any(
+            type(leaves[i][0]) is int and abs(leaves[i][0]) > np.iinfo(jnp.result_type(int)).max
+            for i in places
+        ):
+            return False
+        identity = signature(bound.key, values), *places
+        if identity not in self._arithmetic:
+            closed = jax.make_jaxpr(functools.partial(self._apply, bound))(_abstract(values))
+            self._arithmetic[identity] = Arithmetic(closed, places)
+        return self._arithmetic[identity].is_reproduced([x for x, _ in leaves])
 
     def _split(
         self, form: Form, places: Sequence[int], values: list[Any], general: bool
@@ -60,7 +104,7 @@ class Admission:
         return self._bounds.setdefault(key, self._make(key, form, values))
 
     def _admits(self, key: Any, rest: list[Any], form: Form, values: list[Any]) -> bool:
-        identity = _identity(key, rest)
+        identity = signature(key, rest)
         if identity not in self._kept and not self.full:
             needed = any(self._is_new_and_untraceable(form, i, values) for i in form.constants)
             own = [self._make(key, form, values), *rest]
@@ -109,16 +153,26 @@ class Admission:
                 relaxed = [relax_views("", x, None) if j == i else x for j, x in enumerate(values)]
                 key, rest = self._split(form, [j for j in form.constants if j != i], relaxed, True)
                 try:
-                    jax.eval_shape(functools.partial(self._apply, self._make(key, form, relaxed)), rest)
+                    jax.eval_shape(
+                        functools.partial(self._apply, self._make(key, form, relaxed)), _abstract(rest)
+                    )
                 except Exception as error:
                     self._failures[kinds] = error
         return self._failures[kinds]
 
 
+def _is_narrowed(x: Any) -> bool:
+    """Whether jit gives this constant fewer bits than it has on the host."""
+    return type(x) in (int, float) or (
+        isinstance(x, np.ndarray | np.generic) and x.dtype in ("i8", "u8", "f8")
+    )
+
+
 def _abstract(values: Any) -> Any:
-    return jax.tree.map(lambda x: jax.ShapeDtypeStruct.like(jax.typeof(x)), values)
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct.like(jax.typeof(0 if type(x) is int else x)), values)
 
 
-def _identity(key: Any, values: Sequence[Any]) -> Any:
+def signature(key: Any, values: Sequence[Any]) -> Any:
+    """Tells variants apart: by their constants' key, and the types of the other values."""
     leaves, tree = jax.tree.flatten(list(values))
-    return key, tree, *[(aval.shape, aval.dtype) for aval in map(jax.typeof, leaves)]
+    return key, tree, *[(aval.shape, aval.dtype, aval.weak_type) for aval in map(jax.typeof, leaves)]

@@ -70,9 +70,12 @@ class Axes:
         """Applies `fn(output, names)` to each output that is not None."""
         if not isinstance(result, tuple):
             return fn(result, self.outputs[0])
-        return tuple(
-            None if x is None else fn(x, names) for x, names in zip(result, self.outputs, strict=True)
-        )
+        if len(result) != len(self.outputs):
+            raise ValueError(
+                f"An op's `axes` lists each of its results after the arrow, but it lists {len(self.outputs)} "
+                f"and the op returns {len(result)}. Separate them with commas."
+            )
+        return tuple(None if x is None else fn(x, names) for x, names in zip(result, self.outputs))
 
 
 def splittable(name: str) -> bool:

@@ -68,7 +68,7 @@ def split_constant(name: str, value: Any, scalars_only: bool) -> tuple[Any, Any]
             f"A constant holds at most {MAX_CONSTANT_BYTES} bytes of arrays, but `{name}` has {size}. "
             f"Take it out of constants=."
         )
-    key = tree, tuple(tag(x) if b else None for x, b in zip(leaves, bound))
+    key = tag(tree), tuple(tag(x) if b else None for x, b in zip(leaves, bound))
     try:
         hash(key)
     except TypeError as error:

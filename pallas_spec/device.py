@@ -35,6 +35,17 @@ DEVICES = {
 }
 
 
+# Models that share a die with a listed one, by the words in their names: (SMs, L2, bandwidth, flops).
+_RELATIVES = {
+    ("h100", "pcie"): (114, 50 * _MIB, 2.0e12, 756e12),
+    ("h100", "nvl"): (132, 50 * _MIB, 3.9e12, 835e12),
+    ("h20",): (78, 60 * _MIB, 4.0e12, 148e12),
+}
+_MIG_SLICES = (
+    8  # Of memory and L2. An instance of 1, 2, 3, 4 or 7 compute slices has 1, 2, 4, 4 or 8 of them.
+)
+
+
 def device_named(name: str) -> Device:
     try:
         return DEVICES[name.strip().lower()]
@@ -43,14 +54,24 @@ def device_named(name: str) -> Device:
 
 
 def identify(kind: str, capability: tuple[int, int], sms: int) -> Device:
-    """The record for a GPU as JAX reports it. An unlisted model borrows from a listed relative."""
+    """The record for a GPU as JAX reports it. An unlisted model borrows from its closest listed relative."""
     words = re.findall(r"[a-z0-9]+", kind.lower().removeprefix("nvidia"))
-    for device in DEVICES.values():
-        if device.name in words and device.sms == sms:
-            return device
     # The L40S has the least shared memory of all supported GPUs, so its limits are safe on any.
-    like = next((d for d in DEVICES.values() if d.capability == capability), DEVICES["l40s"])
-    return dataclasses.replace(like, name="-".join([*words, f"{sms}sm"]), capability=capability, sms=sms)
+    closeness = lambda d: (
+        d.name in words,
+        d.capability == capability,
+        d.capability[0] == capability[0] >= 9,
+        d.name == "l40s",
+    )
+    like = max(DEVICES.values(), key=closeness)
+    name = like.name if like.name in words and like.sms == sms else "-".join([*words, f"{sms}sm"])
+    listed = like.sms, like.l2_bytes, like.bandwidth, like.flops
+    all_sms, l2, bandwidth, flops = next((v for k, v in _RELATIVES.items() if set(k) <= set(words)), listed)
+    if instance := re.search(r"MIG (\d)g", kind):
+        share = (1 << (int(instance[1]) - 1).bit_length()) / _MIG_SLICES
+        l2, bandwidth = int(l2 * share), bandwidth * share
+    found = Device(name, capability, sms, like.smem_bytes, l2, bandwidth, flops * (sms / all_sms))
+    return like if found == like else found
 
 
 @functools.cache

@@ -14,6 +14,7 @@ from jax.sharding import AxisType
 from pallas_spec import settings, sharding
 from pallas_spec.batching import foldable
 from pallas_spec.device import DEVICES
+from pallas_spec.entry_point import require_no_wraparound
 from pallas_spec.gradient import with_gradient, without_gradient
 from pallas_spec.launch import SHARDS, Launch, vary, varying_axes
 from pallas_spec.notes import named_jit, reshaped
@@ -28,7 +29,9 @@ LOOP_BYTES = 2**23  # An example this large takes about as long to read as a ker
 
 
 def dispatch(op: Op, operands: Sequence[Operand | None], options: Mapping[str, Any], config: Explicit) -> Any:
-    return _dispatch(op, Static((options, config)), *operands)
+    require_no_wraparound(op.name, enumerate(operands))
+    with settings.standard_promotion():
+        return _dispatch(op, Static((options, config)), *operands)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
@@ -84,18 +87,21 @@ class _Layers:
         views = vary(views, varying_axes(views))
         if self.now.backend == "xla":
             return self.plan(views, options)(*views)
-        call = lambda *views: with_gradient(self.op, self.primal, views, options)
+        call = lambda *views: with_gradient(self.op, self.primal, views, options, self.now)
         if self.op.backward is None:
             return call(*views)
         separately = lambda one, stacks: jax.vmap(lambda slices: call(*one(slices)))(stacks)
-        return foldable(self.op.axes_for(options), call, separately, views)
+        return foldable(self.op.axes_for(options), self.now.restored()(call), separately, views)
 
     def primal(self, /, *operands: Operand | None, **options: Any) -> Any:
         def call(*views: View | None) -> Any:
-            return foldable(
-                self.op.axes_for(options), lambda *views: self.launch(views, options), separately, views
-            )
+            return foldable(self.op.axes_for(options), whole, separately, views)
 
+        @self.now.restored()
+        def whole(*views: View | None) -> Any:
+            return self.launch(views, options)
+
+        @self.now.restored()
         def separately(one: Callable[..., Any], stacks: Sequence[Any]) -> Any:
             example = one([jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in stacks])
             launch = self.plan(example, options)
@@ -113,6 +119,7 @@ class _Layers:
     def launch(self, views: Sequence[View | None], options: Mapping[str, Any]) -> Any:
         launches: dict[Launch, None] = {}
 
+        @self.now.restored()
         def on_shard(*shards: Operand | None, **options: Any) -> Any:
             views = vary(_views(shards), varying_axes(shards))
             launch = self.plan(views, options)
@@ -132,7 +139,7 @@ class _Layers:
             reason = "under a shard_map over only some Auto axes, XLA would gather a kernel's operands"
             return Launch(whole.problem, Choice(None, reason))(*views)
         results = _result_shapes(self.op, views, options)
-        SHARDS.setdefault(whole.problem, []).append(launches)
+        launches = SHARDS.setdefault(whole.problem, launches)
         spread = lambda *views: sharding.partitioned(self.op, on_shard, views, options, results)
         return named_jit(whole.name, spread)(*views)
 

@@ -2,10 +2,12 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_spec.views import Operand, view
+from pallas_spec.notes import before_kernel
+from pallas_spec.views import Operand, View, view
 
 # float64 exists only under jax_enable_x64, where the xla backend serves it.
 FLOATS = tuple(map(jnp.dtype, (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64)))
@@ -13,7 +15,29 @@ FLOATS = tuple(map(jnp.dtype, (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float
 
 def wide(dtype: Any) -> np.dtype:
     """The dtype that sums run in."""
-    return jnp.promote_types(dtype, jnp.float32)
+    dtype = jnp.dtype(dtype)
+    return dtype if dtype.kind in "fc" and dtype.itemsize >= 4 else jnp.dtype(jnp.float32)
+
+
+def common_dtype(*operands: Operand) -> np.dtype:
+    """The dtype that `jnp` would compute these in."""
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.result_type(*(view(x).base for x in operands))
+
+
+def cast(x: Operand, dtype: Any) -> View:
+    """`x` in that dtype, through a reported copy if it has another."""
+    x = view(x)
+    if x.dtype == dtype:
+        return x
+    reason = f"copy of {x.dtype.name}{list(x.shape)}, because it is used as {jnp.dtype(dtype).name}"
+    return view(before_kernel(reason, lambda x: x.materialize().astype(dtype))(x))
+
+
+def promoted(op: str, **operands: Operand) -> list[View]:
+    """Floating-point operands in their common dtype."""
+    require_floats(op, **operands)
+    return [cast(x, common_dtype(*operands.values())) for x in operands.values()]
 
 
 def require_floats(op: str, **operands: Operand | None) -> None:

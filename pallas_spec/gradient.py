@@ -12,6 +12,7 @@ from jax.interpreters import ad, batching, mlir
 
 from pallas_spec.launch import vary, varying_axes
 from pallas_spec.op import Context, Op
+from pallas_spec.settings import Settings
 from pallas_spec.static import Static
 from pallas_spec.views import View, materialize
 
@@ -42,13 +43,26 @@ def _reverse_only(op: Op, x: Any) -> Any:
 
 def without_gradient(op: Op, launch: Callable[..., Any]) -> Callable[..., Any]:
     """`launch`, with a clear error in place of an attempt to differentiate a kernel's body."""
+
+    def refuse(*_: Any) -> Any:
+        if op.backward is not None:
+            _refuse(op=op.name)
+        raise TypeError(
+            f"{op.name} has no `backward`, so it cannot be differentiated. If it is your op, give it one. "
+            f'Under `with ps.backend("xla"):`, JAX differentiates the references, to any order.'
+        )
+
     guarded = jax.custom_jvp(launch)
-    guarded.defjvp(lambda *_: _refuse(op=op.name))
+    guarded.defjvp(refuse)
     return guarded
 
 
 def with_gradient(
-    op: Op, launch: Callable[..., Any], operands: Sequence[View | None], options: Mapping[str, Any]
+    op: Op,
+    launch: Callable[..., Any],
+    operands: Sequence[View | None],
+    options: Mapping[str, Any],
+    now: Settings,
 ) -> Any:
     """Calls `launch(*operands, **options)` with the op's own `forward` and `backward` as its gradient."""
     if (backward := op.backward) is None:
@@ -64,6 +78,7 @@ def with_gradient(
             options, wanted, lambda *operands, **changes: launch(*operands, **{**options, **changes})
         )
 
+    @now.restored()
     def fwd(*primals: CustomVJPPrimal) -> tuple[Any, Any]:
         views = jax.tree.unflatten(tree, [primal.value for primal in primals])
         wanted = tuple(
@@ -77,6 +92,7 @@ def with_gradient(
             [_to_base(x) if w else None for x, w in zip(views, wanted)],
         )
 
+    @now.restored()
     def bwd(saved: Any, cotangent: Any) -> tuple[Any, ...]:
         wanted, residuals, pullbacks = saved
         gradients = backward(context(wanted.value), residuals, jax.tree.map(_instantiate, cotangent))

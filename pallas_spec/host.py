@@ -19,6 +19,8 @@ class Accessor:
         if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(x)):
             raise TypeError("An accessor reads values, but got a tracer. Make it outside jit, grad and vmap.")
         self._view = _settled(view(x))
+        if isinstance(self._view.base, np.ndarray):  # Its owner may write to it.
+            self._view = dataclasses.replace(self._view, base=self._view.base.copy())
         self._host = _fetch(self._view)
         self.shape, self.dtype = self._host.shape, self._host.dtype
 

@@ -49,7 +49,9 @@ class Launch:
         return self._kernel(*operands)
 
     def _reference(self, *operands: View | None) -> Any:
-        return vary(_poisoned(self.problem.reference(*operands), operands), varying_axes(operands))
+        result = self.problem.reference(*operands)
+        self.problem.op.axes_for(self.problem.options).map_outputs(lambda *_: None, result)  # Counts them.
+        return vary(_poisoned(result, operands), varying_axes(operands))
 
     def _kernel(self, *operands: View | None) -> Any:
         kernel = self.choice.kernel
@@ -61,8 +63,8 @@ class Launch:
 
 
 LAUNCHES: dict[str, Launch] = {}  # By name, which is all that a jaxpr keeps.
-# For each trace of a problem under Auto mesh axes, its launches on shards. These come when it is compiled.
-SHARDS: dict[Problem, list[dict[Launch, None]]] = {}
+# For each problem under Auto mesh axes, its launches on shards. These come when it is compiled.
+SHARDS: dict[Problem, dict[Launch, None]] = {}
 _LOCK = threading.Lock()
 
 

@@ -25,7 +25,12 @@ def before_kernel(reason: str, fn: Callable[..., Any]) -> Callable[..., Any]:
 
 def after_kernel(reason: str, fn: Callable[..., Any]) -> Callable[..., Any]:
     """`fn`, reported as an extra pass over the results of the kernel call that precedes it."""
-    return named_jit(AFTER + reason, fn)
+
+    def call(*args: Any) -> Any:  # Called eagerly, a new jit would compile each time.
+        traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(args))
+        return (named_jit(AFTER + reason, fn) if traced else fn)(*args)
+
+    return call
 
 
 def copied(x: Operand, reason: str, shape: Sequence[int] | None = None) -> View:

@@ -68,7 +68,7 @@ class Problem:
     @functools.cached_property
     def _identity(self) -> tuple[Any, ...]:
         leaves, tree = jax.tree.flatten(self.operands)
-        return self.op, tree, tuple(leaves), tag(self.options), self.device
+        return self.op, tree, tuple(leaves), tag(sorted(self.options.items())), self.device
 
     def __hash__(self) -> int:
         return hash(self._identity)
@@ -243,6 +243,8 @@ class Op:
         axes. The default sums the results of `launch(*views, **options)`.
       sample: `sample(problem, views, rng)` turns random floats and zero integers into operands that
         are valid and typical, for the tuner.
+      causal: `causal(**options)` gives the unsplit names along which no result depends on a later
+        position, so that `specialize` may pad them. It maps each to the name of the results' positions.
       gradient_tile: For an op whose results are gradients, `Workload.gradient_tile` of a problem.
     """
 
@@ -257,10 +259,18 @@ class Op:
     backward: Callable[[Context, Any, Any], Sequence[Any]] | None = None
     across: Callable[..., Any] | None = None
     sample: Callable[..., Sequence[Any]] = lambda problem, views, rng: views
+    causal: Callable[..., Mapping[str, str]] = lambda **_: {}
     gradient_tile: Callable[[Problem], int] = lambda _: 0
 
     def axes_for(self, options: Mapping[str, Any]) -> Axes:
-        return Axes.parse(self.axes if isinstance(self.axes, str) else self.axes(**options))
+        axes = Axes.parse(self.axes if isinstance(self.axes, str) else self.axes(**options))
+        names = {name.lstrip("*") for names in axes.inputs for name in names}
+        if unknown := set(self.bucketed) - names:
+            raise ValueError(
+                f"{self.name}: `bucketed` names {min(unknown)!r}, but its operands have the dimensions "
+                f"{', '.join(sorted(names))}."
+            )
+        return axes
 
     def __call__(
         self, *operands: Operand | None, config: Mapping[str, Any] | None = None, **options: Any

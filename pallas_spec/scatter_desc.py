@@ -15,7 +15,7 @@ import numpy as np
 
 from pallas_spec.descriptor import TensorDesc
 from pallas_spec.dtypes import require_integers
-from pallas_spec.views import Operand, RunTime, View, materialize, value_of, view
+from pallas_spec.views import Operand, RunTime, View, materialize, unwrapped, value_of, view
 
 INT32_MAX = 2**31 - 1
 
@@ -68,7 +68,7 @@ class ScatterDesc:
     ) -> None:
         if isinstance(x, TensorDesc):
             raise TypeError("ScatterDesc takes an array or a view, but got a TensorDesc. Pass its .view.")
-        self.x, self.offsets = x, as_array(offsets)
+        self.x, self.offsets = unwrapped(x), as_array(offsets)
         self.mask = None if mask is None else as_array(mask)
         self.chunk_size, self.stride = _positive("chunk_size", chunk_size), _positive("stride", stride)
         require_integers("ScatterDesc", offsets=self.offsets)
@@ -86,6 +86,8 @@ class ScatterDesc:
                 f"ScatterDesc: `mask` must have the offsets' shape {self.offsets.shape}, but got "
                 f"{self.mask.shape}. Give one flag for each lane, not for each element."
             )
+        if isinstance(mask, View) and (valid := mask.valid) is not None:  # Else every lane would read `fill`.
+            self.offsets, self.mask = _outside_unless(valid, self.offsets), self.mask | ~valid
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -180,6 +182,8 @@ def _contiguous_run(x: View) -> tuple[int, list[tuple[int, Any]]]:
 
 def as_array(x: Any) -> Any:
     """`x` as a JAX array. Host integers that do not fit stop at the dtype's end and do not wrap."""
+    if isinstance(x, View) and x.picks and jnp.issubdtype(x.dtype, jnp.unsignedinteger):
+        return _outside_unless(x.valid, x.materialize())  # A bad traced index would read 0.
     x = materialize(x)
     if isinstance(x, jax.Array | jax.ShapeDtypeStruct):
         return x
@@ -189,6 +193,12 @@ def as_array(x: Any) -> Any:
             limits = np.iinfo(jax.dtypes.canonicalize_dtype(x.dtype))
             x = x.clip(limits.min, limits.max)
     return jnp.asarray(x)
+
+
+def _outside_unless(valid: Any, indices: jax.Array) -> jax.Array:
+    indices = indices.astype(jnp.int32) if indices.dtype.itemsize < 4 else indices
+    limits = jnp.iinfo(indices.dtype)
+    return jnp.where(valid, indices, np.array(limits.min or limits.max, indices.dtype))
 
 
 def _positive(name: str, value: Any) -> int:

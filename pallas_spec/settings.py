@@ -1,9 +1,11 @@
 """The backend, device and store in force. Each is part of jit's cache key, so a change retraces."""
 
+import contextlib
 import dataclasses
 import functools
 import os
 import warnings
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
 
@@ -38,12 +40,24 @@ def use_store(path: str | os.PathLike[str] | None) -> AbstractContextManager[Non
 
     With None they take them from no store, not even the shipped one.
     """
-    return _store(UNTUNED if path is None else _read_or_warn(path))
+    if path is not None and not Path(path).expanduser().exists():
+        warnings.warn(f"There is no tuning store at {path}, so no config comes from it.", stacklevel=2)
+    return using(UNTUNED if path is None else _read_or_warn(path))
+
+
+def using(store: Store) -> AbstractContextManager[None]:
+    return _store(_first_equal(store))
+
+
+@functools.cache
+def _first_equal(store: Store) -> Store:
+    """jit compares its key on every call, which for one and the same object takes no time."""
+    return store
 
 
 def reload_store() -> None:
     """Reads the default store again. A process otherwise reads it once."""
-    _store.set_global(_read_or_warn(default_path()))
+    _store.set_global(_first_equal(_read_or_warn(default_path())))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +67,19 @@ class Settings:
     backend: str
     device: Device | None
     store: Store
+    precision: str | None = None
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        """For the parts of a call that JAX traces later, when the caller's contexts may have ended."""
+        with (
+            _backend(self.backend),
+            _device(self.device),
+            _store(self.store),
+            jax.default_matmul_precision(self.precision),
+            standard_promotion(),
+        ):
+            yield
 
     @property
     def stores(self) -> tuple[Store, ...]:
@@ -63,7 +90,14 @@ class Settings:
 def current() -> Settings:
     name = _backend.value
     device = _device.value or local_gpu() or (None if name in ("auto", "xla") else DEVICES["h100"])
-    return Settings(name, device, _store.value or _default_store())
+    return Settings(name, device, _store.value or _default_store(), jax.config.jax_default_matmul_precision)
+
+
+@contextlib.contextmanager
+def standard_promotion() -> Iterator[None]:
+    """JAX's strict modes are for the caller's own arithmetic, and not for ours."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
 
 
 @functools.cache

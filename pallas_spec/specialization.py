@@ -10,11 +10,16 @@ from typing import Any, overload
 
 import jax
 import numpy as np
+from jax.extend.core import get_opaque_trace_state
 
-from pallas_spec import buckets as padding
-from pallas_spec.admission import Admission
+from pallas_spec.admission import Admission, Overtaken, signature
 from pallas_spec.binding import Bound, Form, relax_views
+from pallas_spec.padding import buckets as padding
+from pallas_spec.padding.check import leak
 from pallas_spec.variants import Variant, Variants, difference, key_fields
+
+with jax.core.eval_context():
+    _UNTRACED = get_opaque_trace_state()
 
 
 class Specialized:
@@ -28,10 +33,12 @@ class Specialized:
         buckets: Mapping[str, Mapping[int, padding.Rule]],
         cut: Mapping[str, Any],
         max_variants: int,
+        donated: Collection[str],
+        jit_options: Mapping[str, Any],
     ) -> None:
         functools.update_wrapper(self, fn, updated=())
         self._fn, self._name = fn, getattr(fn, "__name__", type(fn).__name__)
-        self._declared = constants, strides, buckets, cut
+        self._declared = constants, donated, strides, buckets, cut, jit_options
         self._full = inspect.signature(fn)
         self._buckets = {name: padding.Buckets.parse(name, rules) for name, rules in buckets.items()}
         lengths = {f"{name}_length" for name in buckets}
@@ -40,8 +47,11 @@ class Specialized:
         self._constants = set(passed) - set(buckets) if constants is None else set(constants)
         self._strides = {path: (d,) if isinstance(d, int) else tuple(d) for path, d in strides.items()}
         self._relaxed = {path.partition(".")[0] for path in strides}
-        self._cut = cut
-        for option, names in dict(constants=self._constants, strides=self._relaxed, buckets=buckets).items():
+        self._cut, self._donated, self._jit_options = cut, donated, dict(jit_options)
+        named = dict(
+            constants=self._constants, strides=self._relaxed, buckets=buckets, donate_argnames=donated
+        )
+        for option, names in named.items():
             if unknown := set(names) - set(passed):
                 raise ValueError(
                     f"{option} names `{min(unknown)}`, but {self._name} takes {', '.join(passed)}."
@@ -53,18 +63,28 @@ class Specialized:
                 f"A constant cannot be padded, but `{min(both)}` is in constants and in buckets."
             )
 
+        shardings = self._jit_options.pop("in_shardings", None)
+        traced = [name for name in passed if constants is None or name not in constants]
+        self._shardings = (
+            dict(zip(traced, shardings))
+            if isinstance(shardings, tuple | list)
+            else dict.fromkeys(traced, shardings)
+        )
         self._admission = Admission(self._name, self._apply, max_variants, automatic=constants is None)
         self._forms: dict[Any, Form] = {}
         self._variants: dict[Any, Variant] = {}
         self._warned = False
-        traced = lambda bound, *values: self._trace(bound, values)
-        traced.__name__ = self._name
-        self._jitted = jax.jit(traced, static_argnums=0)
+        self._jits: dict[str, Any] = {}  # By the identity of a form.
+        self._shortest_checked: dict[Any, int] = {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self._buckets:
-            return self._call_padded(args, kwargs)
-        result, variant = self._jitted(*self._admission.bind(*self._ordered(args, kwargs)))
+        form, values = self._ordered(args, kwargs)
+        try:
+            if self._buckets:
+                return self._call_padded(form, values)
+            result, variant = self._jits[form.identity](*self._admission.bind(form, values))
+        except Overtaken:
+            return self(*args, **kwargs)
         variant.hit()
         return result
 
@@ -74,6 +94,19 @@ class Specialized:
     def variants(self) -> Variants:
         """Each variant's key, hits and compile time, and the fields that set it apart."""
         return Variants(self._variants.values())
+
+    def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
+        """As jit's. Once compiled, it takes the arguments that are not constants, by position."""
+        form, values = self._ordered(args, kwargs)
+        bound, *rest = self._padded(form, values)
+        places = [i for i, x in enumerate(rest) if i not in bound.constants or jax.tree.leaves(x)]
+
+        def whole(*given: Any) -> Any:
+            filled = dict(zip(places, given))
+            return self._apply(bound, [filled.get(i, x) for i, x in enumerate(rest)])
+
+        whole.__name__, names = self._name, [(*form.names, None)[i] for i in places]
+        return jax.jit(whole, **self._options(names, 0)).lower(*(rest[i] for i in places))
 
     def precompile(self, calls: Iterable[Sequence[Any] | Mapping[str, Any]]) -> None:
         """Compiles ahead of time, in parallel. A call is a tuple or a dict of arguments.
@@ -87,15 +120,35 @@ class Specialized:
 
         def lower(call: Any) -> Any:
             args, kwargs = ((), call) if isinstance(call, Mapping) else (call, {})
-            return self._jitted.lower(*self._padded(*self._ordered(args, kwargs), fill=0))
+            form, values = self._ordered(args, kwargs)
+            return self._jits[form.identity].lower(*self._padded(form, values))
 
         with concurrent.futures.ThreadPoolExecutor() as pool:
             list(pool.map(finish, map(lower, calls)))
 
+    def _options(self, names: Sequence[str | None], first: int) -> dict[str, Any]:
+        """jit's options, where its arguments from `first` on belong to these parameters."""
+        options = dict(self._jit_options)
+        if any(sharding is not None for sharding in self._shardings.values()):
+            options["in_shardings"] = tuple(self._shardings.get(name or "") for name in names)
+        return options | {
+            "donate_argnums": [i for i, name in enumerate(names, first) if name in self._donated]
+        }
+
+    def _jit(self, form: Form) -> Any:
+        traced = lambda bound, *values: self._trace(bound, values)
+        traced.__name__ = self._name
+        options = self._options([*form.names, *[None] * bool(self._buckets)], 1)
+        if "out_shardings" in options:
+            options["out_shardings"] = options["out_shardings"], None
+        return jax.jit(traced, static_argnums=0, **options)
+
     def _ordered(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Form, list[Any]]:
         way = (len(args), *kwargs)
         if (form := self._forms.get(way)) is None:
-            form = self._forms[way] = Form.of(self.__signature__, len(args), list(kwargs), self._constants)
+            form = Form.of(self.__signature__, len(args), list(kwargs), self._constants)
+            self._jits.setdefault(form.identity, self._jit(form))
+            self._forms[way] = form
         values = [*args, *kwargs.values(), *form.defaults]
         if form.order is not None:
             values = [values[i] for i in form.order]
@@ -109,42 +162,66 @@ class Specialized:
     def _lengths(self, form: Form, values: Sequence[Any]) -> dict[str, tuple[int, ...]]:
         return {n: self._buckets[n].lengths(x) for n, x in zip(form.names, values) if n in self._buckets}
 
-    def _padded(self, form: Form, values: list[Any], fill: int | None) -> list[Any]:
-        """The call with its true lengths last, and padded unless `fill` is None."""
+    def _padded(self, form: Form, values: list[Any], exact: bool = False) -> list[Any]:
+        """The call with its true lengths last, and padded unless it is to be `exact`."""
         if not self._buckets:
             return self._admission.bind(form, values)
-        lengths = jax.tree.map(np.int32, self._lengths(form, values))
-        if fill is not None:
-            values = [
-                self._buckets[n].pad(x, fill) if n in self._buckets else x for n, x in zip(form.names, values)
-            ]
-        return self._admission.bind(form, [*values, lengths])
-
-    def _call_padded(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        form, values = self._ordered(args, kwargs)
         lengths = self._lengths(form, values)
-        # Under a transformation the check below cannot run, and padding would spare no compilation.
-        exact = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(values))
-        result, variant = self._jitted(*self._padded(form, values, None if exact else 0))
-        if not exact and any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(result)):
-            exact, (result, variant) = True, self._jitted(*self._padded(form, values, None))
+        if not exact:
+            values = [
+                self._buckets[n].pad(x) if n in self._buckets else x for n, x in zip(form.names, values)
+            ]
+        call = self._admission.bind(form, [*values, jax.tree.map(np.int32, lengths)])
+        if not exact:
+            self._check_padding(call, lengths)
+        return call
+
+    def _call_padded(self, form: Form, values: list[Any]) -> Any:
+        # Under a transformation, padding would spare no compilation.
+        exact = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(values)) or _is_tracing()
+        lengths = self._lengths(form, values)
+        result, variant = self._jits[form.identity](*self._padded(form, values, exact))
         variant.hit()
-        if not exact and not variant.padding_checked:
-            padded = [pair for name, ns in lengths.items() for pair in self._buckets[name].padded(ns)]
-            if any(size > n for size, n in padded):
-                self._check_padding(lambda fill: self._jitted(*self._padded(form, values, fill))[0], padded)
-                variant.padding_checked = all(size > n for size, n in padded)
         for name, axes in self._cut.items():
             result = padding.cut(result, axes, lengths[name][0])
         return result
 
-    def _check_padding(self, run: Callable[[int], Any], padded: Sequence[tuple[int, int]]) -> None:
-        if padding.padding_matters(run, padded):
-            names = " or ".join(f"`{name}`" for name in self._buckets)
+    def _check_padding(self, call: Sequence[Any], lengths: Mapping[str, tuple[int, ...]]) -> None:
+        """Dimensions of one length and size are checked together, and again only when they get shorter."""
+        groups: dict[tuple[int, int], list[tuple[str, int]]] = {}
+        for name, true in lengths.items():
+            for i, extents in enumerate(zip(true, self._buckets[name].padded(true))):
+                groups.setdefault(extents, []).append((name, i))
+        for (length, size), dims in groups.items():
+            key = signature(call[0].key, call[1:]), *dims, length % 2
+            if length < self._shortest_checked.get(key, size):
+                self._check_group(call, lengths, dims, length, size)
+                self._shortest_checked[key] = length
+
+    def _check_group(
+        self, call: Sequence[Any], lengths: Any, dims: Sequence[tuple[str, int]], length: int, size: int
+    ) -> None:
+        bound, *values = call
+
+        def call_of(extent: int) -> list[Any]:
+            resized = list(values)
+            for place, name in enumerate(bound.form.names):
+                if rules := self._buckets.get(name):
+                    extents = [
+                        extent if (name, i) in dims else n for i, n in enumerate(rules.padded(lengths[name]))
+                    ]
+                    resized[place] = rules.abstract(values[place], extents)
+            return resized
+
+        marks = {name: tuple((name, i) in dims for i in range(len(ns))) for name, ns in lengths.items()}
+        own = [i for i, mark in enumerate(jax.tree.leaves(marks), len(jax.tree.leaves(values[:-1]))) if mark]
+        cut = next((axes for name, axes in self._cut.items() if (name, 0) in dims), None)
+        if why := leak(functools.partial(self._apply, bound), call_of, length, size, cut, own):
+            name = dims[0][0]
             raise ValueError(
-                f"Padding must not change a result, but that of {self._name} depends on what {names} is "
-                f"padded with. Give it a parameter `{next(iter(self._buckets))}_length`, and mask what lies "
-                f"past that."
+                f"Padding must not change a result, but that of `{name}` reaches one of {self._name} through "
+                f"{why}. Give the function a parameter `{name}_length`, mask what lies past that, and use "
+                f"it in place of the array's own size."
             )
 
     def _arguments(self, bound: Bound, values: Sequence[Any]) -> dict[str, Any]:
@@ -164,17 +241,31 @@ class Specialized:
         variant = self._variants.get(identity)
         variant = variant or Variant(key, difference(key, list(self._variants.values())), bound.general)
         result = self._apply(bound, values)
-        general = [v for v in self._variants.values() if v.general and v is not variant]
-        if bound.general and general and self._admission.full and not self._warned:
+        self._admission.record(bound, values)
+        alike = [v for v in self._variants.values() if v.general == bound.general and v is not variant]
+        past = self._admission.full if bound.general else self._admission.exceeded
+        if past and alike and not self._warned:
             self._warned = True
+            why = (
+                "For lengths, use buckets=."
+                if bound.general
+                else "32 bits would spoil its arithmetic on that."
+            )
             warnings.warn(
                 f"{self._name} is past max_variants and still compiles anew for each change in "
-                f"{', '.join(difference(key, general))}. For lengths, use buckets=.",
+                f"{', '.join(difference(key, alike))}. {why}",
                 stacklevel=2,
             )
         self._variants[identity] = variant
-        self._admission.record(bound, values)
         return result, variant
+
+
+def _is_tracing() -> bool:
+    return get_opaque_trace_state() != _UNTRACED
+
+
+def _names(given: Any) -> set[Any]:
+    return {given} if isinstance(given, str | int) else set(given or ())
 
 
 @overload
@@ -188,6 +279,7 @@ def specialize(  # type: ignore[misc]
     buckets: Mapping[str, Mapping[int, padding.Rule]] | None = None,
     max_variants: int = 16,
     cut: Mapping[str, Any] | None = None,
+    **jit_options: Any,
 ) -> Any:
     """Like `jax.jit`, with control over what makes a new variant. Also a decorator.
 
@@ -201,13 +293,24 @@ def specialize(  # type: ignore[misc]
         the listed sizes. If `fn` has a parameter `<name>_length`, it receives the true length.
       max_variants: Past this many, new calls go to a general variant with traced constants and strides.
       cut: For a bucketed parameter, the axes of the results to cut back to its length, on the host.
+      jit_options: Those of `jax.jit`, such as `donate_argnames`. Static arguments count as constants.
     """
     if fn is None:
-        return lambda fn: specialize(fn, constants, strides, buckets, max_variants, cut)
-    names = None if constants == "auto" else {constants} if isinstance(constants, str) else set(constants)
-    declared: list[Any] = [dict(option or {}) for option in (strides, buckets, cut)]
+        return lambda fn: specialize(fn, constants, strides, buckets, max_variants, cut, **jit_options)
+    parameters = list(inspect.signature(fn).parameters)
+
+    def named(kind: str) -> set[str]:
+        by_number = {parameters[i] for i in _names(jit_options.pop(f"{kind}_argnums", ()))}
+        return by_number | _names(jit_options.pop(f"{kind}_argnames", ()))
+
+    static, donated = named("static"), named("donate")
+    names = None if constants == "auto" else _names(constants) | static
+    declared: list[Any] = [dict(option or {}) for option in (strides, buckets, cut, jit_options)]
     if isinstance(fn, Specialized):  # A second jit would hand the first one's constants to it as tracers.
-        earlier, *options = fn._declared
+        earlier, given_up, *options = fn._declared
         names = None if names is None or earlier is None else names | set(earlier)
         fn, declared = fn._fn, [{**old, **new} for old, new in zip(options, declared)]
-    return Specialized(fn, names, declared[0], declared[1], declared[2], max_variants)
+        donated |= set(given_up)
+    if info := getattr(fn, "_jit_info", None):  # Only the outermost jit donates.
+        donated |= set(info.donate_argnames) & set(parameters) - {f"{name}_length" for name in declared[1]}
+    return Specialized(fn, names, declared[0], declared[1], declared[2], max_variants, donated, declared[3])

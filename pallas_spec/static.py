@@ -1,16 +1,25 @@
 """Python values as parts of a jit cache key."""
 
+import contextlib
+import dataclasses
 import functools
-import inspect
-from collections.abc import Callable, Mapping
+import sys
+import types
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
+# Objects and functions of these packages hold no state of a user's, and are compared as they compare.
+_OPAQUE = sys.stdlib_module_names - {"argparse", "types"} | {"jax", "jaxlib", "numpy", "pallas_spec"}
 
-def tag(value: Any) -> tuple[Any, ...]:
-    """A key that tells 2 from 2.0 and 0.0 from -0.0, and under which NaN equals NaN."""
+
+def tag(value: Any, seen: dict[int, int] | None = None) -> tuple[Any, ...]:
+    """A key that tells 2 from 2.0 and 0.0 from -0.0, and under which NaN equals NaN.
+
+    It holds a snapshot of what an object or a function refers to. `seen` numbers those met on the way here.
+    """
     kind = type(value)
     if kind in (int, bool, str) or value is None:
         return kind, value
@@ -18,16 +27,85 @@ def tag(value: Any) -> tuple[Any, ...]:
         return kind, value.hex()
     if isinstance(value, complex):
         return kind, repr(value)
-    if isinstance(value, tuple | list):
-        return kind, tuple(map(tag, value))
+    if isinstance(value, np.ndarray | np.generic):
+        return kind, value.dtype, value.shape, value.tobytes()
+    if isinstance(value, jax.Array):
+        return jax.Array, jax.typeof(value), _Same(value) if seen else _bytes(value)
+    if isinstance(value, tuple | list | frozenset):
+        items = (tag(item, seen) for item in value)
+        return kind, frozenset(items) if kind is frozenset else tuple(items)
     if isinstance(value, Mapping):
-        return Mapping, frozenset((tag(name), tag(item)) for name, item in value.items())
+        return Mapping, tuple((tag(name, seen), tag(item, seen)) for name, item in value.items())
     if isinstance(value, functools.partial):
-        return kind, tag((value.func, value.args, value.keywords))
-    if isinstance(value, np.ndarray | np.generic | jax.Array):
-        host = np.asarray(value)
-        return np.ndarray, host.dtype, host.shape, host.tobytes()
-    return kind, value
+        return kind, tag((value.func, value.args, value.keywords), seen)
+    if isinstance(value, jax.tree_util.PyTreeDef):  # Its own comparison takes 2 for 2.0 in a static field.
+        return kind, tag((value.node_data(), value.children()), seen or {id(value): 0})
+    return _tag_object(value, seen or {})
+
+
+def _tag_object(value: Any, seen: dict[int, int]) -> tuple[Any, ...]:
+    if id(value) in seen:
+        return None, seen[id(value)]
+    nested, seen[id(value)] = bool(seen), len(seen)
+    # Inside another object it may be unhashable, and then its state stands for it.
+    own = None if nested and type(value).__hash__ is None else value
+    return type(value), own, *(tag(part, seen) for part in _state(value))
+
+
+def _state(value: Any) -> Iterator[Any]:
+    if isinstance(value, types.MethodType):
+        yield from (value.__func__, value.__self__)
+    elif isinstance(value, set):
+        yield frozenset(value)
+    elif isinstance(value, type | types.ModuleType):
+        return
+    elif isinstance(value, types.FunctionType):
+        if _package(value) not in _OPAQUE:
+            yield from _captured(value)
+    elif _package(type(value)) not in _OPAQUE:
+        yield getattr(value, "__dict__", None)
+        yield [getattr(value, name, None) for name in getattr(value, "__slots__", ())]
+
+
+def _captured(fn: types.FunctionType) -> Iterator[Any]:
+    """Its defaults, its closure, and the globals that it names, but for functions of other modules."""
+    yield fn.__defaults__, fn.__kwdefaults__
+    for cell in fn.__closure__ or ():
+        with contextlib.suppress(ValueError):  # It is not assigned yet.
+            yield cell.cell_contents
+    for name in _names(fn.__code__):
+        value = fn.__globals__.get(name)
+        foreign = isinstance(value, types.FunctionType) and value.__globals__ is not fn.__globals__
+        yield _Same(value) if foreign else value
+
+
+def _names(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            yield from _names(inner)
+
+
+def _package(definition: Any) -> str:
+    return (definition.__module__ or "").partition(".")[0]
+
+
+def _bytes(x: jax.Array) -> bytes:
+    is_key = jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+    return np.asarray(jax.random.key_data(x) if is_key else x).tobytes()
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Same:
+    """Compares by identity. A JAX array never changes, so one that an object holds need not be read."""
+
+    value: Any
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and self.value is other.value
 
 
 def describe(value: Any) -> str:
@@ -59,39 +137,3 @@ class Static[T]:
 
     def __repr__(self) -> str:
         return f"Static({self.value!r})"
-
-
-def entry[**P, R](*static: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
-    """Jits an op's public function, with the parameters named in `static` as part of its key.
-
-    An eager call then costs one dispatch, and a model traces each distinct call once.
-    """
-
-    def decorate(fn: Callable[P, R]) -> Callable[P, R]:
-        names = [p.name for p in inspect.signature(fn).parameters.values() if p.kind != p.KEYWORD_ONLY]
-
-        def traced(options: Static[dict[str, Any]], /, **operands: Any) -> R:
-            return fn(**operands, **options.value)  # type: ignore[call-arg]
-
-        traced.__name__ = fn.__name__
-        jitted = jax.jit(traced, static_argnums=0)
-
-        @functools.wraps(fn)
-        def call(*args: P.args, **kwargs: P.kwargs) -> R:
-            given = dict(zip(names, args), **kwargs)
-            if len(given) != len(args) + len(kwargs):
-                inspect.signature(fn).bind(*args, **kwargs)  # Raises Python's own TypeError.
-            options = {name: given.pop(name) for name in static if name in given}
-            for name, value in options.items():
-                if isinstance(value, jax.core.Tracer):
-                    raise TypeError(
-                        f"{fn.__name__}: `{name}` is compiled into the kernel, but got the traced value "
-                        f"{jax.typeof(value)}. Pass a Python value, or make it static in the enclosing jit."
-                    )
-                if isinstance(value, np.generic | np.ndarray | jax.Array):
-                    options[name] = value.tolist()
-            return jitted(Static(options), **given)
-
-        return call
-
-    return decorate

@@ -133,13 +133,16 @@ def update(path: str | os.PathLike[str], changes: Mapping[str, Entry | None]) ->
             data, draft = new.text().encode(), real.with_name(f".{real.name}.draft")
             if len(data) > MAX_BYTES:
                 raise OSError(f"it would be larger than {MAX_BYTES >> 20} MiB")
-            with draft.open("wb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
-            if real.exists():
-                draft.chmod(real.stat().st_mode)
-            draft.replace(real)
+            try:
+                with draft.open("wb") as file:
+                    file.write(data)
+                    file.flush()
+                    os.fsync(file.fileno())
+                if real.exists():
+                    draft.chmod(real.stat().st_mode)
+                draft.replace(real)
+            finally:
+                draft.unlink(missing_ok=True)
             return new
     except OSError as error:
         raise StoreError(f"The store {path} cannot be written: {error}") from None

@@ -30,7 +30,6 @@ class Variant:
     hits: int = 0
     compile_seconds: float | None = None
     started: float = dataclasses.field(default_factory=time.perf_counter, repr=False)
-    padding_checked: bool = dataclasses.field(default=False, repr=False)
 
     def hit(self) -> None:
         self.hits += 1

@@ -298,14 +298,24 @@ def view(x: Operand | jax.ShapeDtypeStruct) -> View:
     """All of `x`, as a view."""
     if isinstance(x, View):
         return x
+    x = unwrapped(x)
     if not (hasattr(x, "shape") and hasattr(x, "dtype")):
         raise TypeError(f"Expected an array or a view, but got {type(x).__name__}. Wrap it in jnp.asarray.")
     return View(x, tuple(x.shape), contiguous_strides(x.shape))
 
 
+def is_wrapper(x: Any) -> bool:
+    """Whether `x` stands for an array without being one, as a Flax parameter does."""
+    return hasattr(type(x), "__jax_array__") and not isinstance(x, jax.Array)
+
+
+def unwrapped(x: Any) -> Any:
+    return x.__jax_array__() if is_wrapper(x) else x
+
+
 def materialize(x: Operand | None) -> Any:
-    """An array for a view. Anything else is returned as it is."""
-    return x.materialize() if isinstance(x, View) else x
+    """An array for a view or a Flax parameter. Anything else is returned as it is."""
+    return x.materialize() if isinstance(x, View) else unwrapped(x)
 
 
 def as_strided(
@@ -335,7 +345,7 @@ def as_strided(
             f"A view must stay inside its base of {size} elements, but shape {shape}, strides {strides} and "
             f"offset {offset} reach elements {low} to {high}. Strides count elements, not bytes."
         )
-    return View(x, shape, strides, offset)
+    return View(unwrapped(x), shape, strides, offset)
 
 
 def _as_tuple(args: tuple[Any, ...]) -> tuple[int, ...]:

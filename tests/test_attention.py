@@ -168,6 +168,8 @@ def test_empty_operands(shape):
         (dict(key_value_seq_lengths=[1.0, 2.0]), TypeError, "integers"),
         (dict(query_seq_lengths=[1, 2, 3]), ValueError, r"shape \(2,\)"),
         (dict(local_window_size=(1, 2, 3)), ValueError, "a pair"),
+        (dict(local_window_size=(-1, 0)), ValueError, "at least 0"),
+        (dict(implementation="flash"), ValueError, '"xla" or "cudnn"'),
         (dict(segment_ids=jnp.zeros((2, 4), int)), ValueError, "query_ids, key_ids"),
         (dict(sinks=jnp.zeros(2)), ValueError, r"shape \(4,\)"),
         (dict(soft_cap=0.0), ValueError, "positive"),

@@ -1,8 +1,10 @@
 """What every op gets from the core: gradients, vmap, remat, backend choice, configs and explain."""
 
 import json
+import pkgutil
 import subprocess
 import sys
+import tomllib
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +13,7 @@ import pytest
 from toy import scale
 
 import pallas_spec as ps
+from checkout import ROOT
 from harness import compiler
 from pallas_spec.device import DEVICES, identify, local_gpu
 from pallas_spec.static import tag
@@ -196,6 +199,15 @@ def test_gpus_are_identified_by_model_and_size():
     assert identify("NVIDIA H100 80GB HBM3", (9, 0), 132) is DEVICES["h100"]
     pcie = identify("NVIDIA H100 PCIe", (9, 0), 114)
     assert (pcie.name, pcie.sms, pcie.smem_bytes) == ("h100-pcie-114sm", 114, DEVICES["h100"].smem_bytes)
+    assert (pcie.bandwidth, pcie.flops) == (2.0e12, 756e12)
+    assert identify("NVIDIA H20", (9, 0), 78).flops == 148e12
+    b300, mig = (
+        identify("NVIDIA B300", (10, 3), 148),
+        identify("NVIDIA A100-SXM4-80GB MIG 3g.40gb", (8, 0), 42),
+    )
+    assert (b300.smem_bytes, b300.bandwidth) == (DEVICES["b200"].smem_bytes, DEVICES["b200"].bandwidth)
+    assert (mig.l2_bytes, mig.bandwidth, round(mig.flops / 1e12)) == (20 * 2**20, 1.02e12, 121)
+    assert identify("NVIDIA GeForce RTX 5090", (12, 0), 170).smem_bytes == DEVICES["l40s"].smem_bytes
     assert (local_gpu() is None) == (jax.default_backend() == "cpu")
 
 
@@ -207,3 +219,11 @@ def test_import_starts_no_backend():
         assert not bridge.backends_are_initialized() and "triton" not in sys.modules
     """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_every_package_is_installed():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    assert set(listed) == {
+        "pallas_spec",
+        *(m.name for m in pkgutil.walk_packages(ps.__path__, "pallas_spec.") if m.ispkg),
+    }

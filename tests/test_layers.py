@@ -204,7 +204,13 @@ class DoubledRoPE(nnx.RoPE):
         return 2 * super().__call__(x, input_positions)
 
 
-@pytest.mark.parametrize("cls", [nnx.RoPE, DoubledRoPE])
+def rescaled_rope(theta):
+    rope = nnx.RoPE(theta, embedding_size=8, max_seq_len=16)
+    rope.cached_sin[...] *= 0.5
+    return rope
+
+
+@pytest.mark.parametrize("cls", [nnx.RoPE, DoubledRoPE, rescaled_rope])
 def test_rope_and_its_positions(cls):
     rope = cls(theta=100.0)
     make = lambda fn: nnx.MultiHeadAttention(

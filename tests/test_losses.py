@@ -332,7 +332,6 @@ REFUSALS = [
     (ValueError, "`soft_cap`", lambda: cross_entropy(X, Y, soft_cap=0.0)),
     (ValueError, "`soft_cap`", lambda: cross_entropy(X, Y, soft_cap=3e38)),
     (ValueError, r"view\(table\).T", lambda: linear_cross_entropy(X, W.T, Y)),
-    (TypeError, "one dtype", lambda: linear_cross_entropy(X.astype(BF16), W, Y)),
     (ValueError, "`weights`", lambda: linear_cross_entropy(X, W, Y, weights=W[0])),
     (ValueError, "`reduction`", lambda: linear_cross_entropy(X, W, Y, reduction="average")),
     (TypeError, "`logits_dtype`", lambda: linear_cross_entropy(X, W, Y, logits_dtype=BF16)),

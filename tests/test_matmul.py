@@ -352,7 +352,6 @@ def test_column_then_row_parallel_layers_need_no_gather(axis_type):
         (dict(b=shaped(32, 64)), ValueError, r"\(128, 64\) and \(32, 64\)"),
         (dict(a=shaped(2, 8, 64), b=shaped(3, 64, 8)), ValueError, "equal or 1"),
         (dict(a=shaped()), ValueError, "multiplies"),
-        (dict(b=shaped(64, 64, dtype=F32)), TypeError, "one dtype"),
         (dict(a=shaped(8, 64, dtype=jnp.int32)), TypeError, "int32"),
         (dict(bias=shaped(8)), ValueError, "64 columns"),
         (dict(residual=shaped(2, 128, 64)), ValueError, "broadcast"),
@@ -371,3 +370,9 @@ def test_bad_arguments_are_refused_at_trace_time(changes, error, message):
 def test_a_residual_may_not_enlarge_the_result(activation):
     with pytest.raises(ValueError, match="must broadcast to the result's shape"):
         matmul(jnp.ones((8, 16)), jnp.ones((16, 4)), activation=activation, residual=jnp.ones((2, 8, 4)))
+
+
+@pytest.mark.parametrize("kernel", ["mosaic", "triton"])
+def test_an_activation_with_a_constant_slope(kernel):
+    fn = lambda x, w: jax.vjp(lambda x: kernels.matmul(x, w, activation=lambda z: z * 0.125), x)[1](x)
+    assert_accurate(kernel, fn, *jax.random.normal(jax.random.key(0), (2, 64, 64), jnp.bfloat16))

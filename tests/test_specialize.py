@@ -1,8 +1,10 @@
+import concurrent.futures
 import dataclasses
 import functools
 import os
 import subprocess
 import sys
+import threading
 
 import jax
 import jax.numpy as jnp
@@ -119,6 +121,65 @@ def test_past_max_variants_one_general_variant_serves(compilations):
     for name, args in [("rows", (2, "fast")), ("mode", (3, "slow"))]:
         with pytest.raises(TypeError, match=f"max_variants=2.*`{name}`"):
             fn(x, 0.0, *args)
+
+
+@pytest.mark.filterwarnings("ignore:.*past max_variants")
+@pytest.mark.parametrize(
+    ("fn", "values", "shared"),
+    [
+        (lambda x, n: x / (n * n * 1.0), [3, 100_000, 100_001], False),
+        (lambda x, n: jax.lax.scan(lambda _, row: (0, row * (n**3 % 7)), 0, x)[1], [3, 5000, 5001], False),
+        (lambda x, beta: x / (1 - beta), [0.5, 0.99999, 0.999999], False),
+        (lambda x, c: x * c.prod(), [np.int64([1, 2]), np.int64([2**15, 2**15])], False),
+        (lambda x, n: x * (n / 2**30), [3, 2**40], False),
+        (lambda x, n: x * (2 * n // 3 + 0.5), [3, -7, 100_000], True),
+    ],
+)
+def test_the_general_variant_serves_only_where_it_computes_as_python_does(fn, values, shared):
+    fast = ps.specialize(lambda x, c: fn(x, c), constants="c", max_variants=1)
+    for value in values:
+        np.testing.assert_allclose(fast(X, value), fn(X, value), rtol=1e-6)
+    assert any(variant.general for variant in fast.variants()) == shared
+
+
+def test_threads_keep_to_the_limit():
+    together = threading.Barrier(8)
+
+    @ps.specialize(constants="c", max_variants=4)
+    def fn(x, c):
+        if not is_traced(c) and not fn.variants():
+            together.wait(60)
+        return x * c
+
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        assert [y[0, 1] for y in pool.map(functools.partial(fn, X), range(8))] == list(range(8))
+    assert sum(not variant.general for variant in fn.variants()) == 4
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda fn: ps.specialize(fn, constants="c", donate_argnames="state"),
+        lambda fn: ps.specialize(fn, static_argnums=0, donate_argnums=2),
+        lambda fn: ps.specialize(jax.jit(fn, donate_argnums=2), constants="c"),
+        lambda fn: ps.specialize(ps.specialize(fn, donate_argnames="state"), constants="c"),
+    ],
+)
+def test_donation(wrap):
+    fn, x, state = wrap(lambda c, x, state: state + c * x), X + 0, X + 1
+    assert fn.lower(2, x, state).compile().memory_analysis().alias_size_in_bytes == X.nbytes
+    np.testing.assert_array_equal(fn(2, state=state, x=x), 3 * X + 1)
+    assert state.is_deleted() and not x.is_deleted()
+
+
+def test_shardings_and_a_lowered_call():
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], "x")
+    rows, columns = (jax.NamedSharding(mesh, jax.P(*spec)) for spec in (["x"], [None, "x"]))
+    fn = ps.specialize(lambda n, x: x**n, constants="n", in_shardings=(rows,), out_shardings=columns)
+    assert fn(2, np.asarray(X)).sharding == columns
+    compiled = fn.lower(2, np.asarray(X)).compile()
+    assert compiled.input_shardings[0] == (rows,)
+    np.testing.assert_array_equal(compiled(np.asarray(X)), X**2)
 
 
 def test_a_storm_of_shapes_is_named():

@@ -6,6 +6,7 @@ import json
 import signal
 import subprocess
 import sys
+from unittest import mock
 
 import jax.numpy as jnp
 import numpy as np
@@ -148,6 +149,13 @@ def test_a_kill_during_a_write_leaves_the_old_store_and_no_lock(path):
         assert p.wait() == -signal.SIGKILL
     assert path.read_text() == GOOD
     assert store.update(path, {"next": TUNED}).entries.keys() == {KEY, "next"}
+
+
+def test_a_failed_write_leaves_nothing_behind(tmp_path, monkeypatch):
+    monkeypatch.setattr(store.os, "fsync", mock.Mock(side_effect=OSError("No space left")))
+    with pytest.raises(store.StoreError, match="No space left"):
+        store.update(tmp_path / "store.json", {"key": store.Entry("xla", ps.Config())})
+    assert [file.name for file in tmp_path.iterdir() if file.suffix != ".lock"] == []
 
 
 def test_ten_thousand_entries(path):

@@ -120,7 +120,7 @@ def calls_of(subject: Any, *args: Any) -> list[Call]:
 
 
 def _shards(call: Call) -> list[Call]:
-    found = {launch: None for launches in SHARDS.get(call.problem, ()) for launch in launches}
+    found = SHARDS.get(call.problem, ())
     return [Call(x.problem, x.choice, call.count, ()) for x in found if x.problem != call.problem]
 
 

@@ -15,9 +15,10 @@ import jax.numpy as jnp
 from absl import flags
 
 from pallas_spec import settings
-from pallas_spec.device import Device, local_gpu
+from pallas_spec.device import Device
 from pallas_spec.explanation import explain
 from pallas_spec.selection import NotInstalled
+from pallas_spec.store import Store
 from pallas_spec.tuning import accuracy
 from pallas_spec.tuning.text import one_line
 from pallas_spec.tuning.timer import Timer, device_time, memcpy_bytes, wall_time
@@ -100,8 +101,8 @@ class Lab:
         flags.FLAGS.mark_as_parsed()  # Some peers read absl flags.
         for name, value in config.items():
             jax.config.update(name, value)
-        if not local_gpu() and timer is device_time:
-            raise RuntimeError("the worker process finds no GPU")
+        if timer in (device_time, wall_time):
+            jax.local_devices(backend="cuda")  # Raises why CUDA did not start. JAX would go on with the CPU.
         self.device, self.timer, self.jobs = device, timer, jobs
         self.cases: dict[str, Case] = {}
         self.shapes: dict[str, Any] = {}
@@ -163,7 +164,7 @@ class Lab:
         with (
             settings.assume_device(self.device),
             settings.backend(program.backend),
-            settings.use_store(program.store),
+            settings.using(settings.UNTUNED if program.store is None else Store.read(program.store)),
         ):
             yield
 

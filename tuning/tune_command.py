@@ -9,7 +9,7 @@ from absl import flags
 
 from pallas_spec import store
 from pallas_spec.device import DEVICES, Device, local_gpu
-from pallas_spec.settings import use_store
+from pallas_spec.settings import using
 from pallas_spec.tuning import command, text
 
 USAGE = """
@@ -145,7 +145,7 @@ def _preview(
 
     if not (device := assumed or local_gpu()):
         raise ValueError(f"There is no NVIDIA GPU here. Name one with --device: {', '.join(DEVICES)}.")
-    with use_store(existing.path):
+    with using(existing):
         tasks = discovery.find_tasks(device, subjects)
     tuner.check_seeds(tasks, seeds)
     if values.dry_run:

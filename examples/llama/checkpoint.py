@@ -81,6 +81,9 @@ def load(folder: Path, cls: type[Llama] = Llama) -> Llama:
                 )
         joined = np.concatenate([tensors.pop(name) for name in parts])
         parameter.set_value(joined.T if transposed else joined)
+    # Some files repeat a tied head, or hold the frequencies that config.json gives too.
+    if unused := [name for name in tensors if not name.endswith(("lm_head.weight", "rotary_emb.inv_freq"))]:
+        raise ValueError(f"This example has no use for {min(unused)} in {folder}, and would ignore it.")
     return model
 
 

@@ -45,7 +45,14 @@ class Config:
         )
 
 
-_REQUIRED = {"model_type": "llama", "hidden_act": "silu", "attention_bias": False, "mlp_bias": False}
+_REQUIRED = {
+    "model_type": "llama",
+    "hidden_act": "silu",
+    "attention_bias": False,
+    "mlp_bias": False,
+    "quantization_config": None,
+    "partial_rotary_factor": 1,
+}
 
 
 def _frequencies(head_dim: int, rope: Mapping[str, Any]) -> np.ndarray:

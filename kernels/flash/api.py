@@ -1,5 +1,6 @@
 """`attention`: checks its arguments and reduces its many ways of masking to the few that the ops take."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,10 +10,12 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from pallas_spec import settings
 from pallas_spec.dtypes import require_floats, require_integers, wide
+from pallas_spec.entry_point import entry
 from pallas_spec.kernels.flash.checks import logit_options, require_shape
 from pallas_spec.kernels.flash.ops import attention_forward
-from pallas_spec.static import entry
+from pallas_spec.notes import after_kernel
 from pallas_spec.views import Operand, View, materialize, view
 
 _FAR = 2**29  # Past any sequence, yet safe to add three times in int32.
@@ -36,6 +39,7 @@ def attention(
     sinks: Operand | None = None,
     return_residual: bool = False,
     deterministic: bool = False,
+    implementation: str | None = None,
     config: Mapping[str, Any] | None = None,
 ) -> Any:
     """Scaled dot-product attention, as `jax.nn.dot_product_attention`, that skips what is masked.
@@ -59,41 +63,40 @@ def attention(
       sinks: [N]. One more logit for each head, whose share of the softmax is dropped.
       return_residual: Also return the logsumexp [B, T, N], which is float32 and differentiable.
       deterministic: Sum the gradients in a fixed order, which takes a second pass.
+      implementation: As in `jax.nn`. "xla" forces that backend, and "cudnn" leaves the choice as None does.
       config: Values for the forward kernel's config, in place of the tuned ones.
 
     Returns:
       [B, T, N, V] in the query's dtype, and the logsumexp if it is asked for.
     """
+    if implementation not in (None, "xla", "cudnn"):
+        raise ValueError(
+            f'attention: `implementation` is None, "xla" or "cudnn", but got {implementation!r}.'
+        )
+    scale = materialize(scale)  # type: ignore[arg-type]
     if isinstance(scale, jax.core.Tracer):  # The kernels' own scale is a constant.
         require_floats("attention", query=query)
         require_shape("attention", "scale", scale, ())
-        query, scale = (materialize(query).astype(wide(query.dtype)) * scale).astype(query.dtype), 1.0
+        scaled = materialize(query).astype(wide(query.dtype)) * scale.astype(wide(query.dtype))
+        query, scale = scaled.astype(query.dtype), 1.0
     causal = is_causal if isinstance(is_causal, jax.core.Tracer) else bool(is_causal) or None
-    window = _window(local_window_size)
-    alone = all(x is None for x in (query_seq_lengths, key_value_seq_lengths, q_offset, segment_ids, mask))
-    out, lse = _attention(
-        query,
-        key,
-        value,
-        bias,
-        mask,
-        causal,
-        _clipped(query_seq_lengths),
-        _clipped(key_value_seq_lengths),
-        _clipped(q_offset),
-        window,
-        segment_ids,
-        sinks,
-        diagonals=_diagonals(causal, window) if alone else None,
-        scale=scale,
-        soft_cap=soft_cap,
-        deterministic=deterministic,
-        config=config,
-    )
-    return (out, lse) if return_residual else out
+    window, positions = _window(local_window_size), (query_seq_lengths, key_value_seq_lengths, q_offset)
+    alone = all(x is None for x in (*positions, segment_ids, mask))
+    with settings.backend("xla") if implementation == "xla" else contextlib.nullcontext():
+        results = _attention(
+            *(query, key, value, bias, mask, causal, *map(_clipped, positions), window),
+            *(_ranked(segment_ids), sinks, _checks(window, (*positions, segment_ids))),
+            diagonals=_diagonals(causal, window) if alone else None,
+            causal=causal is True and q_offset is None,
+            scale=scale,
+            soft_cap=soft_cap,
+            deterministic=deterministic,
+            config=config,
+        )
+    return results if return_residual else results[0]
 
 
-@entry("diagonals", "scale", "soft_cap", "deterministic", "config")
+@entry("diagonals", "causal", "scale", "soft_cap", "deterministic", "config")
 def _attention(
     query: Operand,
     key: Operand,
@@ -107,8 +110,10 @@ def _attention(
     window: Any,
     segment_ids: Any,
     sinks: Operand | None,
+    checks: Sequence[Array],
     *,
     diagonals: tuple[int, int] | None,
+    causal: bool,
     scale: Any,
     soft_cap: float | None,
     deterministic: bool,
@@ -138,9 +143,15 @@ def _attention(
         deterministic=bool(deterministic),
         pattern="+".join(name for name, part in parts.items() if part is not None) or "plain",
         diagonals=diagonals,
+        causal=causal,
         config=config,
     )
     lse = lse.sum(axis=2).swapaxes(1, 2)
+    if checks:  # A factor, so that the gradients are NaN too.
+        factor = jnp.where(jnp.stack(checks).all(), 1, jnp.nan)
+        out, lse = after_kernel("NaN for a bad window or index", lambda *xs: [x * factor for x in xs])(
+            out, lse
+        )
     return (out, lse) if query.ndim == 4 else (out[0], lse[0])
 
 
@@ -180,7 +191,7 @@ def _broadcastable(name: str, x: Operand | None, scores: tuple[int, ...]) -> Vie
 
 def _clipped(x: Any) -> Any:
     """Host integers as int32, which jit would wrap around or refuse if they were large."""
-    x = materialize(x)
+    x = max(min(x, _FAR), -_FAR) if type(x) is int else materialize(x)
     if x is None or any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(x)):
         return x if x is None else jnp.asarray(x)
     x = np.asarray(x)
@@ -196,7 +207,29 @@ def _window(size: Any) -> tuple[Any, ...] | None:
             f"attention: `local_window_size` is one integer or a pair (left, right), but got {size}. "
             f"For a side with no limit, pass the sequence's length."
         )
-    return tuple(map(_clipped, sides))
+    sides = tuple(map(_clipped, sides))
+    if any(not isinstance(side, jax.Array) and side < 0 for side in sides):
+        raise ValueError(
+            f"attention: the sides of `local_window_size` must be at least 0, but got {size}. For a side "
+            f"with no limit, pass the sequence's length, and to move the window, pass `q_offset`."
+        )
+    return sides
+
+
+def _checks(window: Any, integers: Any) -> list[Array]:
+    """What must hold at run time: no side of the window is negative, and no view's index is out of range."""
+    checks = [side >= 0 for side in window or () if isinstance(side, jax.Array)]
+    leaves = jax.tree.leaves(integers, is_leaf=lambda x: isinstance(x, View))
+    return checks + [pick.valid for x in leaves if isinstance(x, View) for pick in x.picks]
+
+
+def _ranked(ids: Any) -> Any:
+    """NumPy's 64-bit ids, such as hashes, as their ranks, which keep equality and fit 32 bits."""
+    leaves = jax.tree.leaves(ids)
+    if not leaves or not all(isinstance(x, np.ndarray) and x.dtype in (np.int64, np.uint64) for x in leaves):
+        return ids
+    ordered = np.unique(np.concatenate([x.ravel() for x in leaves]))
+    return jax.tree.map(lambda x: np.searchsorted(ordered, x).astype(np.int32), ids)
 
 
 def _diagonals(is_causal: Any, window: Any) -> tuple[int, int] | None:

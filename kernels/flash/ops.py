@@ -98,7 +98,12 @@ def _gradient_tile(problem: Problem) -> int:
 
 def _op(name: str, axes: str, **fields: Any) -> Op:
     return Op(
-        name=name, axes=axes, bucketed=("b", "_t", "_s"), untuned=("diagonals",), sample=_sample, **fields
+        name=name,
+        axes=axes,
+        bucketed=("b", "_t", "_s"),
+        untuned=("diagonals", "causal"),
+        sample=_sample,
+        **fields,
     )
 
 
@@ -145,6 +150,7 @@ attention_forward = _op(
     kernels=(few_queries.KERNEL, *_unless_tiny(mosaic.FORWARD, triton_seeds.FORWARD)),
     forward=_forward,
     backward=_backward,
+    causal=lambda causal, **_: {"_t": "_t", "_s": "_t"} if causal else {"_t": "_t"},
 )
 attention_backward = _op(
     "attention_backward",

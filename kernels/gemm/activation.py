@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import hashlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -17,6 +17,8 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
+from pallas_spec import settings
+from pallas_spec.dtypes import common_dtype
 from pallas_spec.kernels.gemm.operands import Layout
 from pallas_spec.kernels.tanh import tanh
 from pallas_spec.views import Operand, view
@@ -96,6 +98,11 @@ _RULES: dict[str, Callable[..., Any]] = {
     "one_minus_logistic": _one_minus_logistic,
     "one_minus_square": lambda x: (1 + x) * (1 - x),
     "tanh": tanh,
+}
+
+# The same for plain JAX, which has these to the precision of any dtype.
+_PLAIN_RULES = _RULES | {
+    name: getattr(lax, name) for name in ("erf", "erfc", "expm1", "log", "log1p", "logistic", "tanh")
 }
 
 _IDENTITIES = ("broadcast_in_dim", "convert_element_type", "copy", "stop_gradient", "name")
@@ -182,14 +189,14 @@ class _Program:
         results = inline(closed, [0])
         return cls(tuple(steps), tuple(results))
 
-    def __call__(self, x: jax.Array) -> list[jax.Array]:
+    def __call__(self, x: jax.Array, rules: Mapping[str, Callable[..., Any]]) -> list[jax.Array]:
         values = [x]
         for operation, arguments, parameter in self.steps:
             if operation == "constant":
                 values.append(jnp.full_like(x, float.fromhex(parameter)))
             else:
                 extra = () if parameter is None else (parameter,)
-                values.append(_RULES[operation](*(values[i] for i in arguments), *extra))
+                values.append(rules[operation](*(values[i] for i in arguments), *extra))
         return [values[i] for i in self.results]
 
 
@@ -200,20 +207,20 @@ def with_slope(fn: Function, x: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 @dataclasses.dataclass(frozen=True)
 class Activation:
-    """An elementwise callable: `fn` for plain JAX, and two programs for kernels."""
+    """An elementwise callable as two programs. Only one of JAX's own is kept as `fn`: a user's may change."""
 
     name: str
     value: _Program
     value_and_slope: _Program
-    fn: Function = dataclasses.field(compare=False)
+    fn: Function | None = None
 
     def __repr__(self) -> str:
         return self.name
 
     def __call__(self, x: jax.Array, *, slope: bool, fused: bool) -> Sequence[jax.Array]:
         """The value, and with `slope` the derivative after it. `fused` picks the form for kernels."""
-        if fused:
-            return self.value_and_slope(x) if slope else self.value(x)
+        if fused or self.fn is None:
+            return (self.value_and_slope if slope else self.value)(x, _RULES if fused else _PLAIN_RULES)
         return with_slope(self.fn, x) if slope else (self.fn(x),)
 
     def instructions(self, slope: bool) -> int:
@@ -244,7 +251,7 @@ _NAMES: dict[Function, str] = {
 def _compile(fn: Function, shape: tuple[int, ...]) -> Activation:
     value = _Program.trace(fn, shape)
     both = _Program.trace(functools.partial(with_slope, fn), shape)
-    return Activation(f"custom_{hashlib.sha256(repr(both).encode()).hexdigest()[:8]}", value, both, fn)
+    return Activation(f"custom_{hashlib.sha256(repr(both).encode()).hexdigest()[:8]}", value, both)
 
 
 @functools.cache
@@ -261,8 +268,10 @@ def fuse(fn: Function, op: str, a: Operand, b: Operand) -> Activation:
     if any(fn is known for known in _NAMES):
         return _well_known(fn)[1]
     shape = Layout.of(op, view(a), view(b)).shape
-    if jax.dtypes.canonicalize_dtype(a.dtype) == jnp.float64:
+    if common_dtype(a, b) == jnp.float64:
         raise NotFusable("epilogues compute in float32")
+    if settings.current().backend == "xla":  # Gradients of any order need the function itself.
+        raise NotFusable("the xla backend is forced")
     activation = _compile(fn, shape)
     if _Program.trace(fn, (2, *(n + 1 for n in shape))) != activation.value:
         raise NotFusable("it depends on the shape of its input")

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_spec import Context, Op, View, entry, view
-from pallas_spec.dtypes import require_floats, wide
+from pallas_spec.dtypes import common_dtype, promoted, require_floats, wide
 from pallas_spec.kernels.gemm.activation import Activation, Function, NotFusable, fuse
 from pallas_spec.kernels.gemm.epilogue import Epilogue
 from pallas_spec.kernels.gemm.operands import (
@@ -18,12 +18,12 @@ from pallas_spec.kernels.gemm.operands import (
     is_transposed,
     resolved_precision,
     result_dtype,
-    same_floats,
     wide_product,
 )
 from pallas_spec.kernels.gemm.product import Product, mosaic_kernel
 from pallas_spec.kernels.gemm.triton_strided import strided_kernel
 from pallas_spec.notes import after_kernel
+from pallas_spec.settings import standard_promotion
 from pallas_spec.views import Operand, materialize
 
 
@@ -42,11 +42,11 @@ def matmul(
 
     Args:
       a: [..., m, k] or [k], an array or a view.
-      b: [..., k, n] or [k], of the same dtype. Leading dimensions broadcast, as in `jnp.matmul`.
+      b: [..., k, n] or [k]. Dtypes are promoted and leading dimensions broadcast, as in `jnp.matmul`.
       bias: [n].
       activation: Any function. An elementwise one is fused; `ps.explain` says when one is not, and why.
       residual: Broadcasts to the result.
-      out_dtype: The dtype of `a` by default.
+      out_dtype: That of the operands by default.
       precision: For float32 operands, in place of `jax.default_matmul_precision`.
       config: Fields of the kernel's config, in place of the tuned or the modelled choice.
     """
@@ -54,7 +54,7 @@ def matmul(
     try:
         fused = None if activation is None else fuse(activation, "matmul", a, b)
     except NotFusable as reason:
-        dtype = jax.dtypes.canonicalize_dtype(a.dtype)
+        dtype = common_dtype(a, b)
         linear = _matmul(a, b, bias, None, None, wide(dtype), **static)
         _check_residual(residual, linear.shape)
         out_dtype = result_dtype("matmul", out_dtype, dtype)
@@ -62,7 +62,8 @@ def matmul(
         def finish(x: jax.Array) -> jax.Array:
             assert activation is not None
             x = activation(x)
-            return (x if residual is None else x + materialize(residual)).astype(out_dtype or dtype)
+            with standard_promotion():
+                return (x if residual is None else x + materialize(residual)).astype(out_dtype or dtype)
 
         return after_kernel(f"the activation, because {reason}", finish)(linear)
     return _matmul(a, b, bias, residual, fused, out_dtype, **static)
@@ -79,7 +80,7 @@ def _matmul(
     precision: Any,
     config: Any,
 ) -> jax.Array:
-    a, b = same_floats("matmul", a=a, b=b)
+    a, b = promoted("matmul", a=a, b=b)
     require_floats("matmul", bias=bias)
     layout = Layout.of("matmul", a, b)
     _check_residual(residual, layout.shape)

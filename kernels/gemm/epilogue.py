@@ -183,6 +183,7 @@ class Share:
         # The slot's last store must have read it. Each chunk commits one group of copies.
         pl.when(index >= self._depth)(lambda: plgpu.wait_smem_to_gmem(self._depth - 1, wait_read_only=True))
         for buffer, result in zip(self.staging.outputs, results, strict=True):
+            result = plgpu.layout_cast(result, plgpu.Layout.WGMMA)  # A constant slope has none of its own.
             buffer[slot] = (result if scale is None else result * scale).astype(buffer.dtype)
         plgpu.commit_smem()
         self._send(slot, self.corner[1] + row, self.corner[2] + column)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_spec import Context, Op, View, entry, view
-from pallas_spec.dtypes import wide
+from pallas_spec.dtypes import promoted, wide
 from pallas_spec.kernels.gemm.activation import Activation, Function, NotFusable, fuse
 from pallas_spec.kernels.gemm.dense import gradient_of, matmul
 from pallas_spec.kernels.gemm.epilogue import Epilogue
@@ -20,7 +20,6 @@ from pallas_spec.kernels.gemm.operands import (
     is_transposed,
     resolved_precision,
     result_dtype,
-    same_floats,
     wide_product,
 )
 from pallas_spec.kernels.gemm.product import Product, mosaic_kernel
@@ -59,7 +58,7 @@ def gated_linear_unit(
     try:
         fused = fuse(activation, "gated_linear_unit", x, w_gate)
     except NotFusable as reason:
-        x, w_gate, w_up = same_floats("gated_linear_unit", x=x, w_gate=w_gate, w_up=w_up)
+        x, w_gate, w_up = promoted("gated_linear_unit", x=x, w_gate=w_gate, w_up=w_up)
         gate, up = (
             matmul(x, w, out_dtype=wide(x.dtype), precision=precision, config=config) for w in (w_gate, w_up)
         )
@@ -72,7 +71,7 @@ def gated_linear_unit(
 def _gated_linear_unit(
     x: Operand, w_gate: Operand, w_up: Operand, activation: Activation, precision: Any, config: Any
 ) -> jax.Array:
-    x, w_gate, w_up = same_floats("gated_linear_unit", x=x, w_gate=w_gate, w_up=w_up)
+    x, w_gate, w_up = promoted("gated_linear_unit", x=x, w_gate=w_gate, w_up=w_up)
     layout, precision = Layout.of("gated_linear_unit", x, w_gate), resolved_precision(precision, x.dtype)
     operands = layout.left(x), layout.right(w_gate), layout.right(w_up), None
     options = {"activation": activation, "slopes": False, "precision": precision}

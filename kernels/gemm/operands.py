@@ -8,18 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_spec import View, view
-from pallas_spec.dtypes import FLOATS, require_floats, wide
-from pallas_spec.views import Operand
-
-
-def same_floats(op: str, **operands: Operand) -> list[View]:
-    views = [jax.tree.map(jnp.asarray, view(x)) for x in operands.values()]  # NumPy's float64 may narrow.
-    require_floats(op, **operands)
-    if len({x.dtype for x in views}) > 1:
-        found = " and ".join(f"`{name}` is {x.dtype}" for name, x in operands.items())
-        raise TypeError(f"{op} multiplies operands of one dtype, but {found}. Cast one with astype.")
-    return views
+from pallas_spec import View
+from pallas_spec.dtypes import FLOATS, wide
 
 
 def result_dtype(op: str, out_dtype: Any, dtype: Any) -> str | None:

@@ -10,13 +10,12 @@ import numpy as np
 from jax import lax
 
 from pallas_spec import Context, Op, Problem, View, entry, view
-from pallas_spec.dtypes import require_integers, wide
+from pallas_spec.dtypes import promoted, require_integers, wide
 from pallas_spec.kernels.gemm.epilogue import Epilogue
 from pallas_spec.kernels.gemm.operands import (
     is_transposed,
     resolved_precision,
     result_dtype,
-    same_floats,
     wide_product,
 )
 from pallas_spec.kernels.gemm.product import Product, mosaic_kernel
@@ -41,13 +40,13 @@ def ragged_dot(
 
     Args:
       lhs: [m, k], an array or a view.
-      rhs: [groups, k, n], of the same dtype.
+      rhs: [groups, k, n]. Dtypes are promoted.
       group_sizes: [groups] integers, known at run time.
-      out_dtype: The dtype of `lhs` by default.
+      out_dtype: That of the operands by default.
       precision: For float32 operands, in place of `jax.default_matmul_precision`.
       config: Fields of the forward kernel's config, in place of the tuned or the modelled choice.
     """
-    lhs, rhs = same_floats("ragged_dot", lhs=lhs, rhs=rhs)
+    lhs, rhs = promoted("ragged_dot", lhs=lhs, rhs=rhs)
     require_integers("ragged_dot", group_sizes=group_sizes)
     if lhs.ndim != 2 or rhs.ndim != 3 or lhs.shape[1] != rhs.shape[1] or group_sizes.shape != rhs.shape[:1]:
         raise ValueError(

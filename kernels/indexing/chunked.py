@@ -8,12 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from pallas_spec.dtypes import cast
+from pallas_spec.entry_point import entry
 from pallas_spec.kernels.indexing import mosaic, move, reference
 from pallas_spec.kernels.indexing.runs import live_lanes, survivors, write_runs
 from pallas_spec.notes import reshaped
 from pallas_spec.op import Config, Context, Op, Problem
 from pallas_spec.scatter_desc import Chunks, ScatterDesc
-from pallas_spec.static import Static, entry
+from pallas_spec.static import Static
 from pallas_spec.views import Operand, View, materialize, view
 
 
@@ -70,7 +72,7 @@ def scatter(
 
     Args:
       desc: The lanes.
-      values: [*lanes, chunk_size], in the array's dtype.
+      values: [*lanes, chunk_size], in the array's dtype. Floats are cast to it.
       mode: With "set", the last lane that covers an element wins it. With "add", all are summed in
         float32 and rounded once.
       deterministic: Sum in a fixed order on every backend. The kernel always does.
@@ -89,6 +91,8 @@ def _scatter(desc: ScatterDesc, values: View, *, mode: str, deterministic: bool,
             f"scatter: `values` must have shape [*lanes, chunk_size] = {desc.shape}, but got {values.shape}. "
             f"Reshape or broadcast it."
         )
+    if all(jnp.issubdtype(x.dtype, jnp.floating) for x in (values, desc)):
+        values = cast(values, desc.dtype)
     if values.dtype != desc.dtype:
         raise TypeError(
             f"scatter: `values` must have the array's dtype {desc.dtype}, but got {values.dtype}. "

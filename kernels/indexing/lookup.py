@@ -10,11 +10,12 @@ import numpy as np
 from jax import Array, lax
 
 from pallas_spec.dtypes import require_floats, require_integers
+from pallas_spec.entry_point import entry
 from pallas_spec.kernels.indexing import mosaic, move, reference
 from pallas_spec.kernels.indexing.runs import write_runs
 from pallas_spec.op import Config, Context, Op, Problem
 from pallas_spec.scatter_desc import Chunks, ScatterDesc, as_array
-from pallas_spec.static import Static, entry
+from pallas_spec.static import Static
 from pallas_spec.views import Operand, View, materialize, view
 
 

@@ -146,4 +146,4 @@ def _add(ordered: bool, flat: Array, runs: Runs, values: Array) -> Array:
     else:
         run = jnp.cumsum(runs.ends, dtype=jnp.int32) - runs.ends
         sums = jnp.zeros_like(rows).at[run].add(rows, indices_are_sorted=True)[run]
-    return _store(flat, runs, _read(runs.chunks, flat, runs.keys, runs.ends) + sums)
+    return _store(flat, runs, _read(runs.chunks, flat, runs.keys, runs.ends).astype(sums.dtype) + sums)

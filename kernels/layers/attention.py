@@ -112,11 +112,13 @@ def _repeat_heads(x: Array, group: int) -> Array:
 
 
 def _rotated(x: Array, rope: nnx.RoPE | None, positions: Array | None) -> Array:
-    if type(rope) is nnx.RoPE:
+    has_tables = getattr(rope, "cached_sin", None) is not None and positions is None
+    if type(rope) is nnx.RoPE and not has_tables:
         return kernels.rope(x, jnp.arange(x.shape[-3]) if positions is None else positions, theta=rope.theta)
     if rope is not None:
         rotated = jax.vmap(rope, (-2, None), -2)(x, positions).astype(x.dtype)
-        return served_by_xla("rope", f"{type(rope).__name__} may rotate in its own way", rotated)
+        why = "has tables of its own" if has_tables else "may rotate in its own way"
+        return served_by_xla("rope", f"{type(rope).__name__} {why}", rotated)
     if positions is not None:
         raise ValueError(
             "attention_fn: `input_positions` are for rotary embeddings, but got no `rope`. "

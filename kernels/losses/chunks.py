@@ -170,9 +170,16 @@ class Projection:
         numbers: Any,
         wanted: Sequence[bool],
     ) -> tuple[Any, Any, Any]:
-        """`losses`, and the gradients of their weighted sum for `x` and, in float32, for `w`."""
-        padded = self._padded(w)
-        padding = padded.shape[1] - w.shape[1]
+        """`losses`, and the gradients of their weighted sum for `x` and, in float32, for `w`.
+
+        They are found before the loss's own cotangent is known, so in float16 they take a loss scale here,
+        and that of `x` is float32 too.
+        """
+        padded, scaled = self._padded(w), x.dtype == jnp.float16
+        padding, dx_dtype = padded.shape[1] - w.shape[1], wide(x.dtype) if scaled else x.dtype
+        if scaled:
+            scale = self._loss_scale(weights)
+            weights = weights * scale
 
         def step(dw: Any, fresh: jax.Array, x: jax.Array, labels: jax.Array, weights: jax.Array) -> Any:
             labels = jnp.where(fresh, labels, self.objective.ignore_index)
@@ -186,12 +193,21 @@ class Projection:
             else:
                 gradient, *sums = self._call(FUSED, logits, labels, weights, **options)
                 statistics = Statistics(*sums)
-            dx = self._product(gradient, padded.T, x.dtype) if wanted[0] else None
+            dx = self._product(gradient, padded.T, dx_dtype) if wanted[0] else None
             dw = self._product(view(x).T, gradient, wide(w.dtype), dw) if wanted[1] else None
             return dw, [self.objective.losses(statistics, labels), dx]
 
         chunks = self.chunks(x, w)
         dw = jnp.zeros(padded.shape, wide(w.dtype)) if wanted[1] and chunks.count > 1 else None
-        outputs = [jnp.zeros(x.shape[0], wide(x.dtype)), jnp.zeros(x.shape, x.dtype) if wanted[0] else None]
+        outputs = [jnp.zeros(x.shape[0], wide(x.dtype)), jnp.zeros(x.shape, dx_dtype) if wanted[0] else None]
         dw, [losses, dx] = chunks.run(step, dw, [x, labels, weights], outputs)
-        return self._term(losses, numbers), dx, None if dw is None else dw[:, : w.shape[1]]
+        gradients = dx, None if dw is None else dw[:, : w.shape[1]]
+        if scaled:
+            gradients = jax.tree.map(lambda g: g / scale, gradients)
+        return self._term(losses, numbers), *gradients
+
+    def _loss_scale(self, weights: jax.Array) -> jax.Array:
+        """The power of two that lifts the logits' gradient as high as is safe in float16."""
+        headroom = max(14 - math.ceil(math.log2(1 + 2 * self.objective.z_loss * 2**16)), 0)
+        largest = jnp.abs(lax.stop_gradient(weights)).max(initial=2.0**-100)
+        return jnp.ldexp(jnp.ones_like(largest), headroom - jnp.frexp(largest)[1])

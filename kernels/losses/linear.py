@@ -10,8 +10,8 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero
 
-from pallas_spec import Config, Context, Kernel, Op, Problem, View, entry, view
-from pallas_spec.dtypes import require_floats, wide
+from pallas_spec import Config, Context, Kernel, Op, Problem, View, entry, settings, view
+from pallas_spec.dtypes import promoted, wide
 from pallas_spec.kernels.losses.chunks import Projection
 from pallas_spec.kernels.losses.objective import Objective, axis_names, checked_labels, vocabulary
 from pallas_spec.kernels.rows.job import leading_dims, row_axes
@@ -56,7 +56,7 @@ def linear_cross_entropy(
 
     Args:
       x: [..., width], an array or a view.
-      w: [width, classes], of the same dtype. For tied embeddings, pass `ps.view(table).T`.
+      w: [width, classes]. Dtypes are promoted. For tied embeddings, pass `ps.view(table).T`.
       labels: Integers, [...].
       weights: One for each token. A weight of 0 hides a token's NaNs and a label that is no class.
       reduction: "sum", "none", or "mean", which divides by the weight of the tokens that are not ignored.
@@ -65,6 +65,7 @@ def linear_cross_entropy(
 
     The other options are those of `cross_entropy`.
     """
+    x, w = promoted(NAME, x=x, w=w)
     _check(x, w, reduction, logits_dtype, chunk_bytes)
     labels = checked_labels(NAME, labels, x.shape[:-1])
     classes, numbers = vocabulary(w, axis_name)
@@ -95,11 +96,6 @@ def linear_cross_entropy(
 
 
 def _check(x: Operand, w: Operand, reduction: str, logits_dtype: Any, chunk_bytes: int) -> None:
-    require_floats(NAME, x=x, w=w)
-    if x.dtype != w.dtype:
-        raise TypeError(
-            f"{NAME}: `x` and `w` need one dtype, but got {x.dtype} and {w.dtype}. Cast one with astype."
-        )
     if x.ndim == 0 or w.ndim != 2 or w.shape[0] != x.shape[-1]:
         raise ValueError(
             f"{NAME}: `x` is [..., width] and `w` is [width, classes], but got {x.shape} and {w.shape}. "
@@ -143,6 +139,7 @@ def _reference(*operands: Any, summed: bool, **options: Any) -> jax.Array:
     if not summed:
         return plain(*operands)
 
+    @settings.current().restored()
     def with_tangent(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
         moving = [not isinstance(tangent, SymbolicZero) for tangent in tangents]
         losses, dx, dw = _gradients(*primals, wanted=moving[:2], kernels=False, **options)
@@ -185,10 +182,8 @@ def _backward(context: Context, saved: Any, cotangent: jax.Array) -> Sequence[An
         losses, dx, dw = saved
     else:
         x, w, labels, weights, numbers = saved
-        weights, scale = weights.materialize() * cotangent, jnp.ones((), cotangent.dtype)
-        if x.dtype == jnp.float16:  # A mean's cotangents would flush most of the logits' gradient to zero.
-            scale = jnp.exp2(jnp.frexp(jnp.abs(weights).max(initial=0))[1].astype(scale.dtype))
-        losses, dx, dw = _with_gradients(context, x, w, labels, weights / scale, numbers)
+        losses, dx, dw = _with_gradients(context, x, w, labels, weights.materialize() * cotangent, numbers)
+        scale = jnp.ones((), cotangent.dtype)
     return *(None if g is None else g * scale for g in (dx, dw)), None, losses * cotangent, None
 
 

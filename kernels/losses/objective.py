@@ -13,7 +13,8 @@ from jax.sharding import AxisType
 from pallas_spec import sharding
 from pallas_spec.dtypes import require_integers
 from pallas_spec.kernels.tanh import SOFT_CAPS
-from pallas_spec.views import Operand, materialize
+from pallas_spec.scatter_desc import as_array
+from pallas_spec.views import Operand
 
 INT32 = jnp.iinfo(jnp.int32)
 
@@ -121,7 +122,7 @@ def checked_labels(op: str, labels: Operand, tokens: tuple[int, ...]) -> jax.Arr
             f"{op}: `labels` has one class index for each token, so shape {tokens}, but got {labels.shape}. "
             f"For one-hot labels, take their argmax."
         )
-    array = materialize(labels)
+    array = as_array(labels)
     if not jnp.can_cast(array.dtype, jnp.int32):
         array = jnp.clip(array, max(INT32.min, jnp.iinfo(array.dtype).min), INT32.max)
     return array.astype(jnp.int32)

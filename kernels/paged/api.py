@@ -4,16 +4,17 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pallas_spec.dtypes import require_floats, require_integers
+from pallas_spec.dtypes import cast, require_floats, require_integers
+from pallas_spec.entry_point import entry
 from pallas_spec.kernels.flash.checks import logit_options, require_shape
 from pallas_spec.kernels.paged.append import append
 from pallas_spec.kernels.paged.ops import paged_attention_op
 from pallas_spec.scatter_desc import as_array
-from pallas_spec.static import entry
 from pallas_spec.views import Operand, View, view
 
 _FAR = 2**30  # Past any sequence or page.
@@ -88,7 +89,7 @@ def _paged_attention(
         q,
         k,
         v,
-        *_sequences(name, q.shape[0], page_table, lengths, query_lengths),
+        *_sequences(name, q.shape[0], k.shape[1], page_table, lengths, query_lengths),
         None if window is None else jnp.clip(_int32(name, "local_window_size", window, ()), -1, _FAR)[None],
         sinks,
         **logit_options(name, q, k, scale, soft_cap, sinks),
@@ -147,13 +148,15 @@ def _append_pages(
 ) -> tuple[Array, Array]:
     name = "append_pages"
     k, v = _pages(name, key_pages, value_pages)
+    if all(jnp.issubdtype(x.dtype, jnp.floating) for x in (k, v, key, value)):
+        key, value = cast(key, k.dtype), cast(value, v.dtype)
     new_k, new_v = _tokens(name, "key", key, k), _tokens(name, "value", value, v)
     if new_k.shape[:3] != new_v.shape[:3] or new_k.shape[2] != k.shape[2]:
         raise ValueError(
             f"{name}: key and value need the same tokens and the pages' {k.shape[2]} heads, but got shapes "
             f"{key.shape} and {value.shape}. Pass them before any repeat for grouped heads."
         )
-    sequences = _sequences(name, new_k.shape[0], page_table, lengths, query_lengths)
+    sequences = _sequences(name, new_k.shape[0], k.shape[1], page_table, lengths, query_lengths)
     keys = append(k, new_k, *sequences, config=config)
     values = append(dataclasses.replace(v, base=keys) if shared else v, new_v, *sequences, config=config)
     return values if shared else keys, values
@@ -167,12 +170,19 @@ def _keys_before(window: Any) -> Any:
             f"paged_attention: `local_window_size` must be at least 0, but got {window}. "
             f"For no window, pass None."
         )
-    return window
+    return min(window, _FAR) if type(window) is int else window
 
 
 def _parts_of_one_cache(k: View, v: View) -> bool:
     """The same part of one array is two caches: one array of zeros may start both."""
     if k.base is not v.base:
+        alike = jax.typeof(k.base) == jax.typeof(v.base) and k.is_static and v.is_static
+        if alike and k.offset != v.offset and isinstance(k.base, jax.core.Tracer):
+            raise ValueError(
+                f"append_pages: {k} and {v} look like parts of one cache, but each has its own copy of it, "
+                f"which would get one of the two updates. That happens to views that are passed into a jit, "
+                f"scan or shard_map. Pass the cache itself, and make the views inside."
+            )
         return False
     if k.offset == v.offset and k.picks != v.picks:
         raise ValueError(
@@ -194,7 +204,16 @@ def _pages(name: str, key_pages: Operand, value_pages: Operand) -> tuple[View, V
             f"{name}: the pages must be [pages, page_size, K, H] and [pages, page_size, K, V], but got "
             f"{k.shape} and {v.shape}. Pass a heads-first cache as ps.view(x).transpose(1, 2, 0, 3)."
         )
+    _require_few_tokens(name, "the pages", k.shape[0] * k.shape[1], 2**31 - 1)
     return k, v
+
+
+def _require_few_tokens(name: str, what: str, tokens: Any, limit: int) -> None:
+    if isinstance(tokens, int) and tokens > limit:
+        raise ValueError(
+            f"{name}: positions are int32, so {what} may hold {limit} tokens, but got room for {tokens}. "
+            f"Split the cache."
+        )
 
 
 def _tokens(name: str, what: str, x: Operand, pages: View) -> View:
@@ -217,12 +236,15 @@ def _require_dtype(name: str, what: str, x: View, pages: View) -> None:
         )
 
 
-def _sequences(name: str, batch: int, table: Array, lengths: Array, counts: Array | None) -> tuple[Any, ...]:
+def _sequences(
+    name: str, batch: int, page_size: int, table: Array, lengths: Array, counts: Array | None
+) -> tuple[Any, ...]:
     if table.ndim != 2 or table.shape[0] != batch:
         raise ValueError(
             f"{name}: `page_table` must be [{batch}, max_pages], but got shape {table.shape}. "
             f"Give each sequence a row, padded with anything."
         )
+    _require_few_tokens(name, "a row of `page_table`", table.shape[1] * page_size, _FAR - 1)
     return (
         _int32(name, "page_table", table, table.shape),
         _int32(name, "lengths", lengths, (batch,)),

@@ -1,5 +1,6 @@
 """`rope`: rotary position embeddings."""
 
+import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -89,7 +90,7 @@ def _positions(x: Operand, positions: View) -> View:
             f"Heads come after tokens: transpose `x` if they do not."
         )
     if positions.dtype.itemsize != 4:
-        positions = view(positions.materialize().astype(wide(x.dtype)))
+        positions = dataclasses.replace(positions, base=positions.base.astype(wide(x.dtype)))
     return positions.broadcast_to(tokens)
 
 

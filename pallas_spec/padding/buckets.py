@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from pallas_spec.views import View
@@ -49,31 +48,29 @@ class Buckets:
             raise ValueError(f"The arrays in `{self.name}` share one true length, but got {sorted(found)}.")
         return found.pop()
 
-    def padded(self, lengths: Sequence[int]) -> list[tuple[int, int]]:
-        """Each length's size, with the length."""
-        return [(size(n), n) for size, n in zip(self.sizes.values(), lengths)]
+    def padded(self, lengths: Sequence[int]) -> list[int]:
+        return [size(n) for size, n in zip(self.sizes.values(), lengths)]
 
-    def pad(self, value: Any, fill: int) -> Any:
-        """`fill` is 0 for zeros, and 1 or -1 for a value at the top or the bottom of the data's range."""
-        return jax.tree.map(lambda x: self._pad(x, fill), value)
+    def pad(self, value: Any) -> Any:
+        return jax.tree.map(self._pad, value)
 
-    def _pad(self, x: Any, fill: int) -> Any:
-        shape = list(x.shape)
-        for dim, size in self.sizes.items():
-            shape[dim] = size(shape[dim])
-        if tuple(shape) == x.shape:
+    def abstract(self, value: Any, extents: Sequence[int]) -> Any:
+        """The shapes of `value`, with these extents in the bucketed dimensions."""
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(self._shape(x, extents), x.dtype), value)
+
+    def _shape(self, x: Any, extents: Sequence[int]) -> tuple[int, ...]:
+        changed = {dim % x.ndim: extent for dim, extent in zip(self.sizes, extents)}
+        return tuple(changed.get(dim, n) for dim, n in enumerate(x.shape))
+
+    def _pad(self, x: Any) -> Any:
+        shape = self._shape(x, self.padded([x.shape[dim] for dim in self.sizes]))
+        if shape == x.shape:
             return x
         if isinstance(x, jax.ShapeDtypeStruct):
-            return x.update(shape=tuple(shape))
-        padded = np.full(shape, fill and _extreme(np.asarray(x), fill), x.dtype)
+            return x.update(shape=shape)
+        padded = np.zeros(shape, x.dtype)
         padded[tuple(map(slice, x.shape))] = x
         return jax.device_put(padded, x.sharding) if getattr(x, "committed", False) else padded
-
-
-def _extreme(x: np.ndarray, side: int) -> Any:
-    if not jnp.issubdtype(x.dtype, jnp.floating):  # Integers may be indices, so they stay in range.
-        return x.max(initial=1) if side > 0 else x.min(initial=0)
-    return side * (1 + np.abs(x[np.isfinite(x)]).max(initial=0))
 
 
 def _sizer(name: str, rule: Rule) -> Callable[[int], int]:
@@ -110,30 +107,3 @@ def cut(result: Any, axes: Any, length: int) -> Any:
 
     subtree = lambda axis, part: jax.tree.map(lambda x: one(axis, x), part)
     return jax.tree.map(subtree, axes, result, is_leaf=lambda x: x is None)
-
-
-def padding_matters(run: Callable[[int], Any], padded: Sequence[tuple[int, int]]) -> bool:
-    """Whether `run(fill)` depends on the fill anywhere but in the padding of its own results.
-
-    `padded` pairs sizes with true lengths. A result's dimension of such a size counts as padded.
-    """
-    lengths = dict(sorted(padded, reverse=True))  # The shortest, where sizes are equal.
-
-    def live(fill: int) -> list[np.ndarray]:
-        leaves = [
-            x for x in jax.tree.leaves(run(fill)) if not jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended)
-        ]
-        return [np.asarray(x)[tuple(slice(lengths.get(n)) for n in x.shape)].astype(complex) for x in leaves]
-
-    def distance(xs: Sequence[np.ndarray], ys: Sequence[np.ndarray]) -> np.ndarray:
-        return np.array(
-            [
-                np.abs(np.nan_to_num(x, nan=1e30) - np.nan_to_num(y, nan=1e30)).max(initial=0)
-                for x, y in zip(xs, ys)
-            ]
-        )
-
-    zeros = live(0)
-    # Atomic sums differ from run to run, so a second run with zeros says how much is noise.
-    noise = distance(zeros, live(0))
-    return any(np.any(distance(zeros, live(side)) > 8 * noise) for side in (1, -1))

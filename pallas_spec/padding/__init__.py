@@ -1,0 +1,1 @@
+"""`specialize(buckets=...)`: padding, and the analysis of whether it can change a result."""
