@@ -162,8 +162,8 @@ class Admission:
 
 
 def _is_narrowed(x: Any) -> bool:
-    """Whether jit gives this constant fewer bits than it has on the host."""
-    return type(x) in (int, float) or (
+    """Whether the host computes on this constant with more bits than the device does."""
+    return type(x) in (bool, int, float) or (
         isinstance(x, np.ndarray | np.generic) and x.dtype in ("i8", "u8", "f8")
     )
 

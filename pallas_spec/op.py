@@ -245,6 +245,7 @@ class Op:
         are valid and typical, for the tuner.
       causal: `causal(**options)` gives the unsplit names along which no result depends on a later
         position, so that `specialize` may pad them. It maps each to the name of the results' positions.
+      checked: The part of a result that is held to the accuracy contract.
       gradient_tile: For an op whose results are gradients, `Workload.gradient_tile` of a problem.
     """
 
@@ -260,6 +261,7 @@ class Op:
     across: Callable[..., Any] | None = None
     sample: Callable[..., Sequence[Any]] = lambda problem, views, rng: views
     causal: Callable[..., Mapping[str, str]] = lambda **_: {}
+    checked: Callable[[Any], Any] = lambda result: result
     gradient_tile: Callable[[Problem], int] = lambda _: 0
 
     def axes_for(self, options: Mapping[str, Any]) -> Axes:

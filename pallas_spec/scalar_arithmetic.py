@@ -26,6 +26,7 @@ class Arithmetic:
         self._dtypes = [closed.in_avals[i].dtype for i in places]
         self._steps: list[tuple[Callable[..., Any], list[int], Any]] = []  # Each gives one more value.
         self._read: set[int] = set()  # The inputs that are computed with before they meet anything traced.
+        self._opaque = False  # Whether it has integer arithmetic that is not followed here.
         self._collect(closed, {place: i for i, place in enumerate(places)})
 
     def _collect(self, closed: Any, given: Mapping[int, int]) -> list[int | None]:
@@ -36,20 +37,28 @@ class Arithmetic:
             values = list(map(find, eqn.invars))
             if all(value is None for value in values):
                 continue
+            values = [self._literal(x) if value is None else value for value, x in zip(values, eqn.invars)]
             for body, places in bodies(eqn):
                 inner = {i: v for i, place in enumerate(places) if (v := values[place]) is not None}
                 results = self._collect(body, inner)
                 if eqn.primitive.name == "jit":
                     known.update(zip(eqn.outvars, results))
-            alone = all(v is not None or isinstance(x, core.Literal) for v, x in zip(values, eqn.invars))
-            if alone and eqn.primitive.name not in _MOVES:
-                self._read.update(value for value in values if value is not None)
-            if alone and (fn := _on_host(eqn)) and not eqn.outvars[0].aval.shape:
-                arguments = [self._literal(x) if v is None else v for v, x in zip(values, eqn.invars)]
-                known[eqn.outvars[0]] = self._step(fn, arguments, eqn.outvars[0].aval.dtype)
+            if None in values or bodies(eqn) or not eqn.outvars:
+                continue
+            known_values, result = [value for value in values if value is not None], eqn.outvars[0].aval
+            if eqn.primitive.name not in _MOVES:
+                self._read.update(known_values)
+            if not _is_real(result) or result.shape:
+                continue
+            if fn := _on_host(eqn):
+                known[eqn.outvars[0]] = self._step(fn, known_values, result.dtype)
+            else:  # Such as `2 ** n`. Functions of floats come from jnp, and are alike in every variant.
+                self._opaque |= not jnp.issubdtype(result.dtype, jnp.floating)
         return list(map(find, jaxpr.outvars))
 
-    def _literal(self, x: Any) -> int:
+    def _literal(self, x: Any) -> int | None:
+        if not (hasattr(x, "val") and _is_real(x.aval)) or x.aval.shape:
+            return None
         return self._step(functools.partial(float, x.val), [], x.aval.dtype)
 
     def _step(self, fn: Callable[..., Any], arguments: list[int], dtype: Any) -> int:
@@ -59,6 +68,8 @@ class Arithmetic:
     def is_reproduced(self, leaves: Sequence[Any]) -> bool:
         """Whether the device gets what Python does, for these inputs."""
         inputs = [leaves[place] for place in self._places]
+        if self._opaque:
+            return False
         if any(np.ndim(x) and i in self._read for i, x in enumerate(inputs)):
             return False  # NumPy would work on this array in 64 bits.
         exact = [0.0 if np.ndim(x) else float(x) for x in inputs]
@@ -71,11 +82,14 @@ class Arithmetic:
         return all(map(_agree, exact, rounded, dtypes))
 
 
+def _is_real(aval: Any) -> bool:
+    kinds = (jnp.bool_, jnp.integer, jnp.floating)
+    return hasattr(aval, "dtype") and any(jnp.issubdtype(aval.dtype, kind) for kind in kinds)
+
+
 def _on_host(eqn: Any) -> Callable[..., Any] | None:
-    name, dtype = eqn.primitive.name, eqn.outvars[0].aval.dtype if eqn.outvars else None
-    if dtype is None or not (
-        dtype == np.bool_ or jnp.issubdtype(dtype, jnp.integer) or dtype in ("f4", "f8")
-    ):
+    name, dtype = eqn.primitive.name, eqn.outvars[0].aval.dtype
+    if dtype.itemsize < 4 and jnp.issubdtype(dtype, jnp.floating):
         return None
     if name == "integer_pow":
         return lambda x: np.power(x, eqn.params["y"])

@@ -87,7 +87,7 @@ class ScatterDesc:
                 f"{self.mask.shape}. Give one flag for each lane, not for each element."
             )
         if isinstance(mask, View) and (valid := mask.valid) is not None:  # Else every lane would read `fill`.
-            self.offsets, self.mask = _outside_unless(valid, self.offsets), self.mask | ~valid
+            self.offsets, self.mask = _outside_unless(valid, self.offsets), mask.materialize() | ~valid
 
     @property
     def shape(self) -> tuple[int, ...]:

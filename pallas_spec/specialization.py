@@ -15,7 +15,8 @@ from jax.extend.core import get_opaque_trace_state
 from pallas_spec.admission import Admission, Overtaken, signature
 from pallas_spec.binding import Bound, Form, relax_views
 from pallas_spec.padding import buckets as padding
-from pallas_spec.padding.check import leak
+from pallas_spec.padding.check import Check
+from pallas_spec.padding.value import Leak
 from pallas_spec.variants import Variant, Variants, difference, key_fields
 
 with jax.core.eval_context():
@@ -75,7 +76,7 @@ class Specialized:
         self._variants: dict[Any, Variant] = {}
         self._warned = False
         self._jits: dict[str, Any] = {}  # By the identity of a form.
-        self._shortest_checked: dict[Any, int] = {}
+        self._checks: dict[Any, Check] = {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         form, values = self._ordered(args, kwargs)
@@ -98,7 +99,7 @@ class Specialized:
     def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
         """As jit's. Once compiled, it takes the arguments that are not constants, by position."""
         form, values = self._ordered(args, kwargs)
-        bound, *rest = self._padded(form, values)
+        (bound, *rest), _ = self._padded(form, values)
         places = [i for i, x in enumerate(rest) if i not in bound.constants or jax.tree.leaves(x)]
 
         def whole(*given: Any) -> Any:
@@ -121,7 +122,7 @@ class Specialized:
         def lower(call: Any) -> Any:
             args, kwargs = ((), call) if isinstance(call, Mapping) else (call, {})
             form, values = self._ordered(args, kwargs)
-            return self._jits[form.identity].lower(*self._padded(form, values))
+            return self._jits[form.identity].lower(*self._padded(form, values)[0])
 
         with concurrent.futures.ThreadPoolExecutor() as pool:
             list(pool.map(finish, map(lower, calls)))
@@ -162,67 +163,71 @@ class Specialized:
     def _lengths(self, form: Form, values: Sequence[Any]) -> dict[str, tuple[int, ...]]:
         return {n: self._buckets[n].lengths(x) for n, x in zip(form.names, values) if n in self._buckets}
 
-    def _padded(self, form: Form, values: list[Any], exact: bool = False) -> list[Any]:
-        """The call with its true lengths last, and padded unless it is to be `exact`."""
+    def _unpadded(self, form: Form, values: list[Any]) -> list[Any]:
+        """The call, with any true lengths last."""
+        lengths = [jax.tree.map(np.int32, self._lengths(form, values))] if self._buckets else []
+        return self._admission.bind(form, [*values, *lengths])
+
+    def _padded(self, form: Form, values: list[Any]) -> tuple[list[Any], Any]:
+        """The call, padded. Or one that is too short for that, with the shapes to fill its results up to."""
         if not self._buckets:
-            return self._admission.bind(form, values)
+            return self._unpadded(form, values), None
         lengths = self._lengths(form, values)
-        if not exact:
-            values = [
-                self._buckets[n].pad(x) if n in self._buckets else x for n, x in zip(form.names, values)
-            ]
-        call = self._admission.bind(form, [*values, jax.tree.map(np.int32, lengths)])
-        if not exact:
-            self._check_padding(call, lengths)
-        return call
+        padded = [self._buckets[n].pad(x) if n in self._buckets else x for n, x in zip(form.names, values)]
+        call = self._admission.bind(form, [*padded, jax.tree.map(np.int32, lengths)])
+        groups: dict[tuple[int, int], list[tuple[str, int]]] = {}  # Dimensions of one length and size.
+        for name, true in lengths.items():
+            for i, extents in enumerate(zip(true, self._buckets[name].padded(true))):
+                groups.setdefault(extents, []).append((name, i))
+        for (length, size), dims in groups.items():
+            if length < size and (shapes := self._check(call, lengths, dims, length)) is not None:
+                return self._unpadded(form, values), shapes
+        return call, None
 
     def _call_padded(self, form: Form, values: list[Any]) -> Any:
         # Under a transformation, padding would spare no compilation.
         exact = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(values)) or _is_tracing()
         lengths = self._lengths(form, values)
-        result, variant = self._jits[form.identity](*self._padded(form, values, exact))
+        call, shapes = (self._unpadded(form, values), None) if exact else self._padded(form, values)
+        result, variant = self._jits[form.identity](*call)
         variant.hit()
+        result = result if shapes is None else padding.filled_up(result, shapes)
         for name, axes in self._cut.items():
             result = padding.cut(result, axes, lengths[name][0])
         return result
 
-    def _check_padding(self, call: Sequence[Any], lengths: Mapping[str, tuple[int, ...]]) -> None:
-        """Dimensions of one length and size are checked together, and again only when they get shorter."""
-        groups: dict[tuple[int, int], list[tuple[str, int]]] = {}
-        for name, true in lengths.items():
-            for i, extents in enumerate(zip(true, self._buckets[name].padded(true))):
-                groups.setdefault(extents, []).append((name, i))
-        for (length, size), dims in groups.items():
-            key = signature(call[0].key, call[1:]), *dims, length % 2
-            if length < self._shortest_checked.get(key, size):
-                self._check_group(call, lengths, dims, length, size)
-                self._shortest_checked[key] = length
-
-    def _check_group(
-        self, call: Sequence[Any], lengths: Any, dims: Sequence[tuple[str, int]], length: int, size: int
-    ) -> None:
+    def _check(self, call: Sequence[Any], lengths: Any, dims: Sequence[tuple[str, int]], length: int) -> Any:
+        """None if `dims` may be padded from `length`, or the padded results' shapes if they are too short."""
         bound, *values = call
 
-        def call_of(extent: int) -> list[Any]:
-            resized = list(values)
-            for place, name in enumerate(bound.form.names):
-                if rules := self._buckets.get(name):
-                    extents = [
-                        extent if (name, i) in dims else n for i, n in enumerate(rules.padded(lengths[name]))
-                    ]
-                    resized[place] = rules.abstract(values[place], extents)
-            return resized
+        def resized(extent: int | None) -> list[Any]:
+            def one(name: str, x: Any) -> Any:
+                sizes = enumerate(self._buckets[name].padded(lengths[name]))
+                return self._buckets[name].abstract(
+                    x, [extent if extent is not None and (name, i) in dims else n for i, n in sizes]
+                )
 
-        marks = {name: tuple((name, i) in dims for i in range(len(ns))) for name, ns in lengths.items()}
-        own = [i for i, mark in enumerate(jax.tree.leaves(marks), len(jax.tree.leaves(values[:-1]))) if mark]
-        cut = next((axes for name, axes in self._cut.items() if (name, 0) in dims), None)
-        if why := leak(functools.partial(self._apply, bound), call_of, length, size, cut, own):
+            return [one(n, x) if n in self._buckets else x for n, x in zip((*bound.form.names, ""), values)]
+
+        if (key := (signature(bound.key, values), *dims)) not in self._checks:
+            marks = {name: tuple((name, i) in dims for i in range(len(ns))) for name, ns in lengths.items()}
+            places = enumerate(jax.tree.leaves(marks), len(jax.tree.leaves(values[:-1])))
+            cut = next((axes for name, axes in self._cut.items() if (name, 0) in dims), None)
+            fn = functools.partial(self._apply, bound)
+            self._checks[key] = Check(fn, resized(None), cut, [i for i, mark in places if mark])
+        try:
+            return (
+                None
+                if self._checks[key].allows(length, lambda: resized(length))
+                else self._checks[key].shapes
+            )
+        except Leak as why:
             name = dims[0][0]
             raise ValueError(
                 f"Padding must not change a result, but that of `{name}` reaches one of {self._name} through "
                 f"{why}. Give the function a parameter `{name}_length`, mask what lies past that, and use "
                 f"it in place of the array's own size."
-            )
+            ) from why.__cause__
 
     def _arguments(self, bound: Bound, values: Sequence[Any]) -> dict[str, Any]:
         arguments = bound.arguments(values)
@@ -272,7 +277,7 @@ def _names(given: Any) -> set[Any]:
 def specialize(fn: Callable[..., Any], *args: Any, **options: Any) -> Specialized: ...
 @overload
 def specialize(**options: Any) -> Callable[[Callable[..., Any]], Specialized]: ...
-def specialize(  # type: ignore[misc]
+def specialize(
     fn: Callable[..., Any] | None = None,
     constants: Collection[str] = (),
     strides: Mapping[str, int | Sequence[int]] | None = None,
@@ -311,6 +316,7 @@ def specialize(  # type: ignore[misc]
         names = None if names is None or earlier is None else names | set(earlier)
         fn, declared = fn._fn, [{**old, **new} for old, new in zip(options, declared)]
         donated |= set(given_up)
-    if info := getattr(fn, "_jit_info", None):  # Only the outermost jit donates.
+    if info := getattr(fn, "_jit_info", None):  # Only the outermost jit donates, and sees Python values.
+        names = None if names is None else names | set(info.static_argnames) & set(parameters)
         donated |= set(info.donate_argnames) & set(parameters) - {f"{name}_length" for name in declared[1]}
     return Specialized(fn, names, declared[0], declared[1], declared[2], max_variants, donated, declared[3])

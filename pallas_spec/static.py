@@ -1,5 +1,6 @@
 """Python values as parts of a jit cache key."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -31,7 +32,7 @@ def tag(value: Any, seen: dict[int, int] | None = None) -> tuple[Any, ...]:
         return kind, value.dtype, value.shape, value.tobytes()
     if isinstance(value, jax.Array):
         return jax.Array, jax.typeof(value), _Same(value) if seen else _bytes(value)
-    if isinstance(value, tuple | list | frozenset):
+    if isinstance(value, tuple | list | frozenset | collections.deque):
         items = (tag(item, seen) for item in value)
         return kind, frozenset(items) if kind is frozenset else tuple(items)
     if isinstance(value, Mapping):
@@ -57,26 +58,36 @@ def _state(value: Any) -> Iterator[Any]:
         yield from (value.__func__, value.__self__)
     elif isinstance(value, set):
         yield frozenset(value)
-    elif isinstance(value, type | types.ModuleType):
-        return
+    elif isinstance(value, type):
+        yield [_data(vars(cls)) for cls in value.__mro__ if _package(cls) not in _OPAQUE]
     elif isinstance(value, types.FunctionType):
         if _package(value) not in _OPAQUE:
             yield from _captured(value)
-    elif _package(type(value)) not in _OPAQUE:
-        yield getattr(value, "__dict__", None)
+    elif _package(type(value)) not in _OPAQUE and not isinstance(value, types.ModuleType):
+        yield type(value), getattr(value, "__dict__", None)
         yield [getattr(value, name, None) for name in getattr(value, "__slots__", ())]
 
 
 def _captured(fn: types.FunctionType) -> Iterator[Any]:
     """Its defaults, its closure, and the globals that it names, but for functions of other modules."""
-    yield fn.__defaults__, fn.__kwdefaults__
+    names, referred = list(_names(fn.__code__)), []
     for cell in fn.__closure__ or ():
         with contextlib.suppress(ValueError):  # It is not assigned yet.
-            yield cell.cell_contents
-    for name in _names(fn.__code__):
-        value = fn.__globals__.get(name)
+            referred.append(cell.cell_contents)
+    yield fn.__defaults__, fn.__kwdefaults__, vars(fn), referred.copy()
+    for value in map(fn.__globals__.get, names):
         foreign = isinstance(value, types.FunctionType) and value.__globals__ is not fn.__globals__
+        referred.append(value)
         yield _Same(value) if foreign else value
+    for module in referred:
+        if isinstance(module, types.ModuleType) and module.__name__.partition(".")[0] not in _OPAQUE:
+            yield _data({name: vars(module).get(name) for name in names})
+
+
+def _data(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a class or a module that are no definitions."""
+    is_data = lambda x: not (callable(x) or hasattr(type(x), "__get__"))
+    return {name: x for name, x in attributes.items() if not name.startswith("__") and is_data(x)}
 
 
 def _names(code: types.CodeType) -> Iterator[str]:

@@ -294,6 +294,25 @@ def test_a_soft_cap_far_above_the_scores_costs_no_accuracy(kernel):
     assert_accurate(kernel, fn, *qkv(1, 72, 72, 1, 1, 64))
 
 
+@pytest.mark.parametrize(
+    ("choice", "size", "config"),
+    [("auto", 64, None), ("mosaic", 80, None), ("triton", 64, {"splits": 1}), ("triton", 16, {"splits": 2})],
+)
+@pytest.mark.numbers
+def test_gradients_hold_row_by_row_where_one_key_takes_nearly_all_the_weight(choice, size, config):
+    q, k, v = qkv(1, 72, 264, 1, 1, size)
+    q, k = q.at[..., 0].set(size**0.5), k.at[..., 0].set(0).at[:, 0, :, 0].set(10).at[:, 0, :, 1:].set(0)
+    with ps.assume_device(small_gpu()):
+        assert_accurate(choice, with_gradients(functools.partial(attention, config=config)), q, k, v)
+
+
+@pytest.mark.parametrize(("kernel", "queries"), [("mosaic", 72), ("mosaic", 1), ("triton", 72)])
+@pytest.mark.numbers
+def test_huge_scores_give_the_output_of_plain_jax(kernel, queries):
+    q, k, v = qkv(1, queries, 136, 1, 1, 64)
+    assert_accurate(kernel, attention, 2**17 * q, 2**17 * k, v)
+
+
 def float32_extras(q, k, v, bias, sinks):
     """Differentiates only the last two. Key 0 is padding."""
     k, v = (x.at[:, 0].set(jnp.nan) for x in (k, v))

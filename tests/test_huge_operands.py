@@ -17,7 +17,7 @@ import pytest
 
 import pallas_spec as ps
 from frugal import normal
-from harness import assert_within_contract, forced, run, small_gpu
+from harness import assert_within_contract, checked, forced, run, small_gpu
 from op_calls import CALLS, TRITON_OPS, with_gradients
 from pallas_spec import kernels
 from pallas_spec.device import local_gpu
@@ -76,9 +76,17 @@ def test_each_kernel_reads_the_last_layer_of_a_stack(name, backend):
         problem = call.problem
         with ps.backend("xla"):
             operands = discovery.sampled(problem, 0, discovery.random_operands(problem, 0))
-        fn, stacked = functools.partial(problem.op, **problem.options), [*map(in_a_stack, operands)]
+        fn, stacked = (
+            checked(problem, functools.partial(problem.op, **problem.options)),
+            [*map(in_a_stack, operands)],
+        )
         assert_as_on_the_tail(
-            backend, fn, stacked, problem.reference, operands, problem.op.gradient_tile(problem)
+            backend,
+            fn,
+            stacked,
+            checked(problem, problem.reference),
+            operands,
+            problem.op.gradient_tile(problem),
         )
 
 

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import gc
 import operator
+import types
 import weakref
 
 import jax
@@ -40,7 +41,7 @@ class Model:
         return self.value
 
 
-MODEL, CELL, GLOBAL = Model(), [None], None
+MODEL, CELL, GLOBAL, OPTIONS = Model(), [None], None, types.ModuleType("options")
 
 
 def closure(cell):
@@ -66,6 +67,8 @@ HOLDERS = [
     (changed(MODEL, lambda value: setattr(MODEL, "value", value)), lambda c: c.value),
     (changed(MODEL.gain, lambda value: setattr(MODEL, "value", value)), lambda c: c()),
     (changed(closure(CELL), lambda value: CELL.__setitem__(0, value)), lambda c: c()),
+    (changed(lambda: Model.value, lambda value: setattr(Model, "value", value)), lambda c: c()),
+    (changed(lambda: OPTIONS.value, lambda value: setattr(OPTIONS, "value", value)), lambda c: c()),
     (changed(read_global, lambda value: globals().update(GLOBAL=value)), lambda c: c()),
 ]
 NUMBERS = [100, 100.0, 1, True, 0.0, -0.0, np.float32(100), np.int32(100), jnp.asarray(100), jnp.int32(100)]

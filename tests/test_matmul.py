@@ -374,5 +374,5 @@ def test_a_residual_may_not_enlarge_the_result(activation):
 
 @pytest.mark.parametrize("kernel", ["mosaic", "triton"])
 def test_an_activation_with_a_constant_slope(kernel):
-    fn = lambda x, w: jax.vjp(lambda x: kernels.matmul(x, w, activation=lambda z: z * 0.125), x)[1](x)
+    fn = lambda x, w: jax.vjp(lambda x: matmul(x, w, activation=lambda z: z * 0.125), x)[1](x)
     assert_accurate(kernel, fn, *jax.random.normal(jax.random.key(0), (2, 64, 64), jnp.bfloat16))

@@ -77,6 +77,7 @@ SAFE = {
         x, lambda s: jnp.where(positions(x)[:, None] >= positions(x), s, -1e9)
     ),
     "an additive mask": lambda x: attend(x, lambda s: s + (1 - lower_triangle(x)) * -1e9),
+    "GPT-2's mask": lambda x: attend(x, lambda s: s * jnp.tri(s.shape[1]) - 1e10 * (1 - jnp.tri(s.shape[1]))),
     "triu": lambda x: attend(x, lambda s: s + jnp.triu(jnp.full(s.shape[1:], -jnp.inf), 1)),
     "a NumPy mask": lambda x: attend(x, lambda s: jnp.where(np.tri(x.shape[1], dtype=bool), s, -1e30)),
     "a stored mask": lambda x: attend(
@@ -100,6 +101,8 @@ UNSAFE = {
     "reduce_max` at": lambda x: attend(x, lambda s: jnp.where(lower_triangle(x).T, s, -jnp.inf)),
     "`reduce_max": lambda x: attend(x, lambda s: jnp.where(lower_triangle(x) & (s > 0), s, -1e9)),
     "`reduce_max`": lambda x: attend(x, lambda s: s * lower_triangle(x)),
+    "max": lambda x: attend(x, lambda s: jnp.where(lower_triangle(x), jnp.where(s > 0, s, -1e9), -1e9)),
+    "_max": lambda x: attend(x, lambda s: jnp.where(lower_triangle(x), s, -1e4) / 1e4),
     "dot_general": lambda x: x.mT @ x,
     "slice": lambda x: x[:, -1],
     "rev": lambda x: x[:, ::-1],
@@ -140,11 +143,18 @@ def test_what_padding_can_reach_is_refused_whatever_the_values(cause):
         fn(np.zeros((2, 5, 8), np.float32))
 
 
-def test_a_shorter_length_is_checked_again():
-    fn = ps.specialize(lambda x: x[:6].sum(), buckets={"x": {0: 8}})
-    assert fn(np.ones(7)) == 6
-    with pytest.raises(ValueError, match="reduce_sum"):
-        fn(np.ones(5))
+def test_each_length_is_checked():
+    fn = ps.specialize(
+        lambda x: lax.reduce_window(x, 0.0, lax.add, (4,), (4,), "SAME"), buckets={"x": {0: 8}}
+    )
+    assert fn(np.ones(4, np.float32))[0] == 4
+    with pytest.raises(ValueError, match="reduce_window"):
+        fn(np.ones(6, np.float32))
+
+
+def test_a_short_call_with_a_program_of_its_own_runs_unpadded():
+    fn = ps.specialize(lambda x: 2 * x if len(x) == 1 else x, buckets={"x": {0: 4}})
+    assert fn(np.ones(1)).tolist() == [2, 0, 0, 0]
 
 
 def test_a_length_serves_all_that_are_as_long_and_must_be_read():

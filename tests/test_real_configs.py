@@ -5,7 +5,7 @@ import functools
 import pytest
 
 import pallas_spec as ps
-from harness import BOTH, HAS_TRITON, LATE, assert_accurate, compiler, shrinking
+from harness import BOTH, HAS_TRITON, LATE, assert_accurate, checked, compiler, shrinking
 from llama import targets
 from pallas_spec.device import local_gpu
 from pallas_spec.kernels.flash import mosaic
@@ -49,10 +49,9 @@ def check(call):
     pipelined = "stages" in call.config or "num_stages" in call.config  # Else nothing is early or late.
     try:
         schedules = BOTH if pipelined else [LATE]
-        kernel, tile = Launch(problem, call.choice), problem.op.gradient_tile(problem)
-        assert_accurate(
-            call.backend, kernel, *operands, reference=problem.reference, tile=tile, schedules=schedules
-        )
+        kernel, reference = (checked(problem, fn) for fn in (Launch(problem, call.choice), problem.reference))
+        tile = problem.op.gradient_tile(problem)
+        assert_accurate(call.backend, kernel, *operands, reference=reference, tile=tile, schedules=schedules)
     except Exception as error:
         error.add_note(f"In {problem.key} with {call.config}, which stands for {call.key}")
         raise

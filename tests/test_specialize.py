@@ -131,6 +131,9 @@ def test_past_max_variants_one_general_variant_serves(compilations):
         (lambda x, n: jax.lax.scan(lambda _, row: (0, row * (n**3 % 7)), 0, x)[1], [3, 5000, 5001], False),
         (lambda x, beta: x / (1 - beta), [0.5, 0.99999, 0.999999], False),
         (lambda x, c: x * c.prod(), [np.int64([1, 2]), np.int64([2**15, 2**15])], False),
+        (lambda x, n: x * 2**-n, [0, 20], False),
+        (lambda x, c: x * (c % 1.0), [0.25, 2**24 + 1.5], False),
+        (lambda x, c: x * (c + c), [False, True], False),
         (lambda x, n: x * (n / 2**30), [3, 2**40], False),
         (lambda x, n: x * (2 * n // 3 + 0.5), [3, -7, 100_000], True),
     ],
@@ -161,7 +164,7 @@ def test_threads_keep_to_the_limit():
     [
         lambda fn: ps.specialize(fn, constants="c", donate_argnames="state"),
         lambda fn: ps.specialize(fn, static_argnums=0, donate_argnums=2),
-        lambda fn: ps.specialize(jax.jit(fn, donate_argnums=2), constants="c"),
+        lambda fn: ps.specialize(jax.jit(fn, static_argnums=0, donate_argnums=2)),
         lambda fn: ps.specialize(ps.specialize(fn, donate_argnames="state"), constants="c"),
     ],
 )

@@ -181,7 +181,7 @@ def call_row(task: Task, seed: int) -> Row:
     flops, moved = task.work if task.dense else (0, 0)
     workload = Workload(
         name=problem.key.split(" | ", 2)[2],
-        fn=functools.partial(problem.op, **problem.options),
+        fn=lambda *operands: problem.op.checked(problem.op(*operands, **problem.options)),
         args=functools.partial(random_operands, problem, seed),
         flops=flops,
         bytes=moved,

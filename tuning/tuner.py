@@ -187,7 +187,11 @@ def case_of(problem: Problem, seed: int) -> Case:
 
 def _program(problem: Problem, entry: Entry) -> Program:
     launch = Launch(problem, Choice(Space(problem).kernel(entry), "it is being tuned", entry.config))
-    return Program(lambda *operands: launch(*operands), "xla" if entry == XLA else "auto", store.EMPTY.path)
+    return Program(
+        lambda *operands: problem.op.checked(launch(*operands)),
+        "xla" if entry == XLA else "auto",
+        store.EMPTY.path,
+    )
 
 
 class Tuner:

@@ -82,10 +82,11 @@ def attention(
     causal = is_causal if isinstance(is_causal, jax.core.Tracer) else bool(is_causal) or None
     window, positions = _window(local_window_size), (query_seq_lengths, key_value_seq_lengths, q_offset)
     alone = all(x is None for x in (*positions, segment_ids, mask))
+    operands: Any = (query, key, value, bias, mask, causal, *map(_clipped, positions), window)
+    operands += (_ranked(segment_ids), sinks, _checks(window, (*positions, segment_ids)))
     with settings.backend("xla") if implementation == "xla" else contextlib.nullcontext():
         results = _attention(
-            *(query, key, value, bias, mask, causal, *map(_clipped, positions), window),
-            *(_ranked(segment_ids), sinks, _checks(window, (*positions, segment_ids))),
+            *operands,
             diagonals=_diagonals(causal, window) if alone else None,
             causal=causal is True and q_offset is None,
             scale=scale,

@@ -16,7 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_spec.descriptor import TensorDesc, round_up
 from pallas_spec.kernels import direct
-from pallas_spec.kernels.flash import scrub, softmax, tiles
+from pallas_spec.kernels.flash import remainder, scrub, softmax, tiles
 from pallas_spec.kernels.flash.launch import accumulator, launch, product
 from pallas_spec.kernels.flash.plan import Visibility
 from pallas_spec.kernels.flash.reference import non_finite_rows
@@ -78,11 +78,14 @@ def run(problem: Problem, config: Config, q: View, k: View, v: View, bias: View 
         plgpu.Barrier(num_barriers=warpgroups) if config.take_turns else None,
     )
     parts = 1 if bias is None else 2
-    results = (
+    results = [
         jax.ShapeDtypeStruct((batch, length, heads, tiles.width_of(v)), q.dtype),
         jax.ShapeDtypeStruct((batch, heads, parts, round_up(length, config.block_q)), jnp.float32),
-    )
-    out, lse = launch(
+    ]
+    if problem.options.get("keep_remainder"):
+        shape = (batch, round_up(length, WARPGROUP_ROWS), heads, remainder.words(v.shape[3]))
+        results.append(jax.ShapeDtypeStruct(shape, jnp.int32))
+    out, lse, *words = launch(
         "attention_forward",
         functools.partial(_produce, group, swizzle),
         functools.partial(_consume, problem.options["scale"], problem.options["soft_cap"]),
@@ -92,7 +95,7 @@ def run(problem: Problem, config: Config, q: View, k: View, v: View, bias: View 
         warpgroups=warpgroups,
         lanes=operands.walk.lanes,
     )
-    return out[..., : v.shape[3]], lse[..., :length]
+    return out[..., : v.shape[3]], lse[..., :length], *(x[:, :length] for x in words)
 
 
 def _produce(group: int, swizzle: int, x: Operands, smem: Scratch) -> None:
@@ -121,7 +124,7 @@ def _produce(group: int, swizzle: int, x: Operands, smem: Scratch) -> None:
 def _consume(
     scale: float, soft_cap: float | None, warpgroup: Array, x: Operands, results: Any, smem: Scratch
 ) -> None:
-    out_ref, lse_ref = results
+    out_ref, lse_ref, *words_refs = results
     warpgroups, dtype = x.walk.tile_rows // WARPGROUP_ROWS, out_ref.dtype
     scores_type, out_type = accumulator(x.walk.block_columns), accumulator(out_ref.shape[3])
     # The factor that is left for the softmax to apply, where that is free.
@@ -200,6 +203,9 @@ def _consume(
 
         out, top, log_total = pl.run_scoped(all_steps, out_type)
         tiles.store(out, smem.staging.at[warpgroup], out_ref.at[item.batch, rows.slice, item.head])
+        for ref in words_refs:
+            store = functools.partial(_store_remainder, out, dtype, ref.at[item.batch, rows.slice, item.head])
+            pl.when(rows.start < ref.shape[1])(store)
         for i, part in enumerate((top, log_total) if x.bias.present else (top + log_total,)):
             direct.store(lse_ref.at[item.batch, item.head, i, rows.slice], part)
         return item.steps
@@ -207,3 +213,15 @@ def _consume(
     pl.when(warpgroup == warpgroups - 1)(pass_turn)
     x.walk.run(tile)
     pl.when(warpgroup == 0)(await_turn)
+
+
+def _store_remainder(out: Array, dtype: Any, target: Any) -> None:
+    """Straight from registers, so that it takes no shared memory."""
+    size = remainder.WORDS
+    for first in range(0, out.shape[1], remainder.GROUP):
+        parts = (
+            out[:, at : at + size] for at in range(first, min(first + remainder.GROUP, out.shape[1]), size)
+        )
+        lost = (remainder.lost(x, x.astype(dtype).astype(jnp.float32), dtype) for x in parts)
+        word = functools.reduce(jnp.bitwise_or, (x << 8 * byte for byte, x in enumerate(lost)))
+        direct.store(target.at[:, pl.ds(first // 4, size)], word)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
-from pallas_spec.kernels.flash import backward, mosaic, reference, tiles, triton_seeds
+from pallas_spec.kernels.flash import backward, mosaic, reference, remainder, tiles, triton_seeds
 from pallas_spec.kernels.paged import few_queries
 from pallas_spec.op import Config, Context, Kernel, Op, Problem
 from pallas_spec.triton_bridge import late
@@ -29,15 +29,19 @@ _OPERANDS = f"{_Q}, {_K}, {_V}, {_SCORES}, {_SCORES}, b _bounds, b _t, b _s, n"
 _GRADIENT_OPERANDS = f"{_OPERANDS}, {_OUT}, {_LSE}, b n _t"
 
 
-def _forward(context: Context, *operands: View | None) -> tuple[Any, Any]:
-    out, lse = map(checkpoint_name, context.launch(*operands), RESIDUAL_NAMES)
-    return (out, lse), (operands, out, lse)
+def _forward(context: Context, *operands: Any) -> tuple[Any, Any]:
+    needs_delta = any(context.wanted[i] for i in (0, 1, 3, 8))  # All gradients do but that of v.
+    changes = {"keep_remainder": True} if needs_delta and operands[0].dtype.itemsize == 2 else {}
+    out, lse, *words = context.launch(*operands, **changes)
+    (out, words), lse = map(checkpoint_name, ((out, words), lse), RESIDUAL_NAMES)
+    return (out, lse), (operands, out, words, lse)
 
 
 def _backward(context: Context, residuals: Any, cotangent: Any) -> tuple[Any, ...]:
-    (operands, out, lse), (dout, dlse) = residuals, cotangent
+    (operands, out, words, lse), (dout, dlse) = residuals, cotangent
     dlse = dlse[:, :, -1]  # Of two parts, the first is only a shift.
-    delta = (out.astype(lse.dtype) * dout.astype(lse.dtype)).sum(axis=3).swapaxes(1, 2)
+    out = remainder.restored(out, *words) if words else out.astype(lse.dtype)
+    delta = (out * dout.astype(lse.dtype)).sum(axis=3).swapaxes(1, 2)
     if _needs_exact_delta(context, operands):
         delta += attention_delta(*operands, dout, lse, delta, **context.options).astype(delta.dtype)
     delta -= dlse
@@ -58,7 +62,7 @@ def _backward(context: Context, residuals: Any, cotangent: Any) -> tuple[Any, ..
 
 
 def _needs_exact_delta(context: Context, operands: Any) -> bool:
-    """The output's rounding is lost in a gradient of its own dtype, but not in a wider one or in a sum."""
+    """The weights' rounding is lost in a gradient of their own dtype, but not in a wider one or in a sum."""
     q, bias = operands[0], operands[3]
     if q.dtype.itemsize > 2:
         return False
@@ -96,12 +100,12 @@ def _gradient_tile(problem: Problem) -> int:
     return TILE_TOKENS * math.prod(problem.operands[0].shape[2:])
 
 
-def _op(name: str, axes: str, **fields: Any) -> Op:
+def _op(name: str, axes: Any, **fields: Any) -> Op:
     return Op(
         name=name,
         axes=axes,
         bucketed=("b", "_t", "_s"),
-        untuned=("diagonals", "causal"),
+        untuned=("diagonals", "causal", "keep_remainder"),
         sample=_sample,
         **fields,
     )
@@ -115,20 +119,20 @@ def _bias_gradient(*operands: jax.Array | None, **options: Any) -> Any:
     return reference.gradients(*operands, **options)[3]  # type: ignore[arg-type]
 
 
-def _remainder(row_sums: Callable[..., jax.Array], *operands: Any) -> jax.Array:
+def _correction(row_sums: Callable[..., jax.Array], *operands: Any) -> jax.Array:
     """What `delta` lacks of sum(probs * dprobs). That is a rounding error, so bfloat16 holds enough of it."""
     *others, delta = operands
-    remainder = row_sums(*others, view(jnp.zeros(delta.shape, delta.dtype))) - materialize(delta)
-    return remainder.astype(jnp.bfloat16) if operands[0].dtype.itemsize == 2 else remainder
+    lacking = row_sums(*others, view(jnp.zeros(delta.shape, delta.dtype))) - materialize(delta)
+    return lacking.astype(jnp.bfloat16) if operands[0].dtype.itemsize == 2 else lacking
 
 
 def _delta_reference(*operands: jax.Array | None, **options: Any) -> jax.Array:
-    return _remainder(lambda *xs: reference.gradients(*map(materialize, xs), **options)[4], *operands)
+    return _correction(lambda *xs: reference.gradients(*map(materialize, xs), **options)[4], *operands)
 
 
 def _delta_kernel(kernel: Kernel, row_sums: Callable[..., jax.Array]) -> Kernel:
     def run(problem: Problem, config: Config, *operands: View | None) -> jax.Array:
-        return _remainder(functools.partial(row_sums, problem, config), *operands)
+        return _correction(functools.partial(row_sums, problem, config), *operands)
 
     return dataclasses.replace(kernel, run=run)
 
@@ -145,7 +149,8 @@ def _unless_tiny(*kernels: Kernel) -> tuple[Kernel, ...]:
 
 attention_forward = _op(
     "attention",
-    f"{_OPERANDS} -> {_OUT}, {_LSE}",
+    lambda keep_remainder=False, **_: f"{_OPERANDS} -> {_OUT}, {_LSE}" + ", b _t n _words" * keep_remainder,
+    checked=lambda results: results[:2],  # The remainder is rounding noise, and differs between kernels.
     reference=reference.forward,
     kernels=(few_queries.KERNEL, *_unless_tiny(mosaic.FORWARD, triton_seeds.FORWARD)),
     forward=_forward,

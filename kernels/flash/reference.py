@@ -11,6 +11,7 @@ Operands of every attention op, in order (B batch, T queries, S keys, N and K he
 
 The forward op returns out [B, T, N, V] and lse [B, N, P, T], whose P parts sum to the logsumexp. P is 1,
 or 2 with a bias: the largest logit, and the rest, which would be lost to rounding beside a bias of -1e9.
+With `keep_remainder` it also returns the words of `remainder`, [B, T, N, words].
 The gradient ops also take dout, lse and delta [B, N, T].
 """
 
@@ -22,6 +23,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pallas_spec.kernels.flash import remainder
 from pallas_spec.kernels.flash.plan import Visibility, slice_rows
 
 MAX_SCORES = 2**26  # Held at once.
@@ -40,8 +42,9 @@ def forward(
     *,
     scale: float,
     soft_cap: float | None,
+    keep_remainder: bool = False,
     **_: Any,
-) -> tuple[Array, Array]:
+) -> tuple[Array, ...]:
     dtype, wide = q.dtype, jnp.promote_types(q.dtype, jnp.float32)
     visibility = Visibility(q.shape[0], q.shape[1], k.shape[1], bounds, q_ids, kv_ids, mask)
     (q, bad_q), (k, bad_k), (v, bad_v) = map(_scrubbed, (q, k, v))
@@ -67,13 +70,20 @@ def forward(
         out = _over_keys(probs.astype(dtype), v.astype(dtype))
         # Empty and NaN rows take their value from here, which keeps their cotangents out of the matmul.
         mass = probs.sum(axis=3).swapaxes(1, 2)[..., None]
-        out = jnp.where(mass > 0, out, jnp.where(mass == 0, 0, mass)).astype(dtype)
+        out = jnp.where(mass > 0, out, jnp.where(mass == 0, 0, mass))
         rest = jnp.log(total)
         lse = jnp.stack([top + rest] if bias is None else [top, rest], axis=3)
-        return (out.swapaxes(0, 1), jnp.moveaxis(lse, 2, 0)), ()
+        by_token = [out.astype(dtype)]
+        if keep_remainder:  # The rounding of a probability near 1 would show as well.
+            rounded = (
+                lax.reduce_precision(probs, 8, jnp.finfo(dtype).nmant).sum(axis=3).swapaxes(1, 2)[..., None]
+            )
+            exact = out * jnp.where(rounded > 0, mass / rounded, 1)
+            by_token.append(remainder.pack(exact.astype(jnp.float32), by_token[0]))
+        return (jnp.moveaxis(lse, 2, 0), *(x.swapaxes(0, 1) for x in by_token)), ()
 
-    (out, lse), _sums = _over_chunks(chunk, q, k)
-    return out.swapaxes(0, 1), jnp.moveaxis(lse, 0, 3)
+    (lse, out, *words), _sums = _over_chunks(chunk, q, k)
+    return out.swapaxes(0, 1), jnp.moveaxis(lse, 0, 3), *(x.swapaxes(0, 1) for x in words)
 
 
 def gradients(

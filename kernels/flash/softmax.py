@@ -19,6 +19,9 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 LOG2E = math.log2(math.e)
+# A fused multiply-add leaves in the top score's exponent the rounding of `top * gain`, which from here on
+# could overflow. Such rows take a gain whose products are exact. Their logits are whole numbers apart anyway.
+EXACT_BELOW = 2.0**24
 TILE = plgpu.Layout.WGMMA
 ROW = TILE.reduce(1)
 COLUMN = TILE.reduce(0)
@@ -55,7 +58,8 @@ def advance(state: State, scores: jax.Array, scale: float | None) -> tuple[State
     if scale is None:
         weights = jnp.exp2((scores - along_rows(shift, scores.shape)) * gain)
     else:
-        weights = jnp.exp2(scores * gain - along_rows(shift * gain, scores.shape))
+        own = jnp.where(jnp.abs(shift) < EXACT_BELOW / gain, gain, nearest_power_of_two(gain))
+        weights = jnp.exp2(scores * along_rows(own, scores.shape) - along_rows(shift * own, scores.shape))
     decay = jnp.exp2((state.top - shift) * gain)
     return State(top, state.total * decay + weights.sum(axis=1)), weights, decay
 
@@ -76,6 +80,10 @@ def finish(
     empty = total == 0.0
     total = jnp.where(empty, 1.0, total)
     return jnp.where(empty, 0.0, kept / total), top, jnp.log(total)
+
+
+def nearest_power_of_two(x: float) -> float:
+    return 2.0 ** round(math.log2(x))
 
 
 def _finite(top: jax.Array) -> jax.Array:

@@ -3,11 +3,14 @@
 import triton
 import triton.language as tl
 
+from pallas_spec.kernels.flash import remainder
 from pallas_spec.kernels.flash import triton_steps as steps
 from pallas_spec.kernels.flash.triton_plan import Cache, Cut, Scoring, Walk
 from pallas_spec.kernels.flash.triton_steps import Route, Tile
 from pallas_spec.triton_entry import Tensor
 from pallas_spec.triton_tiles import INF, NAN, dot
+
+GROUP, WORDS, LARGEST = map(tl.constexpr, (remainder.GROUP, remainder.WORDS, remainder.LARGEST))
 
 
 @triton.jit
@@ -18,10 +21,12 @@ def attention_forward(
     sinks: "Tensor | None",
     out: Tensor,
     lse: Tensor,
+    words: "Tensor | None",
     walk: Walk,
     scoring: Scoring,
     cut: Cut,
     least_steps: tl.constexpr,
+    shift: tl.constexpr,
 ) -> None:
     """One program takes one tile of queries through one split of its blocks of keys.
 
@@ -56,7 +61,10 @@ def attention_forward(
     total = tl.where(total == 0, 1.0, total)
 
     place = Tile(split * q.shape[0] + tile.batch, tile.pack, tile.index, tile.token, tile.head, tile.live)
-    steps.store_tile(out, place, acc * (kept / total)[:, None])
+    acc *= (kept / total)[:, None]
+    steps.store_tile(out, place, acc)
+    if words is not None:
+        steps.store_tile(words, place, _remainder(acc, out.ptr.dtype.element_ty, shift))
     first_part = steps.statistic_pointers(lse, place.batch, tile.head, tile.token)
     if lse.shape[2] == 1:
         tl.store(first_part, top + tl.log(total), tile.live)
@@ -108,6 +116,18 @@ def _step(
     decay = tl.exp2((earlier - _finite(top)) * (scoring.unit * steps.LOG2E))
     acc = dot(weights.to(values.dtype), values, acc * decay[:, None], scoring.precision)
     return acc, top, total * decay + tl.sum(weights, 1)
+
+
+@triton.jit
+def _remainder(wide: tl.tensor, dtype: tl.constexpr, shift: tl.constexpr) -> tl.tensor:
+    """`remainder.pack` in Triton."""
+    difference = wide.to(tl.int32, bitcast=True) - wide.to(dtype).to(tl.float32).to(tl.int32, bitcast=True)
+    lost = tl.minimum(tl.maximum((difference + (1 << shift - 1)) >> shift, -LARGEST), LARGEST) & 0xFF
+    rows: tl.constexpr = wide.shape[0]
+    groups: tl.constexpr = (wide.shape[1] + GROUP - 1) // GROUP
+    parts: tl.constexpr = wide.shape[1] // groups // WORDS
+    placed = tl.reshape(lost, (rows, groups, parts, WORDS)) << 8 * tl.arange(0, parts)[None, None, :, None]
+    return tl.reshape(tl.sum(placed, 2), (rows, groups * WORDS))
 
 
 @triton.jit

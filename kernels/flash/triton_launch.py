@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_spec.descriptor import TensorDesc
+from pallas_spec.kernels.flash import remainder
 from pallas_spec.kernels.flash.plan import Visibility
 from pallas_spec.kernels.flash.reference import sum_to, usable_logsumexp
 from pallas_spec.kernels.flash.triton_backward import (
@@ -23,7 +24,7 @@ from pallas_spec.triton_entry import Result
 from pallas_spec.views import View, materialize, view
 
 
-def forward(problem: Problem, config: Config, *operands: Any) -> tuple[Array, Array]:
+def forward(problem: Problem, config: Config, *operands: Any) -> tuple[Array, ...]:
     q, k, v, bias, *_, sinks = operands
     return attend(problem, config, q, k, v, sinks, _visibility(operands), bias=bias)
 
@@ -40,35 +41,40 @@ def attend(
     bias: View | None = None,
     table: View | None = None,
     usable: Array | None = None,
-) -> tuple[Array, Array]:
-    """Returns out [B, T, N, V] and lse [B, N, P, T]. With a `table`, k and v are pages."""
+) -> tuple[Array, ...]:
+    """Returns out [B, T, N, V], lse [B, N, P, T] and any remainder. With a `table`, k and v are pages."""
     (batch, length, heads, _), splits = q.shape, config.splits
     cut = Cut.of(config, q, k, v, problem.device)
     out = Result((splits * batch, length, heads, v.shape[3]), q.dtype if splits == 1 else jnp.float32)
     lse = Result((splits * batch, heads, 1 if bias is None else 2, length), jnp.float32)
+    keeps, words = problem.options.get("keep_remainder"), None
+    if keeps and splits == 1:
+        words = Result((batch, length, heads, remainder.words(v.shape[3])), jnp.int32)
     scoring = Scoring.of(q, k, bias, problem.options)
     if table is None and not cut.mask_all:
         scoring, k, v = _rounded(scoring, k, v)
     results = triton_call(
         attention_forward,
         *(q, Cache(k, v, table, heads // k.shape[2]), usable, sinks if splits == 1 else None, out, lse),
-        *(Walk.of(visibility, cut, heads, cut.fan), scoring, cut),
+        *(words, Walk.of(visibility, cut, heads, cut.fan), scoring, cut),
+        shift=remainder.shift(q.dtype),
         least_steps=LEAST_KEYS // cut.columns,
-        results=(out, lse),
+        results=(out, lse) if words is None else (out, lse, words),
         grid=(cut.programs(q), splits),
         **_launch(problem, config),
     )
     if splits == 1:
         return results
 
-    def join(parts: Array, lse: Array, sinks: Array | None) -> tuple[Array, Array]:
+    def join(parts: Array, lse: Array, sinks: Array | None) -> tuple[Array, ...]:
         def by_kv_head(x: Array) -> Array:
             x = x.reshape(splits, batch, length, k.shape[2], -1, x.shape[3]).transpose(1, 3, 0, 2, 4, 5)
             return x.reshape(*x.shape[:3], -1, x.shape[5])
 
         lse = by_kv_head(lse.transpose(0, 3, 1, 2))[..., 0]
-        out, lse = combine(by_kv_head(parts), lse, sinks, length, q.dtype)
-        return out, lse.swapaxes(1, 2)[:, :, None]
+        wide, lse = combine(by_kv_head(parts), lse, sinks, length, jnp.float32)
+        out = wide.astype(q.dtype)
+        return out, lse.swapaxes(1, 2)[:, :, None], *([remainder.pack(wide, out)] if keeps else [])
 
     return after_kernel(f"joining {splits} splits of the keys", join)(*results, materialize(sinks))
 

@@ -11,6 +11,7 @@ from jax import lax
 from pallas_spec.descriptor import round_up
 from pallas_spec.device import Device
 from pallas_spec.kernels.flash.plan import WORD_BITS, Visibility
+from pallas_spec.kernels.flash.softmax import LOG2E, nearest_power_of_two
 from pallas_spec.triton_model import dot_precision, padded_width
 from pallas_spec.views import View, view
 
@@ -69,6 +70,7 @@ class Scoring(NamedTuple):
     soft_cap: float | None
     bias: View | None  # [B, N, T, S]
     unit: float
+    coarse_gain: float  # For rows past `softmax.EXACT_BELOW`.
     exact: bool  # Subtract before scaling: a bias may stand in for a mask, and be as large as -1e38.
     precision: str
 
@@ -78,7 +80,8 @@ class Scoring(NamedTuple):
         precision = dot_precision(q.dtype, jax.config.jax_default_matmul_precision)
         exact = bias is not None or precision == "ieee" or (scale <= 0 and soft_cap is None)
         bias = bias and bias.broadcast_to((q.shape[0], q.shape[2], q.shape[1], k.shape[1]))
-        return cls(scale, soft_cap, bias, 1.0 if exact else soft_cap or scale, exact, precision)
+        unit = 1.0 if exact else soft_cap or scale
+        return cls(scale, soft_cap, bias, unit, nearest_power_of_two(unit * LOG2E), exact, precision)
 
 
 class Walk(NamedTuple):

@@ -11,11 +11,12 @@ import triton
 import triton.language as tl
 
 from pallas_spec.kernels import tanh
-from pallas_spec.kernels.flash import plan
+from pallas_spec.kernels.flash import plan, softmax
 from pallas_spec.kernels.flash.triton_plan import Cut, Scoring, Walk
 from pallas_spec.triton_entry import Tensor
 
 LOG2E = tl.constexpr(math.log2(math.e))
+EXACT_BELOW = tl.constexpr(softmax.EXACT_BELOW)
 WORD_BITS = tl.constexpr(plan.WORD_BITS)
 NEAR_ZERO, SERIES = tl.constexpr(tanh.NEAR_ZERO), tl.constexpr(tanh.SERIES)
 
@@ -310,7 +311,9 @@ def exp_of_difference(x: tl.tensor, shift: tl.tensor, scoring: Scoring) -> tl.te
     if scoring.exact:
         power = (x - shift) * LOG2E
     else:
-        power = x * (scoring.unit * LOG2E) - shift * (scoring.unit * LOG2E)
+        gain: tl.constexpr = scoring.unit * LOG2E
+        own = tl.where(tl.abs(shift) < EXACT_BELOW / gain, gain, scoring.coarse_gain)
+        power = x * own - shift * own
     return tl.exp2(power)
 
 

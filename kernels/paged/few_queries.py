@@ -19,6 +19,8 @@ def _unsupported(problem: Problem) -> str | None:
     q, _, _, bias, *_ = problem.operands
     if q.shape[1] > MAX_QUERIES:
         return f"split decoding is for at most {MAX_QUERIES} queries"
+    if problem.options.get("keep_remainder"):
+        return "split decoding keeps nothing for the gradients"
     return None if bias is None else "split decoding takes no bias"
 
 

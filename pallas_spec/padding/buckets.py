@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from pallas_spec.views import View
@@ -107,3 +108,16 @@ def cut(result: Any, axes: Any, length: int) -> Any:
 
     subtree = lambda axis, part: jax.tree.map(lambda x: one(axis, x), part)
     return jax.tree.map(subtree, axes, result, is_leaf=lambda x: x is None)
+
+
+def filled_up(result: Any, shapes: Any) -> Any:
+    """An unpadded call's result, with zeros where that of a padded call has its padding."""
+
+    trees: list[Any] = [jax.tree.structure(result), jax.tree.structure(shapes)]
+
+    def one(x: Any, like: Any) -> Any:
+        missing = [wanted - n for n, wanted in zip(x.shape, like.shape)]
+        fits = x.ndim == like.ndim and any(missing) and min(missing) >= 0
+        return jnp.pad(x, [(0, n) for n in missing]) if fits else x
+
+    return jax.tree.map(one, result, shapes) if trees[0] == trees[1] else result

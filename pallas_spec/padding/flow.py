@@ -52,7 +52,9 @@ class _Walk:
         if any(len({len(getattr(j, part)) for j in self.jaxprs}) > 1 for part in ("invars", "outvars")):
             raise Diverged
         self.constants = [dict(zip(j.constvars, values)) for j, values in zip(self.jaxprs, consts)]
-        self.known = {_ids(atoms): (atoms, x) for *atoms, x in zip(*(j.invars for j in self.jaxprs), inputs)}
+        self.known: dict[Any, Any] = {
+            _ids(atoms): (atoms, x) for *atoms, x in zip(*(j.invars for j in self.jaxprs), inputs)
+        }
         self.within = within
 
     def results(self) -> list[Value]:
@@ -317,7 +319,7 @@ def _op(eqns: Pair, xs: Sequence[Value], shapes: Any) -> list[Value]:
         if views[1] is not None:
             base, *_ = (next(leaves) for _ in jax.tree.leaves(views[1]))
             found += [{names[d]: run} for d, run in _through_view(base, views).items()]
-    by_name: dict[Any, Run] = joined(found)  # type: ignore[arg-type, assignment]
+    by_name: dict[Any, Run] = joined(found)
     for name, run in by_name.items():
         if not splittable(name) and not (
             name in causal and run.is_plain and by_name.get(causal[name]) == run

@@ -11,7 +11,7 @@ from pallas_spec.jaxprs import NUMPY
 
 MASKED = -1e4  # A logit from here down stands for -inf, in a row that has a greater one.
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
-_HOST = NUMPY | {"not": np.logical_not, "and": min, "or": max}  # The last three on booleans.
+_HOST: dict[str, Any] = NUMPY | {"not": np.logical_not, "and": min, "or": max}  # The last three on booleans.
 
 type Number = float | None  # None is unknown.
 
@@ -33,11 +33,13 @@ class Facts:
       terms: They are a sum of multiples of their index along an axis, of unknown scalars, and of 1 (None).
       triangle: They are constant above a diagonal.
       columns: The facts of each column, where vectors were joined into gather's indices.
+      masks_anywhere: A mask may have lowered any of them, so that a finite one does not hide the rest.
     """
 
     terms: Mapping[Any, float] | None = None
     triangle: Triangle | None = None
     columns: tuple["Facts", ...] = ()
+    masks_anywhere: bool = False
 
     @classmethod
     def of(cls, array: Any) -> "Facts":
@@ -53,9 +55,11 @@ class Facts:
         if x.ndim != 2 or not x.size or x.shape[0] > x.shape[1] or x[0, -1] != x[-2, -1]:
             return cls()
         offset = x.shape[1] - x.shape[0]
-        parts = x[~np.tri(*x.shape, offset, bool)], np.diagonal(x, offset)
+        parts = x[~np.tri(len(x), x.shape[1], offset, bool)], np.diagonal(x, offset)
         above, diagonal = (float(part[0]) if (part == part[0]).all() else None for part in parts)
-        return cls(triangle=Triangle(dims[0], dims[1], above, diagonal))
+        return cls(
+            triangle=Triangle(dims[0], dims[1], above, diagonal), masks_anywhere=parts[1].min() <= MASKED
+        )
 
     @property
     def constant(self) -> Number:
@@ -68,37 +72,45 @@ class Facts:
             terms = {places[key] if isinstance(key, int) else key: factor for key, factor in terms.items()}
         else:
             terms = None
-        if triangle is None or not {triangle.rows, triangle.columns} <= set(places):
-            return Facts(terms)
-        return Facts(terms, triangle._replace(rows=places[triangle.rows], columns=places[triangle.columns]))
+        if triangle is not None and {triangle.rows, triangle.columns} <= set(places):
+            triangle = triangle._replace(rows=places[triangle.rows], columns=places[triangle.columns])
+        else:
+            triangle = None
+        return Facts(terms, triangle, masks_anywhere=self.masks_anywhere)
+
+    def is_neutral_above(self, neutral: float) -> bool:
+        """Whether what lies above the diagonal drops out of a reduction with this neutral element."""
+        above = self.triangle.above if self.triangle else None
+        stands_in = neutral == -math.inf and above is not None and above <= MASKED and not self.masks_anywhere
+        return above == neutral or stands_in
 
 
 def elementwise(name: str, operands: Sequence[Facts], shape: Sequence[int], dtype: Any) -> Facts:
     """The facts of an elementwise primitive's result."""
     constants = [x.constant for x in operands]
-    if (constant := _apply(name, constants, dtype)) is not None and (None not in constants or name != "mul"):
+    if (constant := _apply(name, constants, dtype)) is not None and (
+        None not in constants or name == "select_n"
+    ):
         return Facts({None: constant})
     if (terms := _linear(name, operands, dtype)) is not None:
         return Facts(terms)
     if name in _COMPARISONS and (difference := _linear("sub", operands, dtype)) is not None:
         return _compared(name, difference, shape)
     axes = next((x.triangle[:2] for x in operands if x.triangle), None)
-    if axes is None:
-        return Facts()
     pairs = [x.triangle[2:] if x.triangle and x.triangle[:2] == axes else (x.constant,) * 2 for x in operands]
     above, diagonal = ([pair[i] for pair in pairs] for i in (0, 1))
-    result = _apply(name, above, dtype)
-    # A finite stand-in hides nothing in a row that is all masked, so the diagonal must be visible.
-    if name == "select_n" and result is not None and result <= MASKED:
-        visible = diagonal[0] is not None and (_apply(name, diagonal, dtype) or 0) > MASKED
-        result = -math.inf if visible or (result == -math.inf and above[0] is not None) else None
-    elif name in ("add", "sub") and result is None:
-        signs = (1, 1 if name == "add" else -1)
-        biases = [
-            (s * x, s * y) for s, x, y in zip(signs, above, diagonal) if x is not None and y is not None
-        ]
-        result = -math.inf if any(x <= MASKED < y for x, y in biases) else None
-    return Facts(triangle=Triangle(*axes, result, _apply(name, diagonal, dtype)))
+    anywhere = any(x.masks_anywhere for x in operands) or _may_mask(name, diagonal, dtype)
+    triangle = axes and Triangle(*axes, _apply(name, above, dtype), _apply(name, diagonal, dtype))
+    return Facts(triangle=triangle or None, masks_anywhere=anywhere)
+
+
+def _may_mask(name: str, diagonal: Sequence[Number], dtype: Any) -> bool:
+    """Whether this primitive may put a mask's value on the diagonal."""
+    if (result := _apply(name, diagonal, dtype)) is not None:
+        return result <= MASKED
+    if name == "select_n":
+        return diagonal[0] is None and any(x is not None and x <= MASKED for x in diagonal[1:])
+    return name == "mul" and any(x is not None and abs(x) >= -MASKED for x in diagonal)
 
 
 def _apply(name: str, values: Sequence[Number], dtype: Any) -> Number:
@@ -112,10 +124,13 @@ def _apply(name: str, values: Sequence[Number], dtype: Any) -> Number:
         if dtype == np.bool_:
             return float(bool(result))
         return float(np.trunc(result)) if np.dtype(dtype).kind in "iu" else result
-    absorbing = {"and": 0, "or": 1, "mul": 0, "add": -math.inf, "min": -math.inf}.get(name)
-    if absorbing is not None and absorbing in values:
-        return absorbing
-    return values[0] if (name, *values[:1]) in (("div", 0), ("sub", -math.inf)) else None
+    absorbing = {"and": 0, "or": 1, "mul": 0}.get(name)
+    if (absorbing in values and absorbing is not None) or (name, *values[:1]) == ("div", 0):
+        return absorbing or 0
+    if name in ("add", "sub"):  # A logit does not lift a mask's value.
+        terms = [x and sign * x for x, sign in zip(values, (1, 1 if name == "add" else -1))]
+        return next((x for x in terms if x is not None and x <= MASKED), None)
+    return None
 
 
 def _linear(name: str, operands: Sequence[Facts], dtype: Any) -> dict[Any, float] | None:

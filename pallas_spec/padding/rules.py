@@ -153,7 +153,11 @@ def _sliced(step: Step, x: Value, starts: Sequence[Any], strides: Sequence[int] 
     return Value(
         step.shapes,
         runs,
-        Facts(x.facts.moved(unshifted).terms, x.facts.moved(places).triangle if same_diagonal else None),
+        Facts(
+            x.facts.moved(unshifted).terms,
+            x.facts.moved(places).triangle if same_diagonal else None,
+            masks_anywhere=x.facts.masks_anywhere,
+        ),
     )
 
 
@@ -244,7 +248,12 @@ def _pad(step: Step, x: Value, _: Value) -> Value:
 def _hides(x: Value, axis: int, kept: Sequence[int], neutral: float) -> bool:
     """Whether a causal mask has put `neutral` at the padding along `axis`, in each real row."""
     triangle = x.facts.triangle
-    if not triangle or (triangle.columns, triangle.above) != (axis, neutral) or triangle.rows not in kept:
+    if (
+        not triangle
+        or triangle.columns != axis
+        or triangle.rows not in kept
+        or not x.facts.is_neutral_above(neutral)
+    ):
         return False
     rows, columns = x.run(triangle.rows), x.run(axis)
     added = lambda run: run.extent[1] - run.extent[0]

@@ -64,6 +64,11 @@ def is_left_to_cublas(call):
     return call.op == "matmul" and "cuBLAS is as fast" in call.reason
 
 
+def checked(problem, fn):
+    """`fn`, with only those of the op's results that the contract covers."""
+    return lambda *operands: problem.op.checked(fn(*operands))
+
+
 def exact(fn, *args):
     """`fn(*args)` in plain JAX and float64."""
     with jax.enable_x64(True):
