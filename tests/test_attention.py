@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 import pallas_spec as ps
 from harness import assert_accurate, compiler, run, small_gpu
 from harness.meshes import collectives, make_mesh
-from pallas_spec.kernels.flash import RESIDUAL_NAMES, api, attention, reference, schedule
+from pallas_spec.kernels.flash import RESIDUAL_NAMES, api, attention, plan, reference, schedule
 from pallas_spec.kernels.flash.ops import TILE_TOKENS
 from pallas_spec.kernels.flash.plan import Visibility
 from pallas_spec.kernels.flash.walk import Walk, balanced
@@ -313,6 +313,24 @@ def test_huge_scores_give_the_output_of_plain_jax(kernel, queries):
     assert_accurate(kernel, attention, 2**17 * q, 2**17 * k, v)
 
 
+@pytest.mark.parametrize(("kernel", "heads"), [("mosaic", 1), ("triton", 2)])
+@pytest.mark.numbers
+def test_a_vector_mask_whose_blocks_are_not_listed(monkeypatch, kernel, heads):
+    monkeypatch.setattr(plan, "MAX_LISTED_SCORES", 0)  # No other test has these shapes.
+    key = np.arange(392)
+    mask = np.stack([(key >= 70) & (key < 330), key != 200])[:, None, None].repeat(heads, 1)
+    mask[0, 1:, :, 130] = False
+    fn = with_gradients(lambda q, k, v, mask: attention(q, k, v, mask=mask))
+    assert_gradients_accurate(kernel, fn, *qkv(2, 128, 392, heads, 1, 32), mask)
+
+
+@pytest.mark.compiling
+def test_a_vector_mask_takes_linear_memory():
+    args = *abstract(*[(1, 2**20, 1, 64)] * 3), *abstract((1, 1, 1, 2**20), dtype=bool)
+    executable = compiler.compile_for(lambda q, k, v, mask: attention(q, k, v, mask=mask), *args)
+    assert executable.memory_analysis().temp_size_in_bytes < 2**26
+
+
 def float32_extras(q, k, v, bias, sinks):
     """Differentiates only the last two. Key 0 is padding."""
     k, v = (x.at[:, 0].set(jnp.nan) for x in (k, v))
@@ -515,8 +533,8 @@ def test_a_plan_made_on_the_host_equals_the_traced_one(masks):
     on_host = traced.on_host(call.problem.options["diagonals"])
     assert on_host.xp is np
     for turn in (lambda x: x, Visibility.transposed):
-        plan = lambda x: Walk.plan(turn(x), 128, 64, balanced(2, 2, 2, 5))  # noqa: B023
-        jax.tree.map(np.testing.assert_array_equal, plan(on_host), jax.jit(lambda: plan(traced))())  # noqa: B023
+        walk = lambda x: Walk.plan(turn(x), 128, 64, balanced(2, 2, 2, 5))  # noqa: B023
+        jax.tree.map(np.testing.assert_array_equal, walk(on_host), jax.jit(lambda: walk(traced))())  # noqa: B023
 
 
 def test_one_tuning_serves_every_window():

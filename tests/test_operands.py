@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 
 import pallas_spec as ps
 from frugal import assert_close, exact_products, normal  # noqa: F401
-from harness import compiler
 from op_calls import CALLS, LABELS, LENGTHS, PAGES, TABLE, TOLERANCE, K, Q, W, X, expected, with_gradients
 from pallas_spec import kernels
 
@@ -33,13 +32,6 @@ def test_flax_parameters_and_numpy_integers_under_strict_promotion(name):
         assert_close(jax.jit(with_gradients(wrapped))(*args), expected(name), TOLERANCE)
         with ps.backend("xla"):
             jax.jit(with_gradients(wrapped)).lower(*args)
-
-
-@pytest.mark.lowering
-@pytest.mark.parametrize("name", ["matmul", "attention", "rms_norm", "embedding"])
-def test_kernels_lower_under_strict_promotion(name):
-    with jax.numpy_dtype_promotion("strict"), ps.backend("mosaic"):
-        assert "mosaic_gpu" in compiler.lower(with_gradients(CALLS[name].fn), *CALLS[name].args).as_text()
 
 
 @pytest.mark.parametrize("name", MIXING)

@@ -142,6 +142,14 @@ def test_an_update_in_a_scan_or_of_a_slice_keeps_the_rest(name):
 
 
 @pytest.mark.lowering
+@pytest.mark.parametrize("name", ["matmul", "attention", "rms_norm", "embedding"])
+def test_kernels_lower_under_strict_promotion(name):
+    fn, args = CALLS[name]
+    with jax.numpy_dtype_promotion("strict"), ps.backend("mosaic"):
+        assert "mosaic_gpu" in compiler.lower(with_gradients(fn), *args).as_text()
+
+
+@pytest.mark.lowering
 @every_op
 def test_export_for_cuda_holds_the_kernels(name):
     fn, args = CALLS[name]

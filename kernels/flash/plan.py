@@ -16,6 +16,7 @@ from jax import lax
 
 WORD_BITS = 32
 MAX_HOST_TOKENS = 2**18  # Past this, a plan's tables would be megabytes of constants, to save under 1%.
+MAX_LISTED_SCORES = 2**32  # Past this, lists of blocks would dwarf a mask that is only a vector.
 
 
 def pad_to(x: jax.Array, axis: int, multiple: int, fill: float = 0) -> jax.Array:
@@ -40,7 +41,7 @@ class Intervals(NamedTuple):
 
 
 class Tiles(NamedTuple):
-    """What each tile of rows visits, ignoring any dense mask. All [batch, tiles], in blocks of columns."""
+    """What each tile of rows visits, ignoring any listed mask. All [batch, tiles], in blocks of columns."""
 
     first: jax.Array
     steps: jax.Array  # Blocks first to first + steps - 1 are visited. May be 0.
@@ -90,6 +91,24 @@ class Visibility:
     def hides_anything(self) -> bool:
         return not (self.bounds is None and self.row_ids is None and self.mask is None)
 
+    @property
+    def lists_blocks(self) -> bool:
+        """Whether the mask's live blocks are listed. If not, the mask only narrows the intervals."""
+        if self.mask is None:
+            return False
+        return min(self.mask.shape[2:]) > 1 or self.rows * self.columns <= MAX_LISTED_SCORES
+
+    def _vector_mask(self) -> tuple[jax.Array, jax.Array, jax.Array] | None:
+        """Of a mask that is not listed: the span [lo, hi) of each row, and whether it hides any of that."""
+        if self.mask is None or self.lists_blocks:
+            return None
+        some, every = self.mask.any(axis=1), self.mask.all(axis=1)
+        column = lax.iota(jnp.int32, self.columns)
+        if some.shape[2] == 1:
+            return jnp.int32(0), jnp.where(some[..., 0], self.columns, 0), (some & ~every)[..., 0]
+        lo, hi = jnp.where(some, column, self.columns).min(axis=2), jnp.where(some, column + 1, 0).max(axis=2)
+        return lo, hi, every.sum(axis=2, dtype=jnp.int32) < hi - lo
+
     def transposed(self) -> "Visibility":
         bounds = self.bounds
         if bounds is not None:
@@ -125,6 +144,8 @@ class Visibility:
         if self.row_ids is not None and self.column_ids is not None:
             first, end, mixed = jax.vmap(_segment_spans)(self.row_ids, self.column_ids)
             lo, hi = xp.maximum(lo, first), xp.minimum(hi, end)
+        if span := self._vector_mask():
+            lo, hi = xp.maximum(lo, span[0]), xp.minimum(hi, span[1]).astype(xp.int32)
         live = lo < hi
         return Intervals(xp.where(live, lo, 0), xp.where(live, hi, 0), mixed & live)
 
@@ -135,6 +156,9 @@ class Visibility:
         first = xp.where(end > 0, xp.where(hi > 0, lo, self.columns).min(axis=2) // block_columns, 0)
         mixed = mixed.any(axis=2)
         clear_hi = xp.where(mixed, 0, hi.min(axis=2) // block_columns)
+        if span := self._vector_mask():
+            holes = blocked(xp.broadcast_to(span[2], (self.batch, self.rows)), 1, tile_rows).any(axis=2)
+            clear_hi = xp.where(holes, 0, clear_hi)
         return Tiles(first, end - first, -(-lo.max(axis=2) // block_columns), clear_hi, mixed)
 
     def block_lists(self, tile_rows: int, block_columns: int, fan: int = 1) -> BlockLists:

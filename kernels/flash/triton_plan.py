@@ -112,7 +112,7 @@ class Walk(NamedTuple):
             words = view(visibility.mask_words(1, cut.columns)).broadcast_to(
                 (batch, heads, count, visibility.rows)
             )
-            if heads_per_list is not None:
+            if heads_per_list is not None and visibility.lists_blocks:
                 steps, entries = visibility.block_lists(cut.tokens, cut.columns, heads_per_list)
                 live = lax.broadcasted_iota(jnp.int32, entries.shape, 3) < steps[..., None]
                 turn = jnp.where(live, 1 - entries % 2, 2)

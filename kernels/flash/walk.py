@@ -80,8 +80,9 @@ class Walk:
         """`order` takes the steps of each tile, [batch, tiles]. An item spans `fan` heads of a mask."""
         xp, tiles = visibility.xp, visibility.tiles(tile_rows, block_columns)
         steps, entries, words = tiles.steps[:, None], None, None
-        if visibility.mask is not None:
+        if visibility.lists_blocks:
             steps, entries = visibility.block_lists(tile_rows, block_columns, fan)
+        if visibility.mask is not None:
             words = visibility.mask_words(tile_rows, block_columns)
         (batch, head, tile), lanes = order(steps.sum(axis=1))
         first, _, clear_lo, clear_hi, mixed = (x[batch, tile] for x in tiles)

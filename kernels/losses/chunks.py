@@ -209,5 +209,7 @@ class Projection:
     def _loss_scale(self, weights: jax.Array) -> jax.Array:
         """The power of two that lifts the logits' gradient as high as is safe in float16."""
         headroom = max(14 - math.ceil(math.log2(1 + 2 * self.objective.z_loss * 2**16)), 0)
-        largest = jnp.abs(lax.stop_gradient(weights)).max(initial=2.0**-100)
-        return jnp.ldexp(jnp.ones_like(largest), headroom - jnp.frexp(largest)[1])
+        sizes = jnp.abs(lax.stop_gradient(weights))
+        largest = sizes.max(initial=2.0**-100, where=jnp.isfinite(sizes))
+        exponent = lax.bitcast_convert_type(largest, jnp.int32) & 0x7F800000
+        return 2.0 ** (headroom - 1) / lax.bitcast_convert_type(exponent, jnp.float32)
