@@ -1,5 +1,6 @@
 """The dtypes that ops take."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -31,7 +32,9 @@ def cast(x: Operand, dtype: Any) -> View:
     if x.dtype == dtype:
         return x
     reason = f"copy of {x.dtype.name}{list(x.shape)}, because it is used as {jnp.dtype(dtype).name}"
-    return view(before_kernel(reason, lambda x: x.materialize().astype(dtype))(x))
+    copy = view(before_kernel(reason, lambda x: x.materialize().astype(dtype))(x))
+    # A bad traced index must still reach the result, whatever the op does with NaN.
+    return dataclasses.replace(copy, picks=tuple(dataclasses.replace(pick, stride=0) for pick in x.picks))
 
 
 def promoted(op: str, **operands: Operand) -> list[View]:

@@ -51,14 +51,14 @@ class Launch:
     def _reference(self, *operands: View | None) -> Any:
         result = self.problem.reference(*operands)
         self.problem.op.axes_for(self.problem.options).map_outputs(lambda *_: None, result)  # Counts them.
-        return vary(_poisoned(result, operands), varying_axes(operands))
+        return vary(poisoned(result, operands), varying_axes(operands))
 
     def _kernel(self, *operands: View | None) -> Any:
         kernel = self.choice.kernel
         assert kernel is not None
         result = kernel.run(self.problem, self.choice.config, *_unvarying(operands))
         if not kernel.poisons and any(x is not None and x.picks for x in operands):
-            result = after_kernel("NaN if a traced index is out of range", _poisoned)(result, operands)
+            result = after_kernel("NaN if a traced index is out of range", poisoned)(result, operands)
         return vary(result, varying_axes(operands))
 
 
@@ -73,8 +73,9 @@ def _jitted(launch: Launch) -> Callable[..., Any]:
     return named_jit(launch.name, launch._run)
 
 
-def _poisoned(result: Any, operands: Sequence[View | None]) -> Any:
-    checks: list[Any] = [x.valid for x in operands if x is not None and x.picks]
+def poisoned(result: Any, operands: Sequence[Any]) -> Any:
+    """`result`, or NaN if a view among the operands has a traced index that is out of range."""
+    checks: list[Any] = [x.valid for x in operands if isinstance(x, View) and x.picks]
     if not checks:
         return result
     valid = functools.reduce(jnp.logical_and, checks)

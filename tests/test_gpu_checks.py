@@ -248,7 +248,7 @@ def test_the_plans_flags_choose_rows(stage):
 @pytest.mark.skipif(bool(local_gpu()), reason="the sanitizer itself runs it there")
 def test_the_sanitizer_gets_a_program_that_launches_kernels(tmp_path):
     command = PLAN["racecheck"].commands["gather on mosaic"]
-    program = command[command.index("env") :]
+    program = command[command.index("--target-processes=application-only") + 1 :]
     environment = os.environ | {"PYTHONPATH": str(ROOT / "tests"), "PALLAS_SPEC_PTX_CACHE": str(tmp_path)}
     subprocess.run(program, env=environment, check=True)
     assert len([*tmp_path.glob("*.txt")]) >= 2

@@ -360,7 +360,7 @@ def test_bad_options_get_a_message(options, message, folder, offline):
     [
         ({"model_type": "gpt2"}, "needs model_type='llama'"),
         ({"quantization_config": {"quant_method": "fp8"}}, "needs quantization_config=None"),
-        ({"num_hidden_layers": 1}, "no use for model.layers.1"),
+        ({"num_hidden_layers": 0}, "no use for model.layers.0"),
         ({"attention_bias": True}, "needs attention_bias=False"),
         ({"rope_scaling": {"type": "yarn"}}, "has 'yarn'"),
         ({"tie_word_embeddings": False}, "lm_head.weight has shape"),

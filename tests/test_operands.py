@@ -90,6 +90,8 @@ def test_host_segment_ids_may_be_hashes():
         lambda bad: kernels.attention(Q, K, K, q_offset=bad(LENGTHS)),
         lambda bad: kernels.attention(Q, K, K, local_window_size=(jnp.int32(-1), 0)),
         lambda bad: kernels.paged_attention(Q[:, 0], *PAGES, bad(TABLE.astype(np.uint8)), LENGTHS),
+        lambda bad: kernels.matmul(np.float32(X), bad(W), activation=lambda z: jnp.where(z > 0, z, 0)),
+        lambda bad: kernels.gated_linear_unit(X, bad(W), W, activation=jnp.nan_to_num),
         lambda bad: kernels.rope(Q, bad(np.arange(32, dtype=np.int16))),
         lambda bad: kernels.cross_entropy(X, bad(np.zeros((4, 8), np.uint8))),
         lambda bad: kernels.embedding(W, bad(np.zeros(4, np.uint32))),

@@ -40,8 +40,10 @@ def _forward(context: Context, *operands: Any) -> tuple[Any, Any]:
 def _backward(context: Context, residuals: Any, cotangent: Any) -> tuple[Any, ...]:
     (operands, out, words, lse), (dout, dlse) = residuals, cotangent
     dlse = dlse[:, :, -1]  # Of two parts, the first is only a shift.
-    out = remainder.restored(out, *words) if words else out.astype(lse.dtype)
-    delta = (out * dout.astype(lse.dtype)).sum(axis=3).swapaxes(1, 2)
+    if words:
+        delta = remainder.delta(out, words[0], dout).swapaxes(1, 2)
+    else:
+        delta = (out.astype(lse.dtype) * dout.astype(lse.dtype)).sum(axis=3).swapaxes(1, 2)
     if _needs_exact_delta(context, operands):
         delta += attention_delta(*operands, dout, lse, delta, **context.options).astype(delta.dtype)
     delta -= dlse

@@ -37,21 +37,23 @@ def lost(wide: Array, rounded: Array, dtype: Any) -> Array:
 
 def pack(wide: Array, out: Array) -> Array:
     """The words of [..., width] in plain JAX."""
-    *leading, width = wide.shape
-    count = words(width)
-    padded = jnp.pad(lost(wide, _widened(out), out.dtype), [(0, 0)] * len(leading) + [(0, 4 * count - width)])
-    groups = padded.reshape(*leading, count // WORDS, 4, WORDS) << _places()
-    return groups.sum(axis=-2, dtype=jnp.int32).reshape(*leading, count)
+    groups = _grouped(lost(wide, _widened(out), out.dtype)) << _places()
+    return lax.collapse(groups.sum(axis=-2, dtype=jnp.int32), wide.ndim - 1)
 
 
-def restored(out: Array, packed: Array) -> Array:
-    """`out` in float32, with its remainder."""
-    *leading, count = packed.shape
-    groups = packed.reshape(*leading, count // WORDS, 1, WORDS) << (24 - _places()) >> 24
-    steps = groups.reshape(*leading, 4 * count)[..., : out.shape[-1]]
-    rounded = _widened(out)
+def delta(out: Array, packed: Array, dout: Array) -> Array:
+    """sum(out * dout) in float32, with the remainder. In the shape of the groups, XLA makes it one pass."""
+    rounded, dout = _widened(_grouped(out)), _grouped(dout).astype(jnp.float32)
+    steps = packed.reshape(*rounded.shape[:-2], 1, WORDS) << (24 - _places()) >> 24
     exact = lax.bitcast_convert_type(_bits(rounded) + (steps << shift(out.dtype)), jnp.float32)
-    return jnp.where(jnp.isfinite(rounded) & (rounded != 0), exact, rounded)
+    return (jnp.where(jnp.isfinite(rounded) & (rounded != 0), exact, rounded) * dout).sum(axis=(-3, -2, -1))
+
+
+def _grouped(x: Array) -> Array:
+    """[..., width] as [..., g, b, c]."""
+    *leading, width = x.shape
+    padded = jnp.pad(x, [(0, 0)] * len(leading) + [(0, -width % GROUP)])
+    return padded.reshape(*leading, words(width) // WORDS, 4, WORDS)
 
 
 def _widened(out: Array) -> Array:

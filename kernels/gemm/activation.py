@@ -189,7 +189,7 @@ class _Program:
         results = inline(closed, [0])
         return cls(tuple(steps), tuple(results))
 
-    def __call__(self, x: jax.Array, rules: Mapping[str, Callable[..., Any]]) -> list[jax.Array]:
+    def __call__(self, x: jax.Array, rules: Mapping[str, Callable[..., Any]] = _RULES) -> list[jax.Array]:
         values = [x]
         for operation, arguments, parameter in self.steps:
             if operation == "constant":

@@ -22,6 +22,7 @@ from pallas_spec.kernels.gemm.operands import (
 )
 from pallas_spec.kernels.gemm.product import Product, mosaic_kernel
 from pallas_spec.kernels.gemm.triton_strided import strided_kernel
+from pallas_spec.launch import poisoned
 from pallas_spec.notes import after_kernel
 from pallas_spec.settings import standard_promotion
 from pallas_spec.views import Operand, materialize
@@ -61,7 +62,7 @@ def matmul(
 
         def finish(x: jax.Array) -> jax.Array:
             assert activation is not None
-            x = activation(x)
+            x = poisoned(activation(x), (a, b, bias))  # The activation may drop NaN.
             with standard_promotion():
                 return (x if residual is None else x + materialize(residual)).astype(out_dtype or dtype)
 

@@ -23,6 +23,7 @@ from pallas_spec.kernels.gemm.operands import (
     wide_product,
 )
 from pallas_spec.kernels.gemm.product import Product, mosaic_kernel
+from pallas_spec.launch import poisoned
 from pallas_spec.notes import after_kernel
 from pallas_spec.views import Operand
 
@@ -62,7 +63,7 @@ def gated_linear_unit(
         gate, up = (
             matmul(x, w, out_dtype=wide(x.dtype), precision=precision, config=config) for w in (w_gate, w_up)
         )
-        finish = lambda gate, up: (activation(gate) * up).astype(x.dtype)
+        finish = lambda gate, up: (poisoned(activation(gate), [w_gate]) * up).astype(x.dtype)
         return after_kernel(f"the activation, because {reason}", finish)(gate, up)
     return _gated_linear_unit(x, w_gate, w_up, fused, precision, config)
 

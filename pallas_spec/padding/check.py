@@ -6,8 +6,8 @@ from typing import Any
 import jax
 
 from pallas_spec import settings
-from pallas_spec.padding.flow import Diverged, follow
-from pallas_spec.padding.value import Leak, Value
+from pallas_spec.padding.flow import follow
+from pallas_spec.padding.value import Diverged, Leak, Value
 
 # Below this length JAX may trace another program, in which extents of 1 broadcast and slices are empty.
 LEAST_LENGTH = 3

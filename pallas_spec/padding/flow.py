@@ -14,20 +14,16 @@ import jax
 import numpy as np
 from jax.extend import core, source_info_util
 
-from pallas_spec.axes import splittable
 from pallas_spec.jaxprs import bodies, opened
 from pallas_spec.launch import LAUNCHES
 from pallas_spec.padding.masks import Facts
-from pallas_spec.padding.rules import RULES, Step, restrided
-from pallas_spec.padding.value import Leak, Pair, Run, Value, extents, growing, joined
+from pallas_spec.padding.op_rule import through_op
+from pallas_spec.padding.rules import RULES, Step
+from pallas_spec.padding.value import Diverged, Leak, Pair, Run, Value, growing, joined
 
 # JAX leaves these out where they would change nothing, which may be so at one of the two sizes.
 _OPTIONAL = ("slice", "broadcast_in_dim", "reshape")
 _ASSOCIATIVE_SCAN = inspect.unwrap(jax.lax.associative_scan).__code__
-
-
-class Diverged(Exception):
-    """The two traces are different programs."""
 
 
 class _AssociativeScan(NamedTuple):
@@ -188,7 +184,7 @@ def _apply(eqns: Pair, xs: Sequence[Value], where: str, within: str | None) -> l
         elif name == "associative_scan":
             results = _associative_scan(eqns, xs, shapes)
         elif _launch(eqns[1]):
-            results = _op(eqns, xs, shapes)
+            results = through_op([launch and launch.problem for launch in map(_launch, eqns)], xs, shapes)
         elif name in RULES:
             step = Step(name, (eqns[0].params, eqns[1].params), shapes[0], eqns[1].outvars[0].aval.dtype)
             found = RULES[name](step, *xs)
@@ -305,49 +301,3 @@ def _associative_scan(eqns: Pair, xs: Sequence[Value], shapes: Any) -> list[Valu
     }:
         raise Leak
     return [Value.plain(shape) for shape in shapes]
-
-
-def _op(eqns: Pair, xs: Sequence[Value], shapes: Any) -> list[Value]:
-    """One of our ops. Its `axes` say along which dimensions a part of the result needs only that part."""
-    problems = [launch and launch.problem for launch in map(_launch, eqns)]
-    if not problems[0] or (problems[0].op, problems[0].options) != (problems[1].op, problems[1].options):
-        raise Diverged(_describe(eqns[1], None))
-    op, options, leaves = problems[1].op, problems[1].options, iter(xs)
-    axes, causal = op.axes_for(options), op.causal(**options)
-    found = []
-    for views, names in zip(zip(*(problem.operands for problem in problems)), axes.inputs):
-        if views[1] is not None:
-            base, *_ = (next(leaves) for _ in jax.tree.leaves(views[1]))
-            found += [{names[d]: run} for d, run in _through_view(base, views).items()]
-    by_name: dict[Any, Run] = joined(found)
-    for name, run in by_name.items():
-        if not splittable(name) and not (
-            name in causal and run.is_plain and by_name.get(causal[name]) == run
-        ):
-            raise Leak
-    abstract = jax.eval_shape(problems[1].reference, *problems[1].operands)
-    outputs = jax.tree.leaves(axes.map_outputs(lambda _, names: set(enumerate(names)), abstract))
-    results = []
-    for shape, dims in zip(shapes, outputs):
-        runs = {d: by_name[name] for d, name in dims if name in by_name and d in growing(shape)}
-        complete = {causal.get(name, name) for name in by_name} <= {name for d, name in dims if d in runs}
-        results.append(Value(shape, runs, leak=None if complete else _describe(eqns[1], None)))
-    return results
-
-
-def _through_view(base: Value, views: Pair) -> dict[int, Run]:
-    """The runs of a view's dimensions."""
-    shapes, strides = (views[0].shape, views[1].shape), (views[0].strides, views[1].strides)
-    if views[0].size == 0 or not views[1].is_static:
-        if base.padded or shapes[0] != shapes[1]:
-            raise Leak
-        return {}
-    if len({np.unravel_index(x.offset, x.base.shape) for x in views}) > 1:
-        raise Leak
-    runs = restrided(base, shapes, strides) if base.runs else {}
-    for d in set(growing(shapes)) - set(runs):
-        if strides[0][d] != strides[1][d] and base.runs:
-            raise Leak
-        if strides[1][d] and not base.padded:  # The leading part of an array of a fixed size.
-            runs[d] = Run(extents(shapes, d))
-    return runs

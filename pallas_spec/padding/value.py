@@ -16,6 +16,10 @@ class Leak(Exception):
     """The padding or the padded size reaches a value that is no padding. The message may say how."""
 
 
+class Diverged(Exception):
+    """The two traces are different programs. The message may say where."""
+
+
 class Run(NamedTuple):
     """An axis holds `outer` x `extent` x `inner` elements, of which only the `extent` grows with padding."""
 

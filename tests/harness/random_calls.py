@@ -113,6 +113,7 @@ def _described(x):
 
 def store_of_random_configs(draw, path, fn, *args):
     """Writes a tuning store that gives each kernel call of `fn` one of its legal configs."""
+    path.touch()
     for _ in range(2):  # The config of a fused loss decides which calls it makes.
         with ps.use_store(path):
             calls = [call for call in ps.explain(fn, *args) if call.choice.kernel and not call.choice.tuned]
