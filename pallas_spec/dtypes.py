@@ -40,7 +40,8 @@ def cast(x: Operand, dtype: Any) -> View:
 def promoted(op: str, **operands: Operand) -> list[View]:
     """Floating-point operands in their common dtype."""
     require_floats(op, **operands)
-    return [cast(x, common_dtype(*operands.values())) for x in operands.values()]
+    dtype = common_dtype(*operands.values())
+    return [cast(x, dtype) for x in operands.values()]
 
 
 def require_floats(op: str, **operands: Operand | None) -> None:

@@ -53,8 +53,11 @@ def choose(problem: Problem, explicit: Mapping[str, Any] | None, settings: Setti
     given = None if explicit is None else _explicit(problem, offered, explicit)
     if settings.device is None:
         return Choice(None, "there is no NVIDIA GPU")
-    stored = lambda: _stored(problem, offered, settings.stores, forced)
-    return given or stored() or _untuned(problem, offered, settings.store, forced)
+    return (
+        given
+        or _stored(problem, offered, settings.stores, forced)
+        or _untuned(problem, offered, settings.store, forced)
+    )
 
 
 def obstacle(kernel: Kernel, problem: Problem) -> str | None:

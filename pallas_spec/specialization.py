@@ -19,6 +19,8 @@ from pallas_spec.padding.check import Check
 from pallas_spec.padding.value import Leak
 from pallas_spec.variants import Variant, Variants, difference, key_fields
 
+type Lengths = dict[str, tuple[int, ...]]  # The true ones, by parameter.
+
 with jax.core.eval_context():
     _UNTRACED = get_opaque_trace_state()
 
@@ -99,7 +101,7 @@ class Specialized:
     def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
         """As jit's. Once compiled, it takes the arguments that are not constants, by position."""
         form, values = self._ordered(args, kwargs)
-        (bound, *rest), _ = self._padded(form, values)
+        (bound, *rest), _ = self._padded(form, values, self._lengths(form, values))
         places = [i for i, x in enumerate(rest) if i not in bound.constants or jax.tree.leaves(x)]
 
         def whole(*given: Any) -> Any:
@@ -122,7 +124,8 @@ class Specialized:
         def lower(call: Any) -> Any:
             args, kwargs = ((), call) if isinstance(call, Mapping) else (call, {})
             form, values = self._ordered(args, kwargs)
-            return self._jits[form.identity].lower(*self._padded(form, values)[0])
+            padded, _ = self._padded(form, values, self._lengths(form, values))
+            return self._jits[form.identity].lower(*padded)
 
         with concurrent.futures.ThreadPoolExecutor() as pool:
             list(pool.map(finish, map(lower, calls)))
@@ -160,35 +163,34 @@ class Specialized:
             ]
         return form, values
 
-    def _lengths(self, form: Form, values: Sequence[Any]) -> dict[str, tuple[int, ...]]:
+    def _lengths(self, form: Form, values: Sequence[Any]) -> Lengths:
         return {n: self._buckets[n].lengths(x) for n, x in zip(form.names, values) if n in self._buckets}
 
-    def _unpadded(self, form: Form, values: list[Any]) -> list[Any]:
+    def _bound(self, form: Form, values: list[Any], lengths: Lengths) -> list[Any]:
         """The call, with any true lengths last."""
-        lengths = [jax.tree.map(np.int32, self._lengths(form, values))] if self._buckets else []
-        return self._admission.bind(form, [*values, *lengths])
+        return self._admission.bind(
+            form, [*values, jax.tree.map(np.int32, lengths)] if self._buckets else values
+        )
 
-    def _padded(self, form: Form, values: list[Any]) -> tuple[list[Any], Any]:
+    def _padded(self, form: Form, values: list[Any], lengths: Lengths) -> tuple[list[Any], Any]:
         """The call, padded. Or one that is too short for that, with the shapes to fill its results up to."""
-        if not self._buckets:
-            return self._unpadded(form, values), None
-        lengths = self._lengths(form, values)
         padded = [self._buckets[n].pad(x) if n in self._buckets else x for n, x in zip(form.names, values)]
-        call = self._admission.bind(form, [*padded, jax.tree.map(np.int32, lengths)])
+        call = self._bound(form, padded, lengths)
         groups: dict[tuple[int, int], list[tuple[str, int]]] = {}  # Dimensions of one length and size.
         for name, true in lengths.items():
             for i, extents in enumerate(zip(true, self._buckets[name].padded(true))):
                 groups.setdefault(extents, []).append((name, i))
         for (length, size), dims in groups.items():
             if length < size and (shapes := self._check(call, lengths, dims, length)) is not None:
-                return self._unpadded(form, values), shapes
+                return self._bound(form, values, lengths), shapes
         return call, None
 
     def _call_padded(self, form: Form, values: list[Any]) -> Any:
-        # Under a transformation, padding would spare no compilation.
-        exact = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(values)) or _is_tracing()
         lengths = self._lengths(form, values)
-        call, shapes = (self._unpadded(form, values), None) if exact else self._padded(form, values)
+        if _is_tracing():  # Padding would spare no compilation.
+            call, shapes = self._bound(form, values, lengths), None
+        else:
+            call, shapes = self._padded(form, values, lengths)
         result, variant = self._jits[form.identity](*call)
         variant.hit()
         result = result if shapes is None else padding.filled_up(result, shapes)
@@ -196,7 +198,9 @@ class Specialized:
             result = padding.cut(result, axes, lengths[name][0])
         return result
 
-    def _check(self, call: Sequence[Any], lengths: Any, dims: Sequence[tuple[str, int]], length: int) -> Any:
+    def _check(
+        self, call: Sequence[Any], lengths: Lengths, dims: Sequence[tuple[str, int]], length: int
+    ) -> Any:
         """None if `dims` may be padded from `length`, or the padded results' shapes if they are too short."""
         bound, *values = call
 

@@ -72,7 +72,7 @@ def bench(subjects: Sequence[Workload | Row], **options: Any) -> Report:
         _measure(report, store, how, [*probes, *rows], deadline)
         models = [row.workload for row in rows if row.interface == "model" and not row.problem]
         if models and how.calls:
-            with settings.using(Store.read(store.path)):
+            with settings.using(store):
                 calls = [call_row(task, how.random_seed) for task in find_tasks(device, models)]
             report.rows = [*rows, *calls]
             _measure(report, store, how, calls, deadline)

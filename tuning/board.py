@@ -144,7 +144,7 @@ _SERIAL = itertools.count(1)
 
 def _affects(store: Store, work: Workload, device: Device) -> bool:
     """Whether any call takes its config from this store or the shipped one."""
-    with settings.assume_device(device), settings.backend("auto"), settings.using(Store.read(store.path)):
+    with settings.assume_device(device), settings.backend("auto"), settings.using(store):
         return any(call.choice.tuned or call.source.endswith(str(store.path)) for call in calls_of(work))
 
 

@@ -131,7 +131,7 @@ def tune(subject: Any, *args: Any, **options: Any) -> Report:
     how = Options(**options)
     path = store.check_writable(how.store or settings.current().store.path)
     device = device_for(how.timer)
-    with settings.using(store.Store.read(path)):
+    with settings.using(Store.read(path)):
         tasks = find_tasks(device, subject, *args)
     try:
         with Session(device, how.timer, how.timeout_s, how.jobs) as session:
@@ -240,7 +240,7 @@ class Tuner:
         problem = result.task.problem
         if result.winner in (result.default, XLA):
             return []
-        with settings.using(store.Store.read(self.path)):
+        with settings.using(Store.read(self.path)):
             found = find_tasks(
                 problem.device, functools.partial(problem.op, **problem.options), *problem.operands
             )

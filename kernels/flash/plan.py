@@ -103,11 +103,9 @@ class Visibility:
         if self.mask is None or self.lists_blocks:
             return None
         some, every = self.mask.any(axis=1), self.mask.all(axis=1)
-        column = lax.iota(jnp.int32, self.columns)
         if some.shape[2] == 1:
             return jnp.int32(0), jnp.where(some[..., 0], self.columns, 0), (some & ~every)[..., 0]
-        lo, hi = jnp.where(some, column, self.columns).min(axis=2), jnp.where(some, column + 1, 0).max(axis=2)
-        return lo, hi, every.sum(axis=2, dtype=jnp.int32) < hi - lo
+        return hull(some, every)
 
     def transposed(self) -> "Visibility":
         bounds = self.bounds
@@ -194,6 +192,14 @@ class Visibility:
             words = (bits << lax.broadcasted_iota(jnp.int32, bits.shape, 4)).sum(axis=4, dtype=jnp.int32)
         words = words.swapaxes(2, 3)
         return words if words.shape[3] == 1 else pad_to(words, 3, tile_rows)
+
+
+def hull(some: jax.Array, every: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The span [lo, hi) of the columns that `some` row sees, and whether not `every` row sees all of it."""
+    columns = some.shape[-1]
+    column = lax.broadcasted_iota(jnp.int32, some.shape, some.ndim - 1)
+    lo, hi = jnp.where(some, column, columns).min(axis=-1), jnp.where(some, column + 1, 0).max(axis=-1)
+    return lo, hi, every.sum(axis=-1, dtype=jnp.int32) < hi - lo
 
 
 def slice_rows(x: jax.Array, start: jax.Array | int, count: int) -> jax.Array:

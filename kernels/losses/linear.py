@@ -177,14 +177,15 @@ def _forward(context: Context, *operands: Any) -> tuple[jax.Array, Any]:
 
 
 def _backward(context: Context, saved: Any, cotangent: jax.Array) -> Sequence[Any]:
-    scale = cotangent
     if context.options["summed"]:
-        losses, dx, dw = saved
+        losses, *gradients = saved
+        gradients = [None if g is None else g * cotangent for g in gradients]
     else:
         x, w, labels, weights, numbers = saved
-        losses, dx, dw = _with_gradients(context, x, w, labels, weights.materialize() * cotangent, numbers)
-        scale = jnp.ones((), cotangent.dtype)
-    return *(None if g is None else g * scale for g in (dx, dw)), None, losses * cotangent, None
+        losses, *gradients = _with_gradients(
+            context, x, w, labels, weights.materialize() * cotangent, numbers
+        )
+    return *gradients, None, losses * cotangent, None
 
 
 def _across(over: Callable[..., Any]) -> Callable[..., Any]:

@@ -14,7 +14,7 @@ from pallas_spec.entry_point import entry
 from pallas_spec.kernels.flash.checks import logit_options, require_shape
 from pallas_spec.kernels.paged.append import append
 from pallas_spec.kernels.paged.ops import paged_attention_op
-from pallas_spec.scatter_desc import as_array
+from pallas_spec.scatter_desc import INT32_MAX, as_array
 from pallas_spec.views import Operand, View, view
 
 _FAR = 2**30  # Past any sequence or page.
@@ -204,7 +204,7 @@ def _pages(name: str, key_pages: Operand, value_pages: Operand) -> tuple[View, V
             f"{name}: the pages must be [pages, page_size, K, H] and [pages, page_size, K, V], but got "
             f"{k.shape} and {v.shape}. Pass a heads-first cache as ps.view(x).transpose(1, 2, 0, 3)."
         )
-    _require_few_tokens(name, "the pages", k.shape[0] * k.shape[1], 2**31 - 1)
+    _require_few_tokens(name, "the pages", k.shape[0] * k.shape[1], INT32_MAX)
     return k, v
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pallas_spec.kernels.flash import plan
 from pallas_spec.kernels.flash.plan import Visibility, pad_to
 from pallas_spec.kernels.flash.walk import WARPGROUP_ROWS, broadcast_index
 from pallas_spec.kernels.paged import decode, seeds
@@ -56,10 +57,7 @@ def _hull(visible: Array) -> Array:
 
     So a cache that comes whole, with a mask for its live part, is read only there and needs no masking.
     """
-    keys, (some, every) = visible.shape[3], (visible.any(axis=(1, 2)), visible.all(axis=(1, 2)))
-    key = lax.iota(jnp.int32, keys)[None]
-    first, end = jnp.where(some, key, keys).min(axis=1), jnp.where(some, key + 1, 0).max(axis=1)
-    return jnp.stack([first, end, every.sum(axis=1, dtype=jnp.int32) < end - first], axis=1)
+    return jnp.stack(plan.hull(visible.any(axis=(1, 2)), visible.all(axis=(1, 2))), axis=1)
 
 
 def _words(visible: Array, heads: int, kv_heads: int, block: int) -> Array:
