@@ -51,6 +51,12 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, precision: tl.constexpr) -
 
 
 @triton.jit
+def as_operand(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """float32 `x` as the tensor cores see it in a `dot` of `dtype` operands."""
+    return _nearest_tf32(x) if dtype == tl.float32 else x.to(dtype).to(tl.float32)
+
+
+@triton.jit
 def _nearest_tf32(x: tl.tensor) -> tl.tensor:
     """The tensor cores would truncate, which biases every sum toward zero."""
     return tl.inline_asm_elementwise(

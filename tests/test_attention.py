@@ -294,23 +294,45 @@ def test_a_soft_cap_far_above_the_scores_costs_no_accuracy(kernel):
     assert_accurate(kernel, fn, *qkv(1, 72, 72, 1, 1, 64))
 
 
+def peaked(size, dtype, lead):
+    """Key 0's logit is `lead` above the others'. At 10 it takes 98% of the weight, and at 15 99.99%."""
+    q, k, v = qkv(1, 72, 264, 1, 1, size, dtype=dtype)
+    k = k.at[..., 0].set(0).at[:, 0, :, 0].set(lead).at[:, 0, :, 1:].set(0)
+    return q.at[..., 0].set(size**0.5), k, v
+
+
 @pytest.mark.parametrize(
-    ("choice", "size", "config"),
-    [("auto", 64, None), ("mosaic", 80, None), ("triton", 64, {"splits": 1}), ("triton", 16, {"splits": 2})],
+    ("choice", "size", "dtype", "config"),
+    [
+        ("auto", 64, jnp.bfloat16, None),
+        ("auto", 64, jnp.float32, None),
+        ("mosaic", 80, jnp.bfloat16, None),
+        ("mosaic", 64, jnp.float16, None),
+        ("triton", 64, jnp.bfloat16, {"splits": 1}),
+        ("triton", 16, jnp.bfloat16, {"splits": 2}),
+        ("triton", 32, jnp.float32, {"splits": 1}),
+    ],
 )
 @pytest.mark.numbers
-def test_gradients_hold_row_by_row_where_one_key_takes_nearly_all_the_weight(choice, size, config):
-    q, k, v = qkv(1, 72, 264, 1, 1, size)
-    q, k = q.at[..., 0].set(size**0.5), k.at[..., 0].set(0).at[:, 0, :, 0].set(10).at[:, 0, :, 1:].set(0)
-    with ps.assume_device(small_gpu()):
-        assert_accurate(choice, with_gradients(functools.partial(attention, config=config)), q, k, v)
+def test_gradients_hold_where_one_key_takes_nearly_all_the_weight(choice, size, dtype, config):
+    fn = with_gradients(functools.partial(attention, config=config))
+    for lead in (10, 15) if dtype == jnp.bfloat16 else (10, 12):
+        assert_gradients_accurate(choice, fn, *peaked(size, dtype, lead))
 
 
-@pytest.mark.parametrize(("kernel", "queries"), [("mosaic", 72), ("mosaic", 1), ("triton", 72)])
+@pytest.mark.parametrize(
+    ("choice", "queries", "config"),
+    [("auto", 72, None), ("mosaic", 72, None), ("mosaic", 1, {"splits": 2}), ("triton", 72, {"splits": 2})],
+)
+@pytest.mark.parametrize("scale", [None, -0.3])
 @pytest.mark.numbers
-def test_huge_scores_give_the_output_of_plain_jax(kernel, queries):
-    q, k, v = qkv(1, queries, 136, 1, 1, 64)
-    assert_accurate(kernel, attention, 2**17 * q, 2**17 * k, v)
+def test_huge_scores_give_the_output_and_dv_of_plain_jax(choice, queries, config, scale):
+    """The first keys come again in the second split, so that some rows have a tie."""
+    q, k, v = qkv(1, queries, 392, 1, 1, 64)
+    k = jnp.concatenate([k[:, :132], k[:, :132], k[:, :128]], axis=1)
+    fn = lambda v, q, k: attention(q, k, v, scale=scale, config=config, return_residual=True)
+    for size in (2.0**8, 2.0**11, 2.0**17, 2.0**40):
+        assert_accurate(choice, with_gradients(fn, 1), v, size * q, size * k)
 
 
 @pytest.mark.parametrize(("kernel", "heads"), [("mosaic", 1), ("triton", 2)])

@@ -13,7 +13,8 @@ from jax.typing import ArrayLike
 from pallas_spec import settings
 from pallas_spec.dtypes import require_floats, require_integers, wide
 from pallas_spec.entry_point import entry
-from pallas_spec.kernels.flash.checks import logit_options, require_shape
+from pallas_spec.kernels.flash.checks import logit_options, require_shape, scaled_sinks
+from pallas_spec.kernels.flash.operands import Scaling
 from pallas_spec.kernels.flash.ops import attention_forward
 from pallas_spec.notes import after_kernel
 from pallas_spec.views import Operand, View, materialize, view
@@ -131,6 +132,8 @@ def _attention(
         )
 
     parts = {"causal": is_causal, "window": window, "offset": q_offset}
+    options = logit_options("attention", q, k, scale, soft_cap, sinks)
+    scaling = Scaling.of(options, bias is not None)
     out, lse = attention_forward(
         q,
         k,
@@ -139,15 +142,15 @@ def _attention(
         _broadcastable("mask", mask, scores),
         _bounds(batch, is_causal, q_lengths, kv_lengths, q_offset, window),
         *_segments(segment_ids, scores),
-        sinks,
-        **logit_options("attention", q, k, scale, soft_cap, sinks),
+        scaled_sinks(sinks, q, scaling),
+        **options,
         deterministic=bool(deterministic),
         pattern="+".join(name for name, part in parts.items() if part is not None) or "plain",
         diagonals=diagonals,
         causal=causal,
         config=config,
     )
-    lse = lse.sum(axis=2).swapaxes(1, 2)
+    lse = scaling.logsumexp(lse)
     if checks:  # A factor, so that the gradients are NaN too.
         factor = jnp.where(jnp.stack(checks).all(), 1, jnp.nan)
         out, lse = after_kernel("NaN for a bad window or index", lambda *xs: [x * factor for x in xs])(

@@ -15,14 +15,15 @@ from jax import Array
 
 from pallas_spec.descriptor import round_up
 from pallas_spec.kernels.flash import schedule, scrub, sweep, tiles
-from pallas_spec.kernels.flash.plan import Visibility, pad_to
+from pallas_spec.kernels.flash.operands import Operands
+from pallas_spec.kernels.flash.plan import pad_to
 from pallas_spec.kernels.flash.reference import non_finite_rows, sum_to, usable_logsumexp
 from pallas_spec.kernels.flash.softmax import LOG2E
 from pallas_spec.kernels.flash.step import Sweep, Want
 from pallas_spec.kernels.flash.sweep import Results
 from pallas_spec.kernels.flash.walk import Walk, balanced
 from pallas_spec.op import Config, Problem
-from pallas_spec.views import View, materialize
+from pallas_spec.views import View
 
 WIDEST_PAIR = 256  # dk and dv together, that one warpgroup's registers hold.
 
@@ -32,8 +33,8 @@ def is_wide(q: View, v: View) -> bool:
 
 
 def gradients(problem: Problem, config: Config, *operands: Any) -> tuple[Array, Array, Array]:
-    call = _Call(problem, *operands)
-    q, k, v = operands[:3]
+    x = Operands(*operands)
+    call, (q, k, v) = _Call(problem, x, x.delta()), x[:3]
     batch, length, heads, _ = q.shape
     fan = call.group // config.splits
 
@@ -70,10 +71,9 @@ def gradients(problem: Problem, config: Config, *operands: Any) -> tuple[Array, 
     return dq, dk, dv
 
 
-def row_sums(problem: Problem, config: Config, *operands: Any, by_key: bool = False) -> Array:
+def row_sums(problem: Problem, config: Config, x: Operands, delta: Array, by_key: bool = False) -> Array:
     """The logits' gradient, summed for each query or for each key: float32 [B, N, rows]."""
-    call = _Call(problem, *operands)
-    q, k = operands[:2]
+    call, q, k = _Call(problem, x, delta), x.q, x.k
     batch, heads, rows = q.shape[0], q.shape[2], (k if by_key else q).shape[1]
     vector = jax.ShapeDtypeStruct((batch, heads, round_up(rows, config.block_rows)), jnp.float32)
     return call.run(
@@ -85,13 +85,14 @@ def row_sums(problem: Problem, config: Config, *operands: Any, by_key: bool = Fa
 
 
 def bias_gradient(problem: Problem, config: Config, *operands: Any) -> Array:
-    q, k, _, bias = operands[:4]
+    x = Operands(*operands)
+    q, k, bias = x.q, x.k, x.bias
     if not tiles.is_matrix(bias):  # The dimension that the bias has becomes the rows.
         by_key = bias.shape[3] > 1
-        sums = row_sums(problem, config, *operands, by_key=by_key)
+        sums = row_sums(problem, config, x, x.delta(), by_key)
         return sum_to(jnp.expand_dims(sums, 2 if by_key else 3), bias.shape).astype(bias.dtype)
 
-    call = _Call(problem, *operands)
+    call = _Call(problem, x, x.delta())
     batch, length, heads, _ = q.shape
     blocks = (config.block_rows, config.block_columns)
     order = balanced(heads, call.group, 1, problem.device.sms)
@@ -112,18 +113,15 @@ def bias_gradient(problem: Problem, config: Config, *operands: Any) -> Array:
 class _Call:
     """The operands of a gradient op, and what every pass derives from them."""
 
-    def __init__(self, problem: Problem, q: View, k: View, v: View, bias: View | None, *rest: Any) -> None:
-        *small, dout, lse, delta = rest
-        mask, bounds, q_ids, kv_ids, self.sinks = map(materialize, small)
-        self.queries, self.keys, self.bias = (q, dout), (k, v), bias
-        self.lse, self.delta = lse.materialize(), delta.materialize()
-        visibility = Visibility(q.shape[0], q.shape[1], k.shape[1], bounds, q_ids, kv_ids, mask)
-        self.visibility = visibility.on_host(problem.options["diagonals"])
-        self.group = q.shape[2] // k.shape[2]
-        self.scale, self.soft_cap = problem.options["scale"], problem.options["soft_cap"]
+    def __init__(self, problem: Problem, x: Operands, delta: Array) -> None:
+        self.queries, self.keys, self.bias, self.sinks = (x.q, x.dout), (x.k, x.v), x.bias, x.sinks
+        self.lse, self.delta = x.lse.materialize(), delta
+        self.visibility = x.visibility().on_host(problem.options["diagonals"])
+        self.group = x.q.shape[2] // x.k.shape[2]
+        self.scaling = x.scaling(problem.options)
 
     def sweep(self, by_key: bool, roles: tuple[Want, ...], stages: int, fan: int = 1) -> Sweep:
-        return Sweep(by_key, roles, self.group, fan, stages, self.scale, self.soft_cap)
+        return Sweep(by_key, roles, self.group, fan, stages, self.scaling)
 
     def run(
         self, how: Sweep, blocks: tuple[int, int], order: Callable[..., Any], results: Results
@@ -155,8 +153,8 @@ class _Call:
 
     @functools.cached_property
     def _statistics(self) -> Array:
-        lse = usable_logsumexp(self.lse, self.delta)
-        return jnp.concatenate([lse * LOG2E if self.bias is None else lse, self.delta[:, :, None]], axis=2)
+        top, rest = jnp.unstack(usable_logsumexp(self.lse, self.delta), axis=2)
+        return jnp.stack([top, rest * LOG2E, self.delta], axis=2)
 
     def _suspect_keys(self) -> Array:
         return non_finite_rows(self.keys[0].materialize())
@@ -164,6 +162,6 @@ class _Call:
     def _suspect_queries(self) -> Array:
         """A query that is not finite shows in its logsumexp, unless a sink or a soft cap covers for it."""
         suspects = ~(jnp.isfinite(self.lse).all(axis=2) & jnp.isfinite(self.delta))
-        if self.sinks is not None or self.soft_cap:
+        if self.sinks is not None or self.scaling.soft_cap:
             suspects |= non_finite_rows(self.queries[0].materialize())
         return suspects

@@ -4,10 +4,12 @@ import math
 from typing import Any
 
 import numpy as np
+from jax import Array
 
-from pallas_spec.dtypes import require_floats
+from pallas_spec.dtypes import require_floats, wide
+from pallas_spec.kernels.flash.operands import Scaling
 from pallas_spec.kernels.tanh import SOFT_CAPS
-from pallas_spec.views import Operand, View
+from pallas_spec.views import Operand, View, materialize
 
 
 def require_shape(op: str, name: str, x: Any, *shapes: tuple[int, ...]) -> None:
@@ -39,3 +41,8 @@ def logit_options(
         "scale": 1 / math.sqrt(max(q.shape[3], 1)) if scale is None else float(scale),
         "soft_cap": soft_cap and float(soft_cap),
     }
+
+
+def scaled_sinks(sinks: Operand | None, q: Operand, scaling: Scaling) -> Array | None:
+    """The ops' `sinks` operand."""
+    return None if sinks is None else scaling.in_units(materialize(sinks).astype(wide(q.dtype)))

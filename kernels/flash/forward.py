@@ -16,13 +16,12 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_spec.descriptor import TensorDesc, round_up
 from pallas_spec.kernels import direct
+from pallas_spec.kernels.flash import operands as op
 from pallas_spec.kernels.flash import remainder, scrub, softmax, tiles
 from pallas_spec.kernels.flash.launch import accumulator, launch, product
-from pallas_spec.kernels.flash.plan import Visibility
 from pallas_spec.kernels.flash.reference import non_finite_rows
 from pallas_spec.kernels.flash.walk import WARPGROUP_ROWS, Item, Walk, balanced
 from pallas_spec.kernels.ring import Ring
-from pallas_spec.kernels.tanh import tanh
 from pallas_spec.op import Config, Problem
 from pallas_spec.views import View, materialize
 
@@ -47,12 +46,12 @@ class Scratch(NamedTuple):
     turns: Any
 
 
-def run(problem: Problem, config: Config, q: View, k: View, v: View, bias: View | None, *rest: Any) -> Any:
-    mask, bounds, q_ids, kv_ids, sinks = map(materialize, rest)
+def run(problem: Problem, config: Config, *views: View | None) -> Any:
+    x = op.Operands(*views)
+    q, k, v = x[:3]
     batch, length, heads, _ = q.shape
     group, warpgroups = heads // k.shape[2], config.block_q // WARPGROUP_ROWS
-    visibility = Visibility(batch, length, k.shape[1], bounds, q_ids, kv_ids, mask)
-    visibility = visibility.on_host(problem.options["diagonals"])
+    visibility = x.visibility().on_host(problem.options["diagonals"])
     order = balanced(heads, group, config.band, problem.device.sms if config.persistent else None)
     v_tiles = tiles.head_tiles(v, config.block_k)
     operands = Operands(
@@ -60,8 +59,8 @@ def run(problem: Problem, config: Config, q: View, k: View, v: View, bias: View 
         tiles.head_tiles(q, config.block_q),
         tiles.head_tiles(k, config.block_k),
         v_tiles,
-        tiles.Bias.of(bias, length, config.block_q, config.block_k),
-        None if sinks is None else sinks.astype(jnp.float32),
+        tiles.Bias.of(x.bias, length, config.block_q, config.block_k),
+        materialize(x.sinks),
         scrub.dirty_blocks(visibility, lambda: non_finite_rows(v.materialize()), v_tiles),
     )
     swizzle = tiles.shared_swizzle(operands.q, operands.k, operands.v)
@@ -77,10 +76,9 @@ def run(problem: Problem, config: Config, q: View, k: View, v: View, bias: View 
         tiles.staging_smem(warpgroups, [tiles.width_of(v)], q.dtype, STAGING_BYTES),
         plgpu.Barrier(num_barriers=warpgroups) if config.take_turns else None,
     )
-    parts = 1 if bias is None else 2
     results = [
         jax.ShapeDtypeStruct((batch, length, heads, tiles.width_of(v)), q.dtype),
-        jax.ShapeDtypeStruct((batch, heads, parts, round_up(length, config.block_q)), jnp.float32),
+        jax.ShapeDtypeStruct((batch, heads, 2, round_up(length, config.block_q)), jnp.float32),
     ]
     if problem.options.get("keep_remainder"):
         shape = (batch, round_up(length, WARPGROUP_ROWS), heads, remainder.words(v.shape[3]))
@@ -88,7 +86,7 @@ def run(problem: Problem, config: Config, q: View, k: View, v: View, bias: View 
     out, lse, *words = launch(
         "attention_forward",
         functools.partial(_produce, group, swizzle),
-        functools.partial(_consume, problem.options["scale"], problem.options["soft_cap"]),
+        functools.partial(_consume, x.scaling(problem.options)),
         operands,
         results,
         scratch,
@@ -121,14 +119,11 @@ def _produce(group: int, swizzle: int, x: Operands, smem: Scratch) -> None:
         ring.drain(count)
 
 
-def _consume(
-    scale: float, soft_cap: float | None, warpgroup: Array, x: Operands, results: Any, smem: Scratch
-) -> None:
+def _consume(scaling: op.Scaling, warpgroup: Array, x: Operands, results: Any, smem: Scratch) -> None:
     out_ref, lse_ref, *words_refs = results
     warpgroups, dtype = x.walk.tile_rows // WARPGROUP_ROWS, out_ref.dtype
     scores_type, out_type = accumulator(x.walk.block_columns), accumulator(out_ref.shape[3])
-    # The factor that is left for the softmax to apply, where that is free.
-    late_scale = None if x.bias.present else soft_cap or (scale if scale > 0 else None)
+    fused = not x.bias.present and abs(scaling.factor) == 1
 
     def await_turn() -> None:
         if smem.turns is not None:
@@ -149,10 +144,7 @@ def _consume(
 
         def weigh(step: Array, state: softmax.State, scores: Array, bias: Any) -> Any:
             block, needs_masking = x.walk.block(item, step)
-            if soft_cap:
-                scores = tanh(scores * (scale / soft_cap))
-            if late_scale is None:
-                scores *= soft_cap or scale
+            scores = softmax.times(softmax.capped(scores, scaling), scaling.factor)
             if x.bias.present:
                 scores += x.bias.read(x.walk, rows, item.head, block, bias)
             if bias:
@@ -160,7 +152,7 @@ def _consume(
             smem.keys.release(steps_done + step)
             smem.queries.release(items_done, predicate=step == item.steps - 1)
             scores = x.walk.hide(rows, item.head, block, needs_masking, -jnp.inf, lambda keep: keep(scores))
-            return softmax.advance(state, scores, late_scale)
+            return softmax.advance(state, scores, scaling.unit, fused)
 
         def first_step(scores: Any) -> Any:
             k, *bias = smem.keys.wait(steps_done)
@@ -196,7 +188,7 @@ def _consume(
             )
             plgpu.wgmma(out, weights, values(item.steps - 1))
             sink = None if x.sinks is None else jnp.full_like(state.top, x.sinks[item.head])
-            factor, top, log_total = softmax.finish(state, late_scale, sink)
+            factor, top, log_total = softmax.finish(state, scaling.unit, fused, dtype, sink)
             total = product(out, 0)
             smem.values.release(steps_done + item.steps - 1)
             return total * softmax.along_rows(factor, out.shape), top, log_total
@@ -206,7 +198,7 @@ def _consume(
         for ref in words_refs:
             store = functools.partial(_store_remainder, out, dtype, ref.at[item.batch, rows.slice, item.head])
             pl.when(rows.start < ref.shape[1])(store)
-        for i, part in enumerate((top, log_total) if x.bias.present else (top + log_total,)):
+        for i, part in enumerate((top, log_total)):
             direct.store(lse_ref.at[item.batch, item.head, i, rows.slice], part)
         return item.steps
 
@@ -219,9 +211,7 @@ def _store_remainder(out: Array, dtype: Any, target: Any) -> None:
     """Straight from registers, so that it takes no shared memory."""
     size = remainder.WORDS
     for first in range(0, out.shape[1], remainder.GROUP):
-        parts = (
-            out[:, at : at + size] for at in range(first, min(first + remainder.GROUP, out.shape[1]), size)
-        )
-        lost = (remainder.lost(x, x.astype(dtype).astype(jnp.float32), dtype) for x in parts)
-        word = functools.reduce(jnp.bitwise_or, (x << 8 * byte for byte, x in enumerate(lost)))
+        last = min(first + remainder.GROUP, out.shape[1])
+        fields = [out[:, at : at + size] for at in range(first, last, size)]
+        word = remainder.encode(fields, [x.astype(dtype).astype(jnp.float32) for x in fields])
         direct.store(target.at[:, pl.ds(first // 4, size)], word)

@@ -1,9 +1,8 @@
-"""The attention ops: forward, backward, and passes for a bias and sinks. `reference` lists the operands."""
+"""The attention ops: forward, backward, and passes for a bias and sinks. `Operands` lists their operands."""
 
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,11 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
-from pallas_spec.kernels.flash import backward, mosaic, reference, remainder, tiles, triton_seeds
+from pallas_spec.kernels.flash import backward, mosaic, reference, tiles, triton_seeds
+from pallas_spec.kernels.flash.operands import Operands
 from pallas_spec.kernels.paged import few_queries
-from pallas_spec.op import Config, Context, Kernel, Op, Problem
+from pallas_spec.op import Context, Kernel, Op, Problem
 from pallas_spec.triton_bridge import late
-from pallas_spec.views import View, materialize, view
+from pallas_spec.views import materialize, view
 
 RESIDUAL_NAMES = ("attention_out", "attention_lse")  # Save these under remat to run the forward once.
 # Gradients' errors are bounded over so many tokens of all heads. One row is too few: for a query with one
@@ -26,54 +26,56 @@ FEW_SCORES = 2**17  # Below this, XLA's passes over all the scores each take les
 _Q, _K, _V, _OUT = "b _t n _h", "b _s n _h", "b _s n _v", "b _t n _v"
 _SCORES, _LSE = "b n _t _s", "b n _parts _t"
 _OPERANDS = f"{_Q}, {_K}, {_V}, {_SCORES}, {_SCORES}, b _bounds, b _t, b _s, n"
-_GRADIENT_OPERANDS = f"{_OPERANDS}, {_OUT}, {_LSE}, b n _t"
+_WORDS = "b _t n _words"
+_GRADIENT_OPERANDS = f"{_OPERANDS}, {_OUT}, {_LSE}, {_WORDS}, {_OUT}, b n _t, b n _t"
 
 
 def _forward(context: Context, *operands: Any) -> tuple[Any, Any]:
-    needs_delta = any(context.wanted[i] for i in (0, 1, 3, 8))  # All gradients do but that of v.
-    changes = {"keep_remainder": True} if needs_delta and operands[0].dtype.itemsize == 2 else {}
-    out, lse, *words = context.launch(*operands, **changes)
+    wanted = Operands(*context.wanted)
+    needs_delta = wanted.q or wanted.k or wanted.bias or wanted.sinks
+    out, lse, words = _with_remainder(context.launch, operands, needs_delta)
     (out, words), lse = map(checkpoint_name, ((out, words), lse), RESIDUAL_NAMES)
-    return (out, lse), (operands, out, words, lse)
+    return (out, lse), Operands(*operands)._replace(out=out, lse=lse, remainder=words)
 
 
-def _backward(context: Context, residuals: Any, cotangent: Any) -> tuple[Any, ...]:
-    (operands, out, words, lse), (dout, dlse) = residuals, cotangent
-    dlse = dlse[:, :, -1]  # Of two parts, the first is only a shift.
-    if words:
-        delta = remainder.delta(out, words[0], dout).swapaxes(1, 2)
-    else:
-        delta = (out.astype(lse.dtype) * dout.astype(lse.dtype)).sum(axis=3).swapaxes(1, 2)
-    if _needs_exact_delta(context, operands):
-        delta += attention_delta(*operands, dout, lse, delta, **context.options).astype(delta.dtype)
-    delta -= dlse
-    given = (*operands, dout, lse, delta)
+def _with_remainder(launch: Any, operands: Any, needed: bool = True) -> tuple[Any, Any, Any]:
+    """Runs the forward op. The third result is the remainder of a 16-bit output, or None."""
+    if needed and operands[0].dtype.itemsize == 2:
+        return launch(*operands, keep_remainder=True)
+    return *launch(*operands), None  # type: ignore[return-value]
+
+
+def _backward(context: Context, x: Operands, cotangent: Any) -> tuple[Any, ...]:
+    wanted, (dout, dlse) = Operands(*context.wanted), cotangent
+    x = x._replace(dout=dout, dlse=dlse[:, :, 1])  # The first part is only a shift.
+    if _needs_exact_delta(x, wanted):
+        x = x._replace(correction=attention_delta(*x, **context.options))
     dq = dk = dv = dbias = dsinks = None
-    if any(context.wanted[:3]):
-        dq, dk, dv = attention_backward(*given, **context.options)
-    if context.wanted[3]:
-        dbias = attention_bias_backward(*given, **context.options)
-    if context.wanted[8]:
-        share = operands[8].materialize().astype(lse.dtype)[None, :, None]
-        for part in jnp.unstack(lse, axis=2):
-            share -= part
+    if wanted.q or wanted.k or wanted.v:
+        dq, dk, dv = attention_backward(*x, **context.options)
+    if wanted.bias:
+        dbias = attention_bias_backward(*x, **context.options)
+    if wanted.sinks:
+        unit, (top, rest) = x.scaling(context.options).unit, jnp.unstack(x.lse, axis=2)
+        log_share = (materialize(x.sinks)[None, :, None] - top) * unit - rest
         # A row whose sink takes everything has no output to differentiate, whatever its cotangent.
-        terms = jnp.where(share == 0, dlse, -jnp.exp(share) * delta)
-        dsinks = jnp.where(lse[:, :, 0] == -jnp.inf, 0, terms).sum(axis=(0, 2))
+        empty = (log_share == 0) & ~x.out.any(axis=3).swapaxes(1, 2)
+        terms = jnp.where(empty, x.dlse, -jnp.exp(log_share) * x.delta())
+        dsinks = jnp.where(top == -jnp.inf, 0, terms).sum(axis=(0, 2)) * unit
     return dq, dk, dv, dbias, None, None, None, None, dsinks
 
 
-def _needs_exact_delta(context: Context, operands: Any) -> bool:
+def _needs_exact_delta(x: Operands, wanted: Operands) -> bool:
     """The weights' rounding is lost in a gradient of their own dtype, but not in a wider one or in a sum."""
-    q, bias = operands[0], operands[3]
-    if q.dtype.itemsize > 2:
+    if x.q.dtype.itemsize > 2:
         return False
-    return context.wanted[8] or (context.wanted[3] and not (tiles.is_matrix(bias) and bias.dtype == q.dtype))
+    return wanted.sinks or (wanted.bias and not (tiles.is_matrix(x.bias) and x.bias.dtype == x.q.dtype))
 
 
 def _sample(problem: Problem, views: Any, rng: np.random.Generator) -> list[Any]:
-    """Masks that are typical of the call's pattern, and statistics that belong to the operands."""
-    q, k, v, bias, mask, bounds, q_ids, kv_ids, sinks, *gradient = views
+    """Masks that are typical of the call's pattern, and forward results that belong to the operands."""
+    x = Operands(*views)
+    q, k, v, bias, mask, bounds, q_ids, kv_ids, sinks = x[:9]
     (batch, length), keys = q.shape[:2], k.shape[1]
     pattern = problem.options["pattern"].split("+")
     if mask is not None:
@@ -90,12 +92,12 @@ def _sample(problem: Problem, views: Any, rng: np.random.Generator) -> list[Any]
         ids = np.cumsum(rng.random((batch, max(length, keys))) < 1 / mosaic.TYPICAL_SPAN, axis=1)
         q_ids, kv_ids = (view(jnp.asarray(ids[:, -n:], jnp.int32)) for n in (length, keys))
     operands = [q, k, v, bias, mask, bounds, q_ids, kv_ids, sinks]
-    if not gradient:
+    if x.dout is None:
         return operands
-    dout, _, dlse = gradient
-    out, lse = attention_forward(*operands, **problem.options)
-    delta = jnp.einsum("btnv,btnv->bnt", out, dout.materialize(), preferred_element_type=lse.dtype)
-    return [*operands, dout, view(lse), view(delta - dlse.materialize())]
+    forward = functools.partial(attention_forward, **problem.options)
+    results = _with_remainder(forward, operands, x.remainder is not None)
+    correction = x.correction and view(jnp.zeros(x.correction.shape, x.correction.dtype))
+    return [*operands, *(None if y is None else view(y) for y in results), x.dout, x.dlse, correction]
 
 
 def _gradient_tile(problem: Problem) -> int:
@@ -114,27 +116,30 @@ def _op(name: str, axes: Any, **fields: Any) -> Op:
 
 
 def _qkv_gradients(*operands: jax.Array | None, **options: Any) -> Any:
-    return reference.gradients(*operands, **options)[:3]  # type: ignore[arg-type]
+    return reference.gradients(*operands, **options)[:3]
 
 
 def _bias_gradient(*operands: jax.Array | None, **options: Any) -> Any:
-    return reference.gradients(*operands, **options)[3]  # type: ignore[arg-type]
-
-
-def _correction(row_sums: Callable[..., jax.Array], *operands: Any) -> jax.Array:
-    """What `delta` lacks of sum(probs * dprobs). That is a rounding error, so bfloat16 holds enough of it."""
-    *others, delta = operands
-    lacking = row_sums(*others, view(jnp.zeros(delta.shape, delta.dtype))) - materialize(delta)
-    return lacking.astype(jnp.bfloat16) if operands[0].dtype.itemsize == 2 else lacking
+    return reference.gradients(*operands, **options)[3]
 
 
 def _delta_reference(*operands: jax.Array | None, **options: Any) -> jax.Array:
-    return _correction(lambda *xs: reference.gradients(*map(materialize, xs), **options)[4], *operands)
+    x = Operands(*operands)
+    return _narrowed(reference.gradients(*x, **options)[4] - x.dlse - x.delta(), x)
 
 
-def _delta_kernel(kernel: Kernel, row_sums: Callable[..., jax.Array]) -> Kernel:
-    def run(problem: Problem, config: Config, *operands: View | None) -> jax.Array:
-        return _correction(functools.partial(row_sums, problem, config), *operands)
+def _narrowed(correction: jax.Array, x: Operands) -> jax.Array:
+    """The correction is a rounding error, so bfloat16 holds enough of it."""
+    return correction.astype(jnp.bfloat16) if x.q.dtype.itemsize == 2 else correction
+
+
+def _delta_kernel(kernel: Kernel, row_sums: Any) -> Kernel:
+    """With no delta subtracted, the row sums of dS are sum(P * dP)."""
+
+    def run(problem: Problem, config: Any, *operands: Any) -> jax.Array:
+        x = Operands(*operands)
+        exact = row_sums(problem, config, x, jnp.zeros(x.dlse.shape, jnp.float32))
+        return _narrowed(exact - materialize(x.dlse) - x.delta(), x)
 
     return dataclasses.replace(kernel, run=run)
 
@@ -151,7 +156,9 @@ def _unless_tiny(*kernels: Kernel) -> tuple[Kernel, ...]:
 
 attention_forward = _op(
     "attention",
-    lambda keep_remainder=False, **_: f"{_OPERANDS} -> {_OUT}, {_LSE}" + ", b _t n _words" * keep_remainder,
+    lambda keep_remainder=False, **_: (
+        f"{_OPERANDS} -> {_OUT}, {_LSE}" + (f", {_WORDS}" if keep_remainder else "")
+    ),
     checked=lambda results: results[:2],  # The remainder is rounding noise, and differs between kernels.
     reference=reference.forward,
     kernels=(few_queries.KERNEL, *_unless_tiny(mosaic.FORWARD, triton_seeds.FORWARD)),

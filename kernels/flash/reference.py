@@ -1,18 +1,7 @@
 """Attention in plain JAX: the definition that the kernels are held to, and the xla backend.
 
 Long sequences are taken a few queries at a time, so memory stays linear in their length.
-
-Operands of every attention op, in order (B batch, T queries, S keys, N and K heads, H and V head sizes):
-
-    q [B, T, N, H], k [B, S, K, H], v [B, S, K, V]
-    bias, mask: broadcastable [B, N, T, S], or None
-    bounds [B, 4], q_ids [B, T], kv_ids [B, S]: see `plan.Visibility`, or None
-    sinks [N], or None
-
-The forward op returns out [B, T, N, V] and lse [B, N, P, T], whose P parts sum to the logsumexp. P is 1,
-or 2 with a bias: the largest logit, and the rest, which would be lost to rounding beside a bias of -1e9.
-With `keep_remainder` it also returns the words of `remainder`, [B, T, N, words].
-The gradient ops also take dout, lse and delta [B, N, T].
+The functions take the arrays of `Operands`, in order.
 """
 
 import math
@@ -24,29 +13,18 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_spec.kernels.flash import remainder
-from pallas_spec.kernels.flash.plan import Visibility, slice_rows
+from pallas_spec.kernels.flash.operands import Operands, Scaling
+from pallas_spec.kernels.flash.plan import slice_rows
 
 MAX_SCORES = 2**26  # Held at once.
 
 
-def forward(
-    q: Array,
-    k: Array,
-    v: Array,
-    bias: Array | None,
-    mask: Array | None,
-    bounds: Array | None,
-    q_ids: Array | None,
-    kv_ids: Array | None,
-    sinks: Array | None,
-    *,
-    scale: float,
-    soft_cap: float | None,
-    keep_remainder: bool = False,
-    **_: Any,
-) -> tuple[Array, ...]:
+def forward(*operands: Array | None, keep_remainder: bool = False, **options: Any) -> tuple[Array, ...]:
+    """Returns `out` and `lse`, and with `keep_remainder` also `remainder`."""
+    x = Operands(*operands)
+    q, k, v, bias, sinks = x.q, x.k, x.v, x.bias, x.sinks
     dtype, wide = q.dtype, jnp.promote_types(q.dtype, jnp.float32)
-    visibility = Visibility(q.shape[0], q.shape[1], k.shape[1], bounds, q_ids, kv_ids, mask)
+    visibility, scaling = x.visibility(), x.scaling(options)
     (q, bad_q), (k, bad_k), (v, bad_v) = map(_scrubbed, (q, k, v))
     bad_keys = jnp.repeat(bad_k | bad_v, q.shape[2] // k.shape[2], axis=1)
     # Widened here and narrowed again per chunk, so that their gradients are summed wide.
@@ -55,7 +33,7 @@ def forward(
 
     def chunk(start: Array | int, count: int) -> tuple[tuple[Array, ...], tuple[()]]:
         visible = visibility.dense(start, count)
-        logits = _capped(_scores(_rows(q, start, count), k.astype(dtype)) * scale, soft_cap)
+        logits = _capped(_scores(_rows(q, start, count), k.astype(dtype)), scaling) * scaling.factor
         if bias is not None:
             logits += slice_rows(bias, start, count)
         bad = _rows(bad_q, start, count, axis=2)[..., None] | bad_keys[:, :, None]
@@ -63,16 +41,15 @@ def forward(
         sink = jnp.full((), -jnp.inf, wide) if sinks is None else sinks.astype(wide)[None, :, None]
         top = lax.stop_gradient(jnp.maximum(logits.max(axis=3, initial=-jnp.inf), sink))
         shift = jnp.where(top == -jnp.inf, 0, top)
-        weights = jnp.exp(logits - shift[..., None])
-        total = weights.sum(axis=3) + jnp.exp(sink - shift)
+        weights = jnp.exp((logits - shift[..., None]) * scaling.unit)
+        total = weights.sum(axis=3) + jnp.exp((sink - shift) * scaling.unit)
         total = jnp.where(total == 0, 1, total)
         probs = jnp.where(visible, weights / total[..., None], 0)
         out = _over_keys(probs.astype(dtype), v.astype(dtype))
         # Empty and NaN rows take their value from here, which keeps their cotangents out of the matmul.
         mass = probs.sum(axis=3).swapaxes(1, 2)[..., None]
         out = jnp.where(mass > 0, out, jnp.where(mass == 0, 0, mass))
-        rest = jnp.log(total)
-        lse = jnp.stack([top + rest] if bias is None else [top, rest], axis=3)
+        lse = jnp.stack([top, jnp.log(total)], axis=3)
         by_token = [out.astype(dtype)]
         if keep_remainder:  # The rounding of a probability near 1 would show as well.
             rounded = (
@@ -86,47 +63,35 @@ def forward(
     return out.swapaxes(0, 1), jnp.moveaxis(lse, 0, 3), *(x.swapaxes(0, 1) for x in words)
 
 
-def gradients(
-    q: Array,
-    k: Array,
-    v: Array,
-    bias: Array | None,
-    mask: Array | None,
-    bounds: Array | None,
-    q_ids: Array | None,
-    kv_ids: Array | None,
-    sinks: Array | None,
-    dout: Array,
-    lse: Array,
-    delta: Array,
-    *,
-    scale: float,
-    soft_cap: float | None,
-    **_: Any,
-) -> tuple[Array, Array, Array, Array | None, Array]:
-    """The gradients of q, k, v and the bias, and that of the logits summed over the keys.
+def gradients(*operands: Array | None, **options: Any) -> tuple[Array, Array, Array, Array | None, Array]:
+    """Returns the gradients of q, k, v and the bias, and sum(P * dP) for each query.
 
-    `delta` is sum(out * dout) less the logsumexp's cotangent.
+    It holds whole rows of P, so it sums them itself, and reads the output only to find rows that are NaN.
     """
-    dtype, kv_heads = q.dtype, k.shape[2]
-    visibility = Visibility(q.shape[0], q.shape[1], k.shape[1], bounds, q_ids, kv_ids, mask)
-    q, k, v, dout = (_scrubbed(x)[0] for x in (q, k, v, dout))  # lse and delta remember who saw these.
-    lse = usable_logsumexp(lse, delta)
+    x = Operands(*operands)
+    bias, dtype, kv_heads = x.bias, x.q.dtype, x.k.shape[2]
+    visibility, scaling = x.visibility(), x.scaling(options)
+    q, k, v, dout = (_scrubbed(array)[0] for array in (x.q, x.k, x.v, x.dout))
+    lse = usable_logsumexp(x.lse, x._replace(remainder=None, correction=None).delta())
 
     def chunk(start: Array | int, count: int) -> tuple[tuple[Array, ...], tuple[Array, ...]]:
         visible = visibility.dense(start, count)
         my_q, my_dout = _rows(q, start, count), _rows(dout, start, count)
-        capped = _capped(_scores(my_q, k) * scale, soft_cap)
-        logits = capped if bias is None else capped + slice_rows(bias, start, count).astype(capped.dtype)
-        for part in jnp.unstack(_rows(lse, start, count, axis=3), axis=2):
-            logits -= part[..., None]
-        probs = jnp.where(visible, jnp.exp(logits), 0)
-        dprobs = _scores(my_dout, v) - _rows(delta, start, count, axis=2)[..., None]
-        dlogits = jnp.where(visible, probs * dprobs, 0)
-        dscores = dlogits if soft_cap is None else dlogits * (1 - (capped / soft_cap) ** 2)
-        dscores = dscores.astype(dtype)
-        rows = [(_over_keys(dscores, k) * scale).astype(dtype).swapaxes(0, 1)]
-        rows.append(jnp.moveaxis(dlogits.sum(axis=3), 2, 0))
+        capped = _capped(_scores(my_q, k), scaling)
+        logits = capped * scaling.factor
+        if bias is not None:
+            logits += slice_rows(bias, start, count).astype(capped.dtype)
+        top, rest = jnp.unstack(_rows(lse, start, count, axis=3)[..., None], axis=2)
+        probs = jnp.where(visible, jnp.exp((logits - top) * scaling.unit - rest), 0)
+        dprobs = _scores(my_dout, v)
+        delta = jnp.where(visible, probs * dprobs, 0).sum(axis=3)
+        shifted = dprobs - (delta - _rows(x.dlse, start, count, axis=2))[..., None]
+        dlogits = jnp.where(visible, probs * shifted, 0)
+        dscores = (dlogits if scaling.soft_cap is None else dlogits * (1 - capped * capped)).astype(dtype)
+        rows = [
+            (_over_keys(dscores, k) * scaling.scale).astype(dtype).swapaxes(0, 1),
+            jnp.moveaxis(delta, 2, 0),
+        ]
         sums = [_over_queries(dscores, my_q, kv_heads), _over_queries(probs.astype(dtype), my_dout, kv_heads)]
         if bias is not None and bias.shape[2] == 1:
             sums.append(sum_to(dlogits, bias.shape))
@@ -134,12 +99,12 @@ def gradients(
             rows.append(jnp.moveaxis(sum_to(dlogits, bias.shape).astype(bias.dtype), 2, 0))
         return tuple(rows), tuple(sums)
 
-    (dq, row_sums, *dbias_rows), (dk, dv, *dbias_sum) = _over_chunks(chunk, q, k)
+    (dq, delta, *dbias_rows), (dk, dv, *dbias_sum) = _over_chunks(chunk, q, k)
     dbias = None
     if bias is not None:
         dbias = jnp.moveaxis(dbias_rows[0], 0, 2) if dbias_rows else dbias_sum[0].astype(bias.dtype)
-    dq, dk, dv = dq.swapaxes(0, 1), (dk * scale).astype(dtype), dv.astype(dtype)
-    return dq, dk, dv, dbias, jnp.moveaxis(row_sums, 0, 2)
+    dq, dk, dv = dq.swapaxes(0, 1), (dk * scaling.scale).astype(dtype), dv.astype(dtype)
+    return dq, dk, dv, dbias, jnp.moveaxis(delta, 0, 2)
 
 
 def usable_logsumexp(lse: Array, delta: Array) -> Array:
@@ -166,8 +131,8 @@ def _rows(x: Array, start: Array | int, count: int, axis: int = 1) -> Array:
     return lax.dynamic_slice_in_dim(x, start, count, axis)
 
 
-def _capped(logits: Array, soft_cap: float | None) -> Array:
-    return logits if soft_cap is None else soft_cap * jnp.tanh(logits / soft_cap)
+def _capped(scores: Array, scaling: Scaling) -> Array:
+    return scores if scaling.soft_cap is None else jnp.tanh(scores * (scaling.scale / scaling.soft_cap))
 
 
 def _grouped(x: Array, axis: int, kv_heads: int) -> Array:

@@ -30,9 +30,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_spec.descriptor import round_up
 from pallas_spec.kernels.flash import tiles
 from pallas_spec.kernels.flash.launch import accumulator, product
-from pallas_spec.kernels.flash.softmax import COLUMN, LOG2E, along_columns, along_rows
+from pallas_spec.kernels.flash.operands import Scaling
+from pallas_spec.kernels.flash.softmax import COLUMN, LOG2E, along_columns, along_rows, capped, times
 from pallas_spec.kernels.flash.walk import WARPGROUP_ROWS, Rows, Walk, load, static
-from pallas_spec.kernels.tanh import tanh
 
 POOL_STAGING_BYTES = 16384  # For each warpgroup's part of dq.
 
@@ -63,8 +63,7 @@ class Sweep:
     group: int
     fan: int
     stages: int
-    scale: float
-    soft_cap: float | None
+    scaling: Scaling
     ordered: bool = False
 
     @property
@@ -101,7 +100,7 @@ class Step:
 
     def left_operands(self) -> dict[Want, Array]:
         """Those of SECOND and FIRST. If no product is wanted, the logits' gradient stands under FIRST."""
-        scale, soft_cap = self.sweep.scale, self.sweep.soft_cap
+        scaling = self.sweep.scaling
         keys = [Want.SECOND] * (Want.SECOND in self.wants) + [Want.FIRST] * (self.wants != Want.SECOND)
         for_matmul = bool(self.wants & (Want.FIRST | Want.SECOND))
 
@@ -115,17 +114,17 @@ class Step:
         )
 
         def compute(keep: Any) -> list[Array]:
-            scores = tanh(products[0] * (scale / soft_cap)) if soft_cap else products[0]
+            scores = capped(products[0], scaling)
+            logits = times(scores, scaling.factor)
             if self.bias.present:
-                bias = self.bias.read(self.walk, self.rows, self.head, self.block, self.streamed[2:])
-                logits = scores * (soft_cap or scale) + bias
-                probs = jnp.exp2((logits - self._statistic(0) - self._statistic(1)) * LOG2E)
-            else:
-                probs = jnp.exp2(scores * ((soft_cap or scale) * LOG2E) - self._statistic(0))
+                logits += self.bias.read(self.walk, self.rows, self.head, self.block, self.streamed[2:])
+            probs = jnp.exp2((logits - self._statistic(0)) * (scaling.unit * LOG2E) - self._statistic(1))
             values = {Want.SECOND: probs}
             if Want.FIRST in keys:
-                dlogits = probs * (products[1] - self._statistic(1 + self.bias.present))
-                values[Want.FIRST] = dlogits * (1.0 - scores * scores) if soft_cap and for_matmul else dlogits
+                dlogits = probs * (products[1] - self._statistic(2))
+                values[Want.FIRST] = (
+                    dlogits * (1.0 - scores * scores) if scaling.soft_cap and for_matmul else dlogits
+                )
             return [
                 keep(values[key]).astype(self.kept[0].dtype if for_matmul else jnp.float32) for key in keys
             ]

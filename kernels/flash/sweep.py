@@ -25,7 +25,7 @@ class Operands(NamedTuple):
     walk: Walk
     kept: tuple[TensorDesc, TensorDesc]
     streamed: tuple[TensorDesc, TensorDesc]
-    statistics: Any  # [B, N, parts + 1, T]: the logsumexp (in base 2 if it has one part), then delta.
+    statistics: Any  # [B, N, 3, T]: the largest logit, the rest of the logsumexp in base 2, and delta.
     bias: tiles.Bias
     kept_dirty: Any
     streamed_dirty: Any
@@ -195,7 +195,7 @@ def _consume(
         smem.kept.release(items_done)
         for want, ref in summed.items():
             value = product(accumulators[want], 0)
-            value = value * sweep.scale if want is Want.FIRST else value
+            value = value * sweep.scaling.scale if want is Want.FIRST else value
             tiles.store(value, smem.staging.at[warpgroup], ref.at[item.batch, rows.slice, item.head])
         if row_sums is not None:
             direct.store(results.row_sums.at[item.batch, item.head, rows.slice], row_sums)

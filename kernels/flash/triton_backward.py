@@ -164,15 +164,14 @@ def attention_bias_gradient(given: Given, out: Tensor, walk: Walk, scoring: Scor
 
 @triton.jit
 def _statistics(given: Given, batch: tl.tensor, head: tl.tensor, token: tl.tensor) -> tl.tuple:
-    """The two parts of the logsumexp, and delta."""
+    """The largest logit, the rest of the logsumexp in base 2, and delta."""
     inside = token < given.q.shape[1]
-    lse, rest = steps.statistic_pointers(given.lse, batch, head, token), tl.zeros(token.shape, tl.float32)
-    if given.lse.shape[2] == 2:
-        rest = tl.load(lse + given.lse.strides[2], inside, 0.0)
+    lse = steps.statistic_pointers(given.lse, batch, head, token)
     delta = steps.statistic_pointers(given.delta, batch, head, token)
-    return tl.load(lse, inside, 0.0), rest, tl.load(delta, inside, 0.0)
+    rest = tl.load(lse + given.lse.strides[2], inside, 0.0)
+    return tl.load(lse, inside, 0.0), rest * LOG2E, tl.load(delta, inside, 0.0)
 
 
 @triton.jit
 def _probabilities(x: tl.tensor, lse: tl.tensor, rest: tl.tensor, scoring: Scoring) -> tl.tensor:
-    return tl.exp2((x - lse - rest) * LOG2E if scoring.exact else x * (scoring.unit * LOG2E) - lse * LOG2E)
+    return tl.exp2((x - lse) * (scoring.unit * LOG2E) - rest)

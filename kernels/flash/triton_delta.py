@@ -1,15 +1,14 @@
 """The exact sum(out * dout) of each query in Triton: the walk of the dq kernel, less its last matmul."""
 
-from typing import Any
-
 import jax.numpy as jnp
 import triton
 import triton.language as tl
 from jax import Array
 
 from pallas_spec.kernels.flash import triton_steps as steps
+from pallas_spec.kernels.flash.operands import Operands
 from pallas_spec.kernels.flash.triton_backward import NARROW, _hold_queries, _logit_gradient
-from pallas_spec.kernels.flash.triton_launch import _given, _launch, _visibility
+from pallas_spec.kernels.flash.triton_launch import _given, _launch
 from pallas_spec.kernels.flash.triton_plan import Cut, Given, Scoring, Walk
 from pallas_spec.kernels.flash.triton_steps import Route, Tile
 from pallas_spec.op import Config, Problem
@@ -17,13 +16,13 @@ from pallas_spec.triton_bridge import triton_call
 from pallas_spec.triton_entry import Result, Tensor
 
 
-def row_sums(problem: Problem, config: Config, *operands: Any) -> Array:
+def row_sums(problem: Problem, config: Config, x: Operands, delta: Array) -> Array:
     """The logits' gradient, summed over the keys: float32 [B, N, T]."""
-    given, scoring = _given(problem, operands)
+    given, scoring = _given(problem, x, delta)
     q, k, v = given[:3]
     cut = Cut.of(config, q, k, v, problem.device)
     sums = Result(given.delta.shape, jnp.float32)
-    walk = Walk.of(_visibility(operands), cut, q.shape[2], cut.fan)
+    walk = Walk.of(x.visibility(), cut, q.shape[2], cut.fan)
     launch = {"results": sums, "grid": cut.programs(q), **_launch(problem, config)}
     return triton_call(attention_row_sums, given, sums, walk, scoring, cut, **launch)[:, :, 0]
 

@@ -8,9 +8,14 @@ from pallas_spec.kernels.flash import triton_steps as steps
 from pallas_spec.kernels.flash.triton_plan import Cache, Cut, Scoring, Walk
 from pallas_spec.kernels.flash.triton_steps import Route, Tile
 from pallas_spec.triton_entry import Tensor
-from pallas_spec.triton_tiles import INF, NAN, dot
+from pallas_spec.triton_tiles import INF, NAN, as_operand, dot
 
-GROUP, WORDS, LARGEST = map(tl.constexpr, (remainder.GROUP, remainder.WORDS, remainder.LARGEST))
+GROUP, WORDS, FIELD_BITS, STEPS, LEVELS = map(
+    tl.constexpr, (remainder.GROUP, remainder.WORDS, remainder.FIELD_BITS, remainder.STEPS, remainder.LEVELS)
+)
+LEVEL_SHIFT, HALF_ULP, LEAST_LEVEL, ROUNDER = map(
+    tl.constexpr, (remainder.LEVEL_SHIFT, remainder.HALF_ULP, remainder.LEAST_LEVEL, remainder.ROUNDER)
+)
 
 
 @triton.jit
@@ -26,12 +31,11 @@ def attention_forward(
     scoring: Scoring,
     cut: Cut,
     least_steps: tl.constexpr,
-    shift: tl.constexpr,
 ) -> None:
     """One program takes one tile of queries through one split of its blocks of keys.
 
     Queries that are not `usable` [B, T] give NaN.
-    out is [splits * B, T, N, V] and lse [splits * B, N, P, T]. A split has `least_steps` or more, or none.
+    out is [splits * B, T, N, V] and lse [splits * B, N, 2, T]. A split has `least_steps` or more, or none.
     """
     splits: tl.constexpr = out.shape[0] // q.shape[0]
     tile, split = steps.locate(tl.program_id(0), q, cut, True), tl.program_id(1)
@@ -52,25 +56,28 @@ def attention_forward(
         at = usable.ptr + tile.batch * usable.strides[0] + tile.token * usable.strides[1]
         total = tl.where(tl.load(at, tile.live, 0) & q.valid & cache.k.valid & cache.v.valid, total, NAN)
 
-    top, kept = top * scoring.unit, 1.0
+    # As in `softmax.finish`.
+    applied = total
+    if scoring.fused:
+        peak = steps.exp_of_difference(_finite(top), _finite(top), scoring)
+        applied, total = total + (as_operand(peak, q.ptr.dtype.element_ty) - peak), total / peak
+    factor = 1 / tl.where(applied == 0, 1.0, applied)
     if sinks is not None:
-        sink = tl.load(sinks.ptr + tile.head * sinks.strides[0]).to(tl.float32)
+        sink = tl.load(sinks.ptr + tile.head * sinks.strides[0])
         keys_top, top = top, tl.maximum(top, sink)
-        kept = tl.exp(keys_top - _finite(top))
-        total = total * kept + tl.exp(sink - _finite(top))
+        of_keys = total * tl.exp((keys_top - _finite(top)) * scoring.unit)
+        total = of_keys + tl.exp((sink - _finite(top)) * scoring.unit)
+        factor *= of_keys / tl.where(total == 0, 1.0, total)
     total = tl.where(total == 0, 1.0, total)
 
     place = Tile(split * q.shape[0] + tile.batch, tile.pack, tile.index, tile.token, tile.head, tile.live)
-    acc *= (kept / total)[:, None]
+    acc *= factor[:, None]
     steps.store_tile(out, place, acc)
     if words is not None:
-        steps.store_tile(words, place, _remainder(acc, out.ptr.dtype.element_ty, shift))
+        steps.store_tile(words, place, _remainder(acc, out.ptr.dtype.element_ty))
     first_part = steps.statistic_pointers(lse, place.batch, tile.head, tile.token)
-    if lse.shape[2] == 1:
-        tl.store(first_part, top + tl.log(total), tile.live)
-    else:
-        tl.store(first_part, top, tile.live)
-        tl.store(first_part + lse.strides[2], tl.log(total), tile.live)
+    tl.store(first_part, top, tile.live)
+    tl.store(first_part + lse.strides[2], tl.log(total), tile.live)
 
 
 @triton.jit
@@ -119,15 +126,32 @@ def _step(
 
 
 @triton.jit
-def _remainder(wide: tl.tensor, dtype: tl.constexpr, shift: tl.constexpr) -> tl.tensor:
+def _remainder(wide: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """`remainder.pack` in Triton."""
-    difference = wide.to(tl.int32, bitcast=True) - wide.to(dtype).to(tl.float32).to(tl.int32, bitcast=True)
-    lost = tl.minimum(tl.maximum((difference + (1 << shift - 1)) >> shift, -LARGEST), LARGEST) & 0xFF
     rows: tl.constexpr = wide.shape[0]
     groups: tl.constexpr = (wide.shape[1] + GROUP - 1) // GROUP
-    parts: tl.constexpr = wide.shape[1] // groups // WORDS
-    placed = tl.reshape(lost, (rows, groups, parts, WORDS)) << 8 * tl.arange(0, parts)[None, None, :, None]
-    return tl.reshape(tl.sum(placed, 2), (rows, groups * WORDS))
+    fields: tl.constexpr = wide.shape[1] // groups // WORDS
+    wide = tl.reshape(wide, (rows, groups, fields, WORDS))
+    rounded = wide.to(dtype).to(tl.float32)
+    lost = wide - rounded
+    largest = tl.max(tl.abs(lost), 2)
+    ceiling = tl.maximum(_level(tl.max(tl.abs(rounded), 2)), LEAST_LEVEL) - HALF_ULP
+    below = tl.minimum(tl.maximum(ceiling - 1 - _level(largest), 0), LEVELS)
+    per_step = STEPS / _value(ceiling - below)
+    steps = (lost * per_step[:, :, None, :] + ROUNDER).to(tl.int32, bitcast=True) & (1 << FIELD_BITS) - 1
+    word = tl.sum(steps << FIELD_BITS * tl.arange(0, fields)[None, None, :, None], 2)
+    word = tl.where(largest <= _value(ceiling), word | below << 4 * FIELD_BITS, 0)
+    return tl.reshape(word, (rows, groups * WORDS))
+
+
+@triton.jit
+def _level(x: tl.tensor) -> tl.tensor:
+    return x.to(tl.int32, bitcast=True) >> LEVEL_SHIFT & 0x1FF
+
+
+@triton.jit
+def _value(level: tl.tensor) -> tl.tensor:
+    return (level << LEVEL_SHIFT).to(tl.float32, bitcast=True)
 
 
 @triton.jit

@@ -7,6 +7,7 @@ from jax import Array, lax
 
 from pallas_spec.descriptor import TensorDesc
 from pallas_spec.kernels.flash import remainder
+from pallas_spec.kernels.flash.operands import Operands
 from pallas_spec.kernels.flash.plan import Visibility
 from pallas_spec.kernels.flash.reference import sum_to, usable_logsumexp
 from pallas_spec.kernels.flash.triton_backward import (
@@ -16,7 +17,7 @@ from pallas_spec.kernels.flash.triton_backward import (
 )
 from pallas_spec.kernels.flash.triton_forward import attention_forward
 from pallas_spec.kernels.flash.triton_plan import Cache, Cut, Given, Scoring, Walk
-from pallas_spec.kernels.paged.splitting import LEAST_KEYS, combine
+from pallas_spec.kernels.paged.splitting import LEAST_KEYS, Partial, combine
 from pallas_spec.notes import after_kernel, copied
 from pallas_spec.op import Config, Problem
 from pallas_spec.triton_bridge import triton_call
@@ -25,8 +26,8 @@ from pallas_spec.views import View, materialize, view
 
 
 def forward(problem: Problem, config: Config, *operands: Any) -> tuple[Array, ...]:
-    q, k, v, bias, *_, sinks = operands
-    return attend(problem, config, q, k, v, sinks, _visibility(operands), bias=bias)
+    x = Operands(*operands)
+    return attend(problem, config, x.q, x.k, x.v, x.sinks, x.visibility(), bias=x.bias)
 
 
 def attend(
@@ -35,18 +36,18 @@ def attend(
     q: View,
     k: View,
     v: View,
-    sinks: View | None,
+    sinks: View | Array | None,
     visibility: Visibility,
     *,
     bias: View | None = None,
     table: View | None = None,
     usable: Array | None = None,
 ) -> tuple[Array, ...]:
-    """Returns out [B, T, N, V], lse [B, N, P, T] and any remainder. With a `table`, k and v are pages."""
+    """Returns out [B, T, N, V], lse [B, N, 2, T] and any remainder. With a `table`, k and v are pages."""
     (batch, length, heads, _), splits = q.shape, config.splits
     cut = Cut.of(config, q, k, v, problem.device)
     out = Result((splits * batch, length, heads, v.shape[3]), q.dtype if splits == 1 else jnp.float32)
-    lse = Result((splits * batch, heads, 1 if bias is None else 2, length), jnp.float32)
+    lse = Result((splits * batch, heads, 2, length), jnp.float32)
     keeps, words = problem.options.get("keep_remainder"), None
     if keeps and splits == 1:
         words = Result((batch, length, heads, remainder.words(v.shape[3])), jnp.int32)
@@ -57,7 +58,6 @@ def attend(
         attention_forward,
         *(q, Cache(k, v, table, heads // k.shape[2]), usable, sinks if splits == 1 else None, out, lse),
         *(words, Walk.of(visibility, cut, heads, cut.fan), scoring, cut),
-        shift=remainder.shift(q.dtype),
         least_steps=LEAST_KEYS // cut.columns,
         results=(out, lse) if words is None else (out, lse, words),
         grid=(cut.programs(q), splits),
@@ -71,16 +71,17 @@ def attend(
             x = x.reshape(splits, batch, length, k.shape[2], -1, x.shape[3]).transpose(1, 3, 0, 2, 4, 5)
             return x.reshape(*x.shape[:3], -1, x.shape[5])
 
-        lse = by_kv_head(lse.transpose(0, 3, 1, 2))[..., 0]
-        wide, lse = combine(by_kv_head(parts), lse, sinks, length, jnp.float32)
+        tops, rests = jnp.split(by_kv_head(lse.transpose(0, 3, 1, 2)), 2, axis=4)
+        wide, lse = combine(Partial(by_kv_head(parts), tops, rests), sinks, length, scoring.unit)
         out = wide.astype(q.dtype)
-        return out, lse.swapaxes(1, 2)[:, :, None], *([remainder.pack(wide, out)] if keeps else [])
+        return out, lse, *([remainder.pack(wide, out)] if keeps else [])
 
     return after_kernel(f"joining {splits} splits of the keys", join)(*results, materialize(sinks))
 
 
 def backward(problem: Problem, config: Config, *operands: Any) -> tuple[Array, ...]:
-    (given, scoring), visibility = _given(problem, operands), _visibility(operands)
+    x = Operands(*operands)
+    (given, scoring), visibility = _given(problem, x), x.visibility()
     q, k, v = given[:3]
     heads = q.shape[2]
 
@@ -99,7 +100,8 @@ def backward(problem: Problem, config: Config, *operands: Any) -> tuple[Array, .
 
 
 def bias_backward(problem: Problem, config: Config, *operands: Any) -> Array:
-    (given, scoring), bias = _given(problem, operands), operands[3]
+    x = Operands(*operands)
+    (given, scoring), bias = _given(problem, x), x.bias
     q, k, v = given[:3]
     cut = Cut.of(config, q, k, v, problem.device, max_fan=1)
     blocks, steps = (cut.tiles, -(-k.shape[1] // cut.columns)), (cut.rows, cut.columns)
@@ -111,7 +113,7 @@ def bias_backward(problem: Problem, config: Config, *operands: Any) -> Array:
     sums = triton_call(
         attention_bias_gradient,
         *(given, TensorDesc(out.view, (None, None, *block), "direct")),
-        *(Walk.of(_visibility(operands), cut, q.shape[2], None), scoring, cut),
+        *(Walk.of(x.visibility(), cut, q.shape[2], None), scoring, cut),
         results=out,
         grid=shape[0] * shape[1] * blocks[0] * blocks[1],
         **_launch(problem, config),
@@ -119,17 +121,11 @@ def bias_backward(problem: Problem, config: Config, *operands: Any) -> Array:
     return sum_to(sums, bias.shape).astype(bias.dtype)
 
 
-def _visibility(operands: Any) -> Visibility:
-    q, k = operands[:2]
-    mask, bounds, q_ids, kv_ids = map(materialize, operands[4:8])
-    return Visibility(q.shape[0], q.shape[1], k.shape[1], bounds, q_ids, kv_ids, mask)
-
-
-def _given(problem: Problem, operands: Any) -> tuple[Given, Scoring]:
-    q, k, v, bias, *_, dout, lse, delta = operands
-    lse = usable_logsumexp(lse.materialize(), delta.materialize())
-    scoring, *streamed = _rounded(Scoring.of(q, k, bias, problem.options), q, k, v, dout)
-    return Given._make([*streamed, lse, delta[:, :, None]]), scoring
+def _given(problem: Problem, x: Operands, delta: Array | None = None) -> tuple[Given, Scoring]:
+    scoring, q, k, v, dout = _rounded(Scoring.of(x.q, x.k, x.bias, problem.options), x.q, x.k, x.v, x.dout)
+    if delta is None:  # From the same dout as dP, or its rounding to tf32 would not cancel.
+        delta = x._replace(dout=dout).delta()
+    return Given(q, k, v, dout, usable_logsumexp(x.lse.materialize(), delta), delta[:, :, None]), scoring
 
 
 def _rounded(scoring: Scoring, *streamed: View) -> tuple[Any, ...]:

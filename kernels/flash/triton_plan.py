@@ -10,6 +10,7 @@ from jax import lax
 
 from pallas_spec.descriptor import round_up
 from pallas_spec.device import Device
+from pallas_spec.kernels.flash.operands import Scaling
 from pallas_spec.kernels.flash.plan import WORD_BITS, Visibility
 from pallas_spec.kernels.flash.softmax import LOG2E, nearest_power_of_two
 from pallas_spec.triton_model import dot_precision, padded_width
@@ -64,24 +65,24 @@ class Cut(NamedTuple):
 
 
 class Scoring(NamedTuple):
-    """How a score becomes a logit. Kernels hold logit / `unit`, so that scaling costs nothing."""
+    """A `Scaling`, with the bias and what else the kernels need to turn scores into weights."""
 
     scale: float
     soft_cap: float | None
-    bias: View | None  # [B, N, T, S]
+    factor: float
     unit: float
+    bias: View | None  # [B, N, T, S]
     coarse_gain: float  # For rows past `softmax.EXACT_BELOW`.
-    exact: bool  # Subtract before scaling: a bias may stand in for a mask, and be as large as -1e38.
+    fused: bool  # As in `softmax.advance`.
     precision: str
 
     @classmethod
     def of(cls, q: View, k: View, bias: View | None, options: Mapping[str, Any]) -> "Scoring":
-        scale, soft_cap = options["scale"], options["soft_cap"]
+        scaling = Scaling.of(options, bias is not None)
         precision = dot_precision(q.dtype, jax.config.jax_default_matmul_precision)
-        exact = bias is not None or precision == "ieee" or (scale <= 0 and soft_cap is None)
+        fused = bias is None and abs(scaling.factor) == 1 and precision != "ieee"
         bias = bias and bias.broadcast_to((q.shape[0], q.shape[2], q.shape[1], k.shape[1]))
-        unit = 1.0 if exact else soft_cap or scale
-        return cls(scale, soft_cap, bias, unit, nearest_power_of_two(unit * LOG2E), exact, precision)
+        return cls(*scaling, bias, nearest_power_of_two(scaling.unit * LOG2E), fused, precision)
 
 
 class Walk(NamedTuple):
@@ -140,7 +141,7 @@ class Given(NamedTuple):
     k: Any
     v: Any
     dout: Any
-    lse: Any  # [B, N, P, T]
+    lse: Any  # [B, N, 2, T]
     delta: Any  # [B, N, 1, T]
 
 

@@ -280,10 +280,8 @@ def logits_of(
     if scoring.soft_cap is not None:
         scores = _tanh(scores * (scoring.scale / scoring.soft_cap))
         slope = 1 - scores * scores
-        if scoring.exact:
-            scores *= scoring.soft_cap
-    elif scoring.exact:
-        scores *= scoring.scale
+    if scoring.factor != 1:
+        scores *= scoring.factor
     if scoring.bias is not None:
         scores += _bias(scoring.bias, batch, head, query, key)
     return scores, slope
@@ -307,13 +305,13 @@ def _tanh(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def exp_of_difference(x: tl.tensor, shift: tl.tensor, scoring: Scoring) -> tl.tensor:
-    """exp(unit * (x - shift)), which unless it has to be exact is one multiply-add and one exponential."""
-    if scoring.exact:
-        power = (x - shift) * LOG2E
-    else:
-        gain: tl.constexpr = scoring.unit * LOG2E
+    """exp(unit * (x - shift)), as in `softmax.advance`."""
+    gain: tl.constexpr = scoring.unit * LOG2E
+    if scoring.fused:
         own = tl.where(tl.abs(shift) < EXACT_BELOW / gain, gain, scoring.coarse_gain)
-        power = x * own - shift * own
+        power = tl.fma(x, own, -(shift * own))
+    else:
+        power = (x - shift) * gain
     return tl.exp2(power)
 
 

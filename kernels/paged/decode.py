@@ -20,13 +20,13 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_spec.descriptor import TensorDesc
 from pallas_spec.kernels.flash import softmax, tiles
 from pallas_spec.kernels.flash.launch import product
+from pallas_spec.kernels.flash.operands import Scaling
 from pallas_spec.kernels.flash.plan import WORD_BITS
 from pallas_spec.kernels.flash.scrub import scrub
 from pallas_spec.kernels.flash.softmax import ROW, TILE, along_rows
 from pallas_spec.kernels.flash.walk import WARPGROUP_ROWS, broadcast_index, load
 from pallas_spec.kernels.paged import splitting
 from pallas_spec.kernels.paged.splitting import Bounds, Share
-from pallas_spec.kernels.tanh import tanh
 from pallas_spec.op import Config
 from pallas_spec.views import View
 
@@ -61,13 +61,12 @@ def attend(
     sight: Callable[[Array, Any], Sight],
     scalars: Any,
     config: Config,
+    scaling: Scaling,
     *,
-    scale: float,
-    soft_cap: float | None,
     table: Array | None = None,
     words: Array | None = None,
 ) -> tuple[Array, Array]:
-    """Returns the output and the logsumexp [B, T, N]. The kernel calls `sight(sequence, refs of scalars)`."""
+    """Returns the output and `lse` [B, N, 2, T]. The kernel calls `sight(sequence, refs of scalars)`."""
     (batch, queries, heads, _), kv_heads = q.shape, k.shape[2]
     rows, piece = queries * heads // kv_heads, piece_rows(k, config.block_k, table is not None)
     row_tiles = pl.cdiv(rows, WARPGROUP_ROWS)
@@ -79,7 +78,7 @@ def attend(
     outer = (batch, kv_heads, config.splits)
     grid = (batch, config.splits, row_tiles, kv_heads)  # Neighbouring blocks read the same pages.
 
-    def body(x: Operands, parts: Any, lse: Any) -> None:
+    def body(x: Operands, parts: Any, tops: Any, rests: Any) -> None:
         sequence, split, tile, head = _unravel(lax.axis_index("block"), grid)
         seen, group, first_row = (
             sight(sequence, x.scalars),
@@ -90,26 +89,28 @@ def attend(
         share = splitting.share(seen.bounds, *ends, block=config.block_k, splits=config.splits, split=split)
         row = first_row + plgpu.broadcasted_iota(jnp.int32, (WARPGROUP_ROWS,), 0, layout=ROW)
         lo, hi = seen.bounds.interval(lax.div(row, group))
-        job = _Job(x, config, scale, soft_cap, sequence, head, tile, seen, share, lo, hi)
+        job = _Job(x, config, scaling, sequence, head, tile, seen, share, lo, hi)
         mine = (sequence, head, split, pl.ds(first_row, WARPGROUP_ROWS))
-        logsumexp = lax.cond(
-            share.first < share.last, lambda: job.run(parts.at[mine]), lambda: _rows(-jnp.inf)
+        top, rest = lax.cond(
+            share.first < share.last, lambda: job.run(parts.at[mine]), lambda: (_rows(-jnp.inf), _rows(0.0))
         )
         valid = functools.reduce(jnp.logical_and, [d.valid for d in x[:3] if d.valid is not None], seen.valid)
-        lse[mine] = logsumexp + jnp.where(valid, jnp.float32(0), jnp.float32(math.nan))
+        tops[mine], rests[mine] = top + jnp.where(valid, jnp.float32(0), jnp.float32(math.nan)), rest
 
-    parts, lse = plgpu.kernel(
+    parts, tops, rests = plgpu.kernel(
         body,
         out_type=(
             jax.ShapeDtypeStruct((*outer, rows, tiles.width_of(v)), jnp.float32),
-            jax.ShapeDtypeStruct((*outer, row_tiles * WARPGROUP_ROWS), jnp.float32),
+            *[jax.ShapeDtypeStruct((*outer, row_tiles * WARPGROUP_ROWS), jnp.float32)] * 2,
         ),
         grid=(math.prod(grid),),
         grid_names=("block",),
         kernel_name="split_decode",
         compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0),
     )(operands)
-    return splitting.combine(parts[..., : v.shape[3]], lse[..., :rows], sinks, queries, q.dtype)
+    splits = splitting.Partial(parts[..., : v.shape[3]], tops[..., :rows, None], rests[..., :rows, None])
+    out, lse = splitting.combine(splits, sinks, queries, scaling.unit)
+    return out.astype(q.dtype), lse
 
 
 class _Piece(NamedTuple):
@@ -123,8 +124,7 @@ class _Job:
 
     x: Operands
     config: Config
-    scale: float
-    soft_cap: float | None
+    scaling: Scaling
     sequence: Array
     head: Array
     tile: Array
@@ -142,12 +142,11 @@ class _Job:
         return self.x.k.tile_shape[0]
 
     @property
-    def late_scale(self) -> float | None:
-        """The factor that is left for the softmax to apply, where that is free."""
-        return self.soft_cap or (self.scale if self.scale > 0 else None)
+    def fused(self) -> bool:
+        return abs(self.scaling.factor) == 1
 
-    def run(self, target: Any) -> Array:
-        """Stores the normalized output in `target`, and returns the logsumexp."""
+    def run(self, target: Any) -> tuple[Array, Array]:
+        """Stores the normalized output in `target`, and returns the two parts of the logsumexp."""
         x, stages, block = self.x, self.config.stages, self.config.block_k
         width = x.v.tile_shape[1]
         smem = lambda *shape: tiles.wgmma_smem(shape, x.q.dtype, self.swizzle)
@@ -170,7 +169,7 @@ class _Job:
 
     def _stream(
         self, q: Any, keys: Any, values: Any, q_ready: Any, ready: Any, out: Any
-    ) -> tuple[Array, Array]:
+    ) -> tuple[Array, tuple[Array, Array]]:
         x, share, stages = self.x, self.share, self.config.stages
 
         def fetch(block: Array, slot: Any, pieces: Sequence[_Piece]) -> None:
@@ -201,8 +200,11 @@ class _Job:
             taint = self._taint(taint, pieces)
         plgpu.barrier_wait(q_ready)
         state, taint = lax.fori_loop(share.first, share.last, step, (softmax.start(WARPGROUP_ROWS), taint))
-        factor, top, log_total = softmax.finish(state, self.late_scale)
-        logsumexp = jnp.where(self.lo < self.hi, top + log_total + taint, -jnp.inf)
+        factor, top, rest = softmax.finish(state, self.scaling.unit, self.fused, q.dtype)
+        logsumexp = (
+            jnp.where(self.lo < self.hi, top + taint, -jnp.inf),
+            jnp.where(self.lo < self.hi, rest, 0.0),
+        )
         return product(out, 0) * along_rows(factor, out.shape), logsumexp
 
     def _look_up(self, block: Array) -> list[_Piece]:
@@ -240,12 +242,9 @@ class _Job:
             return product(scores, 0)
 
         scores = pl.run_scoped(multiply, plgpu.ACC((WARPGROUP_ROWS, k.shape[0]), jnp.float32))
-        if self.soft_cap:
-            scores = tanh(scores * (self.scale / self.soft_cap))
-        if self.late_scale is None:
-            scores *= self.scale
+        scores = softmax.times(softmax.capped(scores, self.scaling), self.scaling.factor)
         scores = lax.cond(partly_hidden, functools.partial(self._hide, block), lambda s: s, scores)
-        state, weights, decay = softmax.advance(state, scores, self.late_scale)
+        state, weights, decay = softmax.advance(state, scores, self.scaling.unit, self.fused)
         out[...] = product(out, 0) * along_rows(decay, out.shape)
         plgpu.wgmma(out, weights.astype(v.dtype), v)
         plgpu.wgmma_wait(0)

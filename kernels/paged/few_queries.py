@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_spec.kernels.flash import plan
+from pallas_spec.kernels.flash.operands import Scaling
 from pallas_spec.kernels.flash.plan import Visibility, pad_to
 from pallas_spec.kernels.flash.walk import WARPGROUP_ROWS, broadcast_index
 from pallas_spec.kernels.paged import decode, seeds
@@ -47,9 +48,9 @@ def _run(problem: Problem, config: Config, q: View, k: View, v: View, _: None, *
             seen._replace(first_key=first, keys=jnp.minimum(seen.keys, end)), holes=holes != 0
         )
 
-    options = {name: problem.options[name] for name in ("scale", "soft_cap")}
-    out, lse = decode.attend(q, k, v, sinks, sight, (bounds, hull), config, words=words, **options)
-    return out, lse.swapaxes(1, 2)[:, :, None]
+    return decode.attend(
+        q, k, v, sinks, sight, (bounds, hull), config, Scaling.of(problem.options), words=words
+    )
 
 
 def _hull(visible: Array) -> Array:

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from pallas_spec.kernels.flash.checks import scaled_sinks
+from pallas_spec.kernels.flash.operands import Scaling
 from pallas_spec.kernels.paged import decode, reference, seeds, triton_decode
 from pallas_spec.kernels.paged.splitting import causal_bounds
 from pallas_spec.op import Config, Context, Op, Problem
@@ -31,7 +33,11 @@ def _run(problem: Problem, config: Config, q: View, k: View, v: View, *rest: Vie
         queries, window = (None if ref is None else ref[i] for ref, i in ((counts, sequence), (window, 0)))
         return decode.Sight(*causal_bounds(lengths[sequence], queries, window, **limits))
 
-    return decode.attend(q, k, v, sinks, sight, scalars, config, table=table, **problem.options)
+    scaling = Scaling.of(problem.options)
+    out, lse = decode.attend(
+        q, k, v, scaled_sinks(sinks, q, scaling), sight, scalars, config, scaling, table=table
+    )
+    return out, scaling.logsumexp(lse)
 
 
 def reference_gradient(

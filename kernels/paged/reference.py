@@ -9,11 +9,15 @@ The op's operands, in order (P pages of S tokens, at most M for a sequence):
 It returns out [B, T, N, V] and lse [B, T, N].
 """
 
+from typing import Any
+
 import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_spec.dtypes import wide
 from pallas_spec.kernels.flash import reference as dense
+from pallas_spec.kernels.flash.checks import scaled_sinks
+from pallas_spec.kernels.flash.operands import Operands, Scaling
 from pallas_spec.kernels.paged.splitting import causal_bounds
 
 
@@ -26,18 +30,16 @@ def attend(
     query_lengths: Array | None,
     window: Array | None,
     sinks: Array | None,
-    *,
-    scale: float,
-    soft_cap: float | None,
+    **options: Any,
 ) -> tuple[Array, Array]:
     capacity = table.shape[1] * k.shape[1]
     bounds, valid = causal_bounds(lengths, query_lengths, window, max_queries=q.shape[1], capacity=capacity)
     k, v = _gathered(k, table), _gathered(v, table)
-    out, lse = dense.forward(
-        q, k, v, None, None, jnp.stack(bounds[:4], axis=1), None, None, sinks, scale=scale, soft_cap=soft_cap
-    )
+    scaling = Scaling.of(options)
+    operands = Operands(q, k, v, bounds=jnp.stack(bounds[:4], axis=1), sinks=scaled_sinks(sinks, q, scaling))
+    out, lse = dense.forward(*operands, **options)
     valid = valid[:, None, None]
-    return jnp.where(valid[..., None], out, jnp.nan), jnp.where(valid, lse[:, :, 0].swapaxes(1, 2), jnp.nan)
+    return jnp.where(valid[..., None], out, jnp.nan), jnp.where(valid, scaling.logsumexp(lse), jnp.nan)
 
 
 def _gathered(pages: Array, table: Array) -> Array:

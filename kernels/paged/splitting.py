@@ -85,43 +85,43 @@ def grouped_rows(q: View, kv_heads: int) -> View:
     return reshaped(by_group, (batch, kv_heads, length * heads // kv_heads, size))
 
 
-def combine(parts: Array, lse: Array, sinks: Array | None, queries: int, dtype: Any) -> tuple[Array, Array]:
-    """Returns the output [B, T, N, V] and its logsumexp [B, T, N].
+class Partial(NamedTuple):
+    """Attention over some of the keys: its normalized output, and the two parts of its logsumexp.
 
-    Args:
-      parts: float32 [B, K, splits, rows, V], each split's normalized output.
-      lse: float32 [B, K, splits, rows]. Where it is -inf the part may hold anything. NaN spreads to the row.
-      sinks: [N], or None.
-      queries: T.
-      dtype: The output's.
+    Where `top` is -inf, `out` may hold anything. NaN in any of the three spreads to the joined row.
     """
-    batch, kv_heads, splits, rows, _ = parts.shape
-    lse = lse[..., None]
-    if splits > _JOINED_AT_ONCE:
-        fan = math.gcd(splits, 8)
-        parts, lse = _join(jnp.split(parts, fan, axis=2), jnp.split(lse, fan, axis=2))
+
+    out: Array  # float32 [..., V]
+    top: Array  # [..., 1]
+    rest: Array
+
+
+def combine(splits: Partial, sinks: Array | None, queries: int, unit: float) -> tuple[Array, Array]:
+    """Joins [B, K, splits, rows, _] into the float32 output [B, T, N, V] and its `lse` [B, N, 2, T]."""
+    batch, kv_heads, count, rows, _ = splits.out.shape
+    if count > _JOINED_AT_ONCE:
+        splits = _join(list(map(Partial, *(jnp.split(x, math.gcd(count, 8), axis=2) for x in splits))), unit)
     if sinks is not None:
-        sinks = jnp.tile(sinks.astype(lse.dtype).reshape(1, kv_heads, -1, 1), (1, 1, queries, 1))
-    out, lse = _join(jnp.unstack(parts, axis=2), jnp.unstack(lse, axis=2), sinks)
+        sinks = jnp.tile(sinks.reshape(1, kv_heads, -1, 1), (1, 1, queries, 1))
+    out, top, rest = _join(list(map(Partial, *(jnp.unstack(x, axis=2) for x in splits))), unit, sinks)
 
     def by_query(x: Array) -> Array:
         x = x.reshape(batch, kv_heads, queries, rows // queries, *x.shape[3:])
         return lax.collapse(x.swapaxes(1, 2), 2, 4)
 
-    return by_query(out.astype(dtype)), by_query(lse[..., 0])
+    return by_query(out), by_query(jnp.stack([top[..., 0], rest[..., 0]], axis=3)).transpose(0, 2, 3, 1)
 
 
-def _join(parts: Sequence[Array], lses: Sequence[Array], sink: Array | None = None) -> tuple[Array, Array]:
+def _join(parts: Sequence[Partial], unit: float, sink: Array | None = None) -> Partial:
     """Term by term, and with a logit for each element, as XLA then makes it one kernel and not three."""
-    parts = [jnp.where(lse == -jnp.inf, 0, part) for part, lse in zip(parts, lses)]
-    logits = [jnp.where(jnp.isnan(part), jnp.nan, lse) for part, lse in zip(parts, lses)]
-    logits += [] if sink is None else [sink]
-    top = functools.reduce(jnp.maximum, logits)
+    outs = [jnp.where(part.top == -jnp.inf, 0, part.out) for part in parts]
+    tops = [jnp.where(jnp.isnan(out), jnp.nan, part.top) for out, part in zip(outs, parts)]
+    top = functools.reduce(jnp.maximum, tops if sink is None else [*tops, sink])
     shift = jnp.where(top == -jnp.inf, 0, top)
-    weights = [jnp.exp(logit - shift) for logit in logits]
-    total = functools.reduce(jnp.add, weights)
-    out = functools.reduce(jnp.add, map(jnp.multiply, parts, weights))
-    return out / jnp.where(total == 0, 1, total), shift + jnp.log(total)
+    weights = [jnp.exp((own - shift) * unit + part.rest) for own, part in zip(tops, parts)]
+    total = functools.reduce(jnp.add, weights if sink is None else [*weights, jnp.exp((sink - shift) * unit)])
+    total = jnp.where(total == 0, 1, total)
+    return Partial(functools.reduce(jnp.add, map(jnp.multiply, outs, weights)) / total, top, jnp.log(total))
 
 
 def _floor(x: Array, divisor: int) -> Array:

@@ -6,6 +6,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_spec.kernels.flash import triton_seeds
+from pallas_spec.kernels.flash.checks import scaled_sinks
+from pallas_spec.kernels.flash.operands import Scaling
 from pallas_spec.kernels.flash.plan import Visibility
 from pallas_spec.kernels.paged.splitting import causal_bounds
 from pallas_spec.op import Config, Problem
@@ -30,8 +32,10 @@ def _run(
     for x in (table, *rest):  # The kernel itself checks the traced indices of q, k and v.
         if x is not None and (in_range := x.valid) is not None:
             usable &= in_range
+    scaling = Scaling.of(problem.options)
+    sinks = scaled_sinks(sinks, q, scaling)
     out, lse = attend(problem, config, q, k, v, sinks, visibility, table=table, usable=usable)
-    return out, lse[:, :, 0].swapaxes(1, 2)
+    return out, scaling.logsumexp(lse)
 
 
 def _describe(problem: Problem) -> triton_seeds.Pass:

@@ -1,0 +1,81 @@
+"""The operands of the attention ops, and the units in which they hold logits.
+
+B is the batch, T and S count queries and keys, N and K their heads, and H and V are head sizes.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from pallas_spec.kernels.flash import remainder
+from pallas_spec.kernels.flash.plan import Visibility
+from pallas_spec.views import materialize
+
+LEAST_UNIT = 1e-20  # A sink divided by less could overflow.
+
+
+class Scaling(NamedTuple):
+    """How a score becomes a logit: `unit * (factor * capped(score) + bias)`.
+
+    Every backend works on the part in brackets, and applies `unit` inside the exponential, where it is free.
+    Without a bias that part is the score itself, so the largest one cancels exactly however large it is.
+    """
+
+    scale: float
+    soft_cap: float | None
+    factor: float
+    unit: float
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any], has_bias: bool = False) -> "Scaling":
+        scale, soft_cap = options["scale"], options["soft_cap"]
+        whole = soft_cap or scale
+        unit = 1.0 if has_bias or abs(whole) < LEAST_UNIT else abs(whole)
+        return cls(scale, soft_cap, whole / unit, unit)
+
+    def in_units(self, logits: Array) -> Array:
+        """Converts logits, such as sinks. Those that were finite stay so."""
+        largest = jnp.finfo(logits.dtype).max
+        return jnp.where(jnp.isinf(logits), logits, jnp.clip(logits / self.unit, -largest, largest))
+
+    def logsumexp(self, lse: Array) -> Array:
+        """The two-part `lse` operand as one number for each query: [B, T, N]."""
+        return (lse[:, :, 0] * self.unit + lse[:, :, 1]).swapaxes(1, 2)
+
+
+class Operands(NamedTuple):
+    """Views or arrays, in the ops' order. The forward op takes those up to `sinks`."""
+
+    q: Any  # [B, T, N, H]
+    k: Any  # [B, S, K, H]
+    v: Any  # [B, S, K, V]
+    bias: Any = None  # Broadcasts to [B, N, T, S], as does the mask.
+    mask: Any = None
+    bounds: Any = None  # [B, 4]. See `Visibility` for this and the ids.
+    q_ids: Any = None  # [B, T]
+    kv_ids: Any = None  # [B, S]
+    sinks: Any = None  # [N], in the units of `Scaling`.
+    out: Any = None  # [B, T, N, V]. This and the next two are the forward op's results.
+    # [B, N, 2, T]: the largest logit in the units of `Scaling`, and the logsumexp less that logit. In one
+    # float32, the second would be lost beside huge scores or a bias of -1e9.
+    lse: Any = None
+    remainder: Any = None  # int32 [B, T, N, words], for a 16-bit output.
+    dout: Any = None
+    dlse: Any = None  # [B, N, T]
+    correction: Any = None  # [B, N, T]: the result of `attention_delta`.
+
+    def visibility(self) -> Visibility:
+        arrays = map(materialize, (self.bounds, self.q_ids, self.kv_ids, self.mask))
+        return Visibility(self.q.shape[0], self.q.shape[1], self.k.shape[1], *arrays)
+
+    def scaling(self, options: Mapping[str, Any]) -> Scaling:
+        return Scaling.of(options, self.bias is not None)
+
+    def delta(self) -> Array:
+        """sum(P * dP) over the keys, taken from the output, less the logsumexp's cotangent: [B, N, T]."""
+        delta = remainder.delta(*map(materialize, (self.out, self.remainder, self.dout))).swapaxes(1, 2)
+        if self.correction is not None:
+            delta += materialize(self.correction).astype(delta.dtype)
+        return delta - materialize(self.dlse)
