@@ -5,7 +5,7 @@ from pallas_spec.device import Device
 from pallas_spec.entry_point import entry
 from pallas_spec.explanation import explain
 from pallas_spec.host import accessor
-from pallas_spec.op import Config, Context, Kernel, Op, Problem
+from pallas_spec.op import Composite, Config, Context, Heuristics, Kernel, Op, Problem
 from pallas_spec.scatter_desc import ScatterDesc
 from pallas_spec.settings import assume_device, backend, reload_store, use_store
 from pallas_spec.specialization import specialize
@@ -15,9 +15,11 @@ from pallas_spec.views import View, as_strided, view
 from pallas_spec.workload import Suite, Workload
 
 __all__ = [
+    "Composite",
     "Config",
     "Context",
     "Device",
+    "Heuristics",
     "Kernel",
     "Op",
     "Problem",

@@ -1,8 +1,9 @@
 """Names for an op's dimensions, from which its sharding and its vmap rule follow."""
 
+import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
 from pallas_spec.views import View
@@ -12,7 +13,9 @@ type Names = tuple[str, ...]
 
 @dataclasses.dataclass(frozen=True)
 class Axes:
-    """An einsum-like signature, such as "batch m k, batch k n -> batch m n".
+    """An einsum-like signature, such as "a: batch m k, b: batch k n -> batch m n".
+
+    An operand's name, before its colon, may be left out.
 
     The op may run on parts of a named dimension: results with that name are then concatenated, and the
     others summed. Extents may differ under one name, as grouped heads do, and 1 broadcasts.
@@ -22,25 +25,35 @@ class Axes:
 
     inputs: tuple[Names, ...]
     outputs: tuple[Names, ...]
+    operand_names: Names
 
     @classmethod
     @functools.cache
     def parse(cls, text: str) -> Self:
         if text.count("->") != 1:
             raise ValueError(f'axes reads like "m k, k n -> m n", but got {text!r}.')
-        inputs, outputs = (
-            tuple(tuple(part.split()) for part in side.split(",")) for side in text.split("->")
-        )
-        return cls(inputs, outputs)
+        operands, results = (side.split(",") for side in text.split("->"))
+        labels, _, inputs = zip(*(part.rpartition(":") for part in operands))
+        names = tuple(label.strip() or positional_name(i) for i, label in enumerate(labels))
+        if len(set(names)) < len(names) or not all(name.isidentifier() for name in names):
+            raise ValueError(
+                f'Operands need distinct names, as in "a: m k, b: k n -> m n", but got {text!r}.'
+            )
+        split = lambda side: tuple(tuple(part.split()) for part in side)
+        return cls(split(inputs), split(results), names)
+
+    def named(self, values: Iterable[Any]) -> Any:
+        """One value for each operand, as a named tuple."""
+        return _tuple_type(self.operand_names)(*values)
 
     def check(self, op: str, operands: Sequence[View | None]) -> None:
         if len(operands) != len(self.inputs):
             raise TypeError(f"{op} takes {len(self.inputs)} operands, but got {len(operands)}.")
-        for i, (x, names) in enumerate(zip(operands, self.inputs)):
+        for operand, x, names in zip(self.operand_names, operands, self.inputs):
             starred = any(name.startswith("*") for name in names)
             if x is not None and (x.ndim < len(names) - 1 if starred else x.ndim != len(names)):
                 raise ValueError(
-                    f"{op}: operand {i} has the dimensions [{', '.join(names)}], but got shape {x.shape}."
+                    f"{op}: `{operand}` has the dimensions [{', '.join(names)}], but got shape {x.shape}."
                 )
 
     def starred(self, operands: Sequence[View | None]) -> dict[str, tuple[int, ...]]:
@@ -64,7 +77,7 @@ class Axes:
         expand = lambda side: tuple(
             tuple(p for name in names for p in parts.get(name, [name])) for names in side
         )
-        return Axes(expand(self.inputs), expand(self.outputs))
+        return Axes(expand(self.inputs), expand(self.outputs), self.operand_names)
 
     def map_outputs(self, fn: Callable[[Any, Names], Any], result: Any) -> Any:
         """Applies `fn(output, names)` to each output that is not None."""
@@ -76,6 +89,16 @@ class Axes:
                 f"and the op returns {len(result)}. Separate them with commas."
             )
         return tuple(None if x is None else fn(x, names) for x, names in zip(result, self.outputs))
+
+
+def positional_name(position: int) -> str:
+    """The name of an operand that `axes` gives none."""
+    return f"x{position}"
+
+
+@functools.cache
+def _tuple_type(names: Names) -> Any:
+    return collections.namedtuple("Operands", names)
 
 
 def splittable(name: str) -> bool:

@@ -78,6 +78,11 @@ class TensorDesc:
             raise ValueError(f"wgmma needs a block of two dimensions, but got {self.block}.")
         self._leaves: tuple[Any, Any] | None = None
 
+    def __str__(self) -> str:
+        """The block, as in "bfloat16[128,64]/swizzle 128"."""
+        text = f"{self.dtype.name}[{','.join(map(str, self.tile_shape))}]"
+        return f"{text}/swizzle {self.swizzle}" if self.swizzle else text
+
     @property
     def tile_shape(self) -> tuple[int, ...]:
         """The block without its dropped dimensions."""

@@ -1,5 +1,6 @@
 """Finds the kernel calls in a function, without running it."""
 
+import collections
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -12,6 +13,8 @@ from pallas_spec.launch import LAUNCHES, Launch
 from pallas_spec.notes import AFTER, BEFORE
 from pallas_spec.op import Config, Problem
 from pallas_spec.selection import Choice
+
+SUMMARIZED = 4  # From this many distinct calls on, a report leads with a summary.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +39,10 @@ class Call:
         return self.choice.backend
 
     @property
+    def kernel(self) -> str:
+        return self.choice.entry.kernel
+
+    @property
     def reason(self) -> str:
         return self.choice.reason
 
@@ -53,6 +60,8 @@ class Call:
 
     def __str__(self) -> str:
         lines = [f"{self.count} x {self.key}", f"backend: {self.backend} ({self.reason})"]
+        if self.kernel != self.backend:
+            lines.append(f"kernel: {self.kernel}")
         if self.source:
             lines.append(f"config: {self.config or 'none'} (from {self.source})")
         return "\n    ".join([*lines, *self.notes])
@@ -62,7 +71,20 @@ class Explanation(tuple[Call, ...]):
     """The calls in the order of their first use. Print it for a report."""
 
     def __repr__(self) -> str:
-        return "\n".join(map(str, self)) or "No pallas_spec calls."
+        calls = "\n".join(map(str, self)) or "No pallas_spec calls."
+        return calls if len(self) < SUMMARIZED else f"{self.summary()}\n\n{calls}"
+
+    def summary(self) -> str:
+        """The number of calls and of copies, and which ops each backend serves."""
+        served: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
+        for call in self:
+            served[call.backend][call.op] += call.count
+        copies = sum(call.count * len(call.copies) for call in self)
+        tuned = sum(call.count for call in self if call.choice.tuned)
+        lines = [f"Calls: {sum(call.count for call in self)}. Tuned: {tuned}. Operands copied: {copies}."]
+        for backend, ops in served.items():
+            lines.append(f"{backend}: " + ", ".join(f"{count} {op}" for op, count in ops.most_common()))
+        return "\n    ".join(lines)
 
 
 def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:

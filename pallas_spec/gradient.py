@@ -75,7 +75,9 @@ def with_gradient(
 
     def context(wanted: tuple[bool, ...]) -> Context:
         return Context(
-            options, wanted, lambda *operands, **changes: launch(*operands, **{**options, **changes})
+            options,
+            op.axes_for(options).named(wanted),
+            lambda *operands, **changes: launch(*operands, **{**options, **changes}),
         )
 
     @now.restored()

@@ -6,12 +6,13 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 
 from pallas_spec.axes import Axes
+from pallas_spec.descriptor import TensorDesc
 from pallas_spec.device import Device
 from pallas_spec.static import describe, tag
 from pallas_spec.views import Operand, RunTime, View, materialize
@@ -49,12 +50,25 @@ class Config(Mapping[str, Any]):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Problem:
-    """What one kernel launch is specialized on. The operands are views of ShapeDtypeStructs, or None."""
+    """What one kernel launch is specialized on.
+
+    `operands` is a named tuple of views of ShapeDtypeStructs, with None for those that are absent.
+    """
 
     op: Op
-    operands: tuple[Any, ...]
+    operands: Any
     options: Mapping[str, Any]
     device: Device
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "operands", self.named(self.operands))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Problem, (self.op, tuple(self.operands), self.options, self.device)
+
+    def named(self, values: Iterable[Any]) -> Any:
+        """One value for each operand, as a named tuple."""
+        return self.op.axes_for(self.options).named(values)
 
     @classmethod
     def of(
@@ -79,26 +93,30 @@ class Problem:
     @property
     def key(self) -> str:
         """Shapes, dtypes, strides and options, exactly."""
-        return self._text([x and _exact(x) for x in self.operands], self.options)
+        operands = {name: _exact(x) for name, x in self.operands._asdict().items() if x is not None}
+        return self._text(operands, self.options)
 
     @functools.cached_property
     def tuning_key(self) -> str:
         """The key in a store. Token counts are rounded up to a power of two; strides give their order."""
-        inputs = self.op.axes_for(self.options).inputs
-        return self._text(
-            [x and _bucketed(x, names, self.op.bucketed) for x, names in zip(self.operands, inputs)],
-            self.options.keys() - self.op.untuned,
-        )
+        op, inputs = self.op, self.op.axes_for(self.options).inputs
+        operands = {
+            name: _bucketed(x, dims, op.bucketed)
+            for name, x, dims in zip(self.operands._fields, self.operands, inputs)
+            if x is not None and name not in op.untuned
+        }
+        options = {
+            name: value is not None if name in op.switches else value
+            for name, value in self.options.items()
+            if name not in op.untuned
+        }
+        return self._text(operands, options)
 
-    def _text(self, operands: Sequence[str | None], names: Iterable[str]) -> str:
-        options = " ".join(f"{name}={describe(self.options[name])}" for name in sorted(names))
-        parts = (
-            f"{self.op.name} v{self.op.version}",
-            self.device.name,
-            " ".join(x or "-" for x in operands),
-            options,
-        )
-        return " | ".join(filter(None, parts))
+    def _text(self, operands: Mapping[str, str], options: Mapping[str, Any]) -> str:
+        """What is None or False is left out, so that a new operand or option changes no existing key."""
+        given = {name: describe(x) for name, x in sorted(options.items()) if x is not None and x is not False}
+        lists = (" ".join(f"{name}={text}" for name, text in part.items()) for part in (operands, given))
+        return " | ".join(filter(None, (f"{self.op.name} v{self.op.version}", self.device.name, *lists)))
 
     def reference(self, *operands: View | None) -> Any:
         """The op's plain-JAX form on these operands."""
@@ -130,15 +148,42 @@ def _no_reason(*_: Any) -> None:
     return None
 
 
+@dataclasses.dataclass(frozen=True)
+class Heuristics:
+    """What a kernel knows of one problem, for `Kernel.of`. Each method is the `Kernel` field of its name."""
+
+    problem: Problem
+
+    def space(self) -> Mapping[str, Sequence[Any]]:
+        return {}
+
+    def blocks(self, config: Config) -> Mapping[str, TensorDesc]:
+        return {}
+
+    def illegal(self, config: Config) -> str | None:
+        return None
+
+    def cost(self, config: Config) -> float:
+        return 0.0
+
+    def unsupported(self) -> str | None:
+        return None
+
+    def slower(self) -> str | None:
+        return None
+
+
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Kernel:
     """An op on one backend.
 
     Attributes:
       backend: "mosaic" or "triton".
+      name: Tells it from the op's other kernels, in stores and reports. By default, the backend.
       run: `run(problem, config, *views)` returns what the op's reference does, to the last element.
       space: The values of each config field that are worth trying, in order, so that the tuner can
         step to a neighbour. Values are ints, bools or strings.
+      blocks: The descriptors that a config gives the operands and results, by name, for reports.
       illegal: Why a config cannot run, or None.
       cost: A model's estimate in seconds, which only ranks configs. Ties keep the order of `space`.
       unsupported: Why no config can serve a problem, or None.
@@ -151,8 +196,10 @@ class Kernel:
     """
 
     backend: str
+    name: str = ""
     run: Callable[..., Any]
     space: Callable[[Problem], Mapping[str, Sequence[Any]]] = lambda _: {}
+    blocks: Callable[[Problem, Config], Mapping[str, TensorDesc]] = lambda *_: {}
     illegal: Callable[[Problem, Config], str | None] = _no_reason
     cost: Callable[[Problem, Config], float] = lambda *_: 0.0
     unsupported: Callable[[Problem], str | None] = _no_reason
@@ -160,6 +207,21 @@ class Kernel:
     missing: Callable[[], str | None] = _no_reason
     architectures: tuple[int, ...] = ()
     poisons: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "name", (self.name or self.backend).lower())
+
+    @classmethod
+    def of(cls, heuristics: Callable[[Problem], Heuristics], **fields: Any) -> Self:
+        """A kernel whose configs, legality and ranking come from the methods of `heuristics(problem)`."""
+        cached = functools.lru_cache(maxsize=256)(heuristics)
+        method = lambda name: lambda problem, *config: getattr(cached(problem), name)(*config)
+        names = ("space", "blocks", "illegal", "cost", "unsupported", "slower")
+        return cls(**fields | {name: method(name) for name in names})
+
+    def serves(self, backend: str) -> bool:
+        """Whether it may run under `ps.backend(backend)`."""
+        return backend in ("auto", self.backend)
 
     def refusal(self, problem: Problem) -> str | None:
         """Why this kernel cannot serve `problem` at all, or None."""
@@ -200,18 +262,28 @@ class Kernel:
         return self.ranked(problem)[:SEEDS]
 
 
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Composite(Kernel):
+    """An op made of ops: `run` calls other ops, and each of those chooses its own backend and config."""
+
+    backend: str = "composite"
+
+    def serves(self, backend: str) -> bool:
+        return backend != "xla"
+
+
 @dataclasses.dataclass(frozen=True)
 class Context:
     """What `Op.forward` and `Op.backward` know of a call.
 
     Attributes:
       options: The call's static options.
-      wanted: For each operand, whether its gradient is asked for.
+      wanted: A named tuple that says for each operand whether its gradient is asked for.
       launch: `launch(*operands, **changed_options)` runs the op itself, with the caller's `config=`.
     """
 
     options: Mapping[str, Any]
-    wanted: tuple[bool, ...]
+    wanted: Any
     launch: Callable[..., Any]
 
 
@@ -231,10 +303,11 @@ class Op:
       reference: `reference(*arrays, **options)` in plain JAX: the `xla` backend, and in float64 the
         truth that kernels are checked against.
       kernels: In order of preference.
-      axes: Names each dimension of each operand and result, as in "*rows _width, _width -> *rows _width",
+      axes: Names the operands and all dimensions, as in "x: *rows _width, scale: _width -> *rows _width",
         or is a function of the options that does. See `Axes`.
       bucketed: The names that count tokens. One tuning serves all extents up to the same power of two.
-      untuned: The options that are left out of the tuning key, so that one tuning serves all their values.
+      untuned: The options and operands that do not affect speed, and are left out of the tuning key.
+      switches: The options of which the tuning key holds only whether they are None.
       forward: `forward(context, *views)` returns the result and the residuals for `backward`.
       backward: `backward(context, residuals, cotangent)` returns a gradient or None for each operand,
         in the shape of its view.
@@ -256,6 +329,7 @@ class Op:
     version: int = 1
     bucketed: Sequence[str] = ()
     untuned: Sequence[str] = ()
+    switches: Sequence[str] = ()
     forward: Callable[..., tuple[Any, Any]] = _keep_operands
     backward: Callable[[Context, Any, Any], Sequence[Any]] | None = None
     across: Callable[..., Any] | None = None

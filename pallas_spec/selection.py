@@ -29,6 +29,10 @@ class Choice:
     def backend(self) -> str:
         return self.kernel.backend if self.kernel else "xla"
 
+    @property
+    def entry(self) -> store.Entry:
+        return store.Entry.of(self.kernel, self.config)
+
 
 def choose(problem: Problem, explicit: Mapping[str, Any] | None, settings: Settings) -> Choice:
     """In order: `config=`, the user's store, the shipped store, the user's nearest entry, the first seed."""
@@ -41,7 +45,7 @@ def choose(problem: Problem, explicit: Mapping[str, Any] | None, settings: Setti
     if any(x is not None and x.size == 0 for x in problem.operands):
         return Choice(None, "an operand is empty")
 
-    offered = [k for k in problem.op.kernels if not forced or k.backend == settings.backend]
+    offered = [k for k in problem.op.kernels if k.serves(settings.backend)]
     if forced and all(obstacle(k, problem) for k in offered):
         why = "; ".join(dict.fromkeys(str(obstacle(k, problem)) for k in offered)) or "it has no kernel there"
         absent = any(obstacle(k, problem) == k.missing() for k in offered)
@@ -73,7 +77,7 @@ def _no_legal_config(kernel: Kernel, problem: Problem) -> str | None:
 
 
 def _accepts(kernel: Kernel, problem: Problem, entry: store.Entry) -> bool:
-    return kernel.backend == entry.backend and not (
+    return kernel.name == entry.kernel and not (
         obstacle(kernel, problem) or kernel.objection(problem, entry.config)
     )
 
@@ -91,17 +95,18 @@ def _stored(
 
 
 def _untuned(problem: Problem, kernels: Sequence[Kernel], own: store.Store, forced: bool) -> Choice:
-    reasons = []
+    passed = []
     for best in kernels:
         # What is installed is asked last, because that may import a compiler.
         why = best.refusal(problem) or _no_legal_config(best, problem) or best.slower(problem)
         if why is None and (why := best.missing()) is None:
             break
-        reasons += [f"not {best.backend}: {why}"] if why else []
+        passed += [(best, f"not {best.name}: {why}")] if why else []
     else:
         if not forced:
-            return Choice(None, "; ".join(reasons) or "the op has no kernel for this call")
+            return Choice(None, "; ".join(why for _, why in passed) or "the op has no kernel for this call")
         best = next(k for k in kernels if obstacle(k, problem) is None)
+    reasons = [why for kernel, why in passed if kernel.backend != best.backend]
     reason = "forced" if forced else "; ".join(reasons) or f"first choice on {problem.device.name}"
     for entry in own.nearest(problem.tuning_key):
         if _accepts(best, problem, entry):
@@ -122,7 +127,7 @@ def _explicit(problem: Problem, kernels: Sequence[Kernel], given: Mapping[str, A
         config = Config(next(agreeing, ranked[0]), **given)
         if (why := kernel.objection(problem, config) or kernel.missing()) is None:
             return Choice(kernel, "config= was given", config, "config=")
-        objections.append(f"On {kernel.backend}, {why}; a config that works is {dict(ranked[0])}.")
+        objections.append(f"On {kernel.name}, {why}; a config that works is {dict(ranked[0])}.")
     if not usable:
         return None
     raise ValueError(f"config={dict(given)} cannot run {problem.key}. {' '.join(objections)}")

@@ -10,9 +10,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from pallas_spec.op import Config
+from pallas_spec.op import Config, Kernel
+from pallas_spec.store_migration import migrated
 
-FORMAT = 1
+FORMAT = 2
 MAGIC = "pallas_spec_store"
 STORE_VARIABLE = "PALLAS_SPEC_STORE"
 MAX_BYTES = 64 * 2**20
@@ -32,6 +33,18 @@ class Entry:
     backend: str
     config: Config
     details: Mapping[str, Any] = dataclasses.field(default_factory=dict, compare=False)
+    kernel: str = ""  # Its name, which by default is the backend.
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "kernel", self.kernel or self.backend)
+
+    @classmethod
+    def of(cls, kernel: Kernel | None, config: Config) -> Self:
+        """None stands for the op's reference."""
+        return cls("xla", config) if kernel is None else cls(kernel.backend, config, kernel=kernel.name)
+
+    def with_details(self, **details: Any) -> Self:
+        return dataclasses.replace(self, details=details)
 
     def seconds(self, detail: str = "us") -> float | None:
         """A time among the details, which are in microseconds."""
@@ -76,7 +89,7 @@ class Store:
 
     def text(self) -> str:
         """The file's contents: sorted, one line for each entry, so that two people's changes merge."""
-        fields = lambda e: {"backend": e.backend, "config": dict(e.config), **e.details}
+        fields = lambda e: {"backend": e.backend, "kernel": e.kernel, "config": dict(e.config), **e.details}
         lines = [f"  {json.dumps(key)}: {json.dumps(fields(e))}" for key, e in sorted(self.entries.items())]
         head = json.dumps({MAGIC: FORMAT, **self.notes}).removesuffix("}")
         return f'{head}, "entries": {{\n' + ",\n".join(lines) + "\n}}\n"
@@ -172,26 +185,29 @@ def shipped() -> Store:
 def _parse(data: Any) -> tuple[dict[str, Entry], dict[str, Any]]:
     if not isinstance(data, dict) or MAGIC not in data:
         raise ValueError(f'it has no "{MAGIC}" field')
-    if data[MAGIC] != FORMAT:
+    if data[MAGIC] not in (1, FORMAT):
         raise ValueError(
-            f"its format is {data[MAGIC]!r}, and this version of pallas_spec reads format {FORMAT}"
+            f"its format is {data[MAGIC]!r}, and this version of pallas_spec reads 1 to {FORMAT}"
         )
     if not isinstance(data.get("entries"), dict):
         raise ValueError('it has no "entries" object')
-    entries = {}
+    items = {}
     for key, item in data["entries"].items():
         if len(key) > MAX_KEY:
             raise ValueError(f"the key {key[:60]!r}... is longer than {MAX_KEY} characters")
         match item:
-            case {"backend": str(backend), "config": dict(config), **details} if all(
+            case {"backend": str(backend), "config": dict(config)} if all(
                 isinstance(value, int | str) for value in config.values()
             ):
-                entries[key.strip()] = Entry(
-                    backend.strip().lower(), Config(config), {str(k): v for k, v in details.items()}
-                )
+                items[key.strip()] = {**item, "backend": backend.strip().lower()}
             case _:
                 raise ValueError(f"the entry {key!r} needs a backend and a config of integers and strings")
+    entries = {key: _entry(**item) for key, item in (migrated(items) if data[MAGIC] == 1 else items).items()}
     return entries, {name: value for name, value in data.items() if name not in (MAGIC, "entries")}
+
+
+def _entry(backend: str, config: Mapping[str, Any], kernel: Any = "", **details: Any) -> Entry:
+    return Entry(backend, Config(config), details, str(kernel).strip().lower())
 
 
 def _split(key: str) -> tuple[str, list[int]]:

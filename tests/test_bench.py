@@ -62,7 +62,7 @@ def measured(tmp_path_factory):
     """One run of the command over every kind of row."""
     folder = tmp_path_factory.mktemp("bench")
     store.update(
-        folder / "store", {"double v1 | tiny | float32[8,128]": store.Entry("mosaic", ps.Config(block=64))}
+        folder / "store", {"double v1 | tiny | x0=float32[8,128]": store.Entry("mosaic", ps.Config(block=64))}
     )
     micros = {"untuned": 40, "tuned": 20, "deterministic": 30, "natural": 50, "sloppy": 60, "plain": 10}
     files = {"store": "store", "json": "out.json", "markdown": "out.md", "plot": "out.svg"}

@@ -155,7 +155,7 @@ def stored(path, key, backend="mosaic", **config):
     return path
 
 
-KEY = "scale v1 | h100 | float32[16,8] float32[8]"
+KEY = "scale v1 | h100 | x0=float32[16,8] x1=float32[8]"
 
 
 def test_lookup_order(tmp_path):

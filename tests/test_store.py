@@ -21,7 +21,7 @@ from pallas_spec.store import Entry, Store, StoreError
 from pallas_spec.tuning import discovery, tune_command
 
 pytestmark = pytest.mark.host
-KEY = "scale v1 | h100 | float32[8,128] float32[128]"
+KEY = "scale v1 | h100 | x0=float32[8,128] x1=float32[128]"
 TUNED = Entry("mosaic", ps.Config(block=256, stages=2), {"us": 5.0})
 X, W = np.ones((8, 128), np.float32), np.full(128, 3, np.float32)
 
@@ -48,11 +48,11 @@ def test_a_written_entry_is_used(tmp_path):
     [
         (KEY.replace("h100", "h200"), TUNED),
         (KEY.replace("v1", "v2"), TUNED),
-        (KEY, dataclasses.replace(TUNED, backend="triton")),
+        (KEY, dataclasses.replace(TUNED, kernel="another")),
         (KEY, Entry("mosaic", ps.Config(block=256, stages=4))),
         (KEY, Entry("mosaic", ps.Config(block=256))),
     ],
-    ids=["device", "version", "backend", "illegal", "other fields"],
+    ids=["device", "version", "kernel", "illegal", "other fields"],
 )
 def test_an_entry_made_for_something_else_is_not_used(path, key, entry):
     store.update(path, {key: entry})
@@ -67,7 +67,7 @@ GOOD = Store(store.EMPTY.path, {KEY: TUNED}).text()
     [
         (GOOD[:70], "line 2"),
         ('{"name": "another tool"}', "pallas_spec_store"),
-        (GOOD.replace(": 1,", ": 2,", 1), "its format is 2"),
+        (GOOD.replace(": 2,", ": 3,", 1), "its format is 3"),
         (GOOD.replace("256", "[256]"), "integers and strings"),
         (f"<<<<<<< HEAD\n{GOOD}=======\n{GOOD}>>>>>>> theirs\n", "merge conflict"),
         (GOOD.replace("scale", "s" * 5000), "longer than"),

@@ -65,7 +65,7 @@ def test_descent_passes_the_seeds_and_the_next_call_uses_the_winner(path):
     assert ps.explain(jitted, array(100, 128))[0].config.block == 8
     (result,) = report = tune(jitted, array(100, 128), timer=Valley(best=256))
     assert [entry.config.get("block") for entry in result.trials] == [8, None, 16, 32, 64, 128, 256, 512]
-    entry = store.Store.read(path).entries["double v1 | tiny | float32[128,128]"]
+    entry = store.Store.read(path).entries["double v1 | tiny | x0=float32[128,128]"]
     assert (entry, entry.details) == (block(256), {"us": 10, "default_us": 60, "xla_us": 100})
     assert " ".join(str(report).split()).endswith("1 60.0 10.0 100.0 - 7 mosaic block=256")
     (call,) = ps.explain(jitted, array(120, 128))
@@ -289,7 +289,7 @@ def test_dry_run_lists_seeds_and_objections(path, tmp_path, capsys):
         "import jax.numpy as jnp, toy\ndef step(): return toy.scale(jnp.ones((8, 128)), jnp.ones(128))"
     )
     near = {
-        "scale v1 | h100 | float32[16,128] float32[128]": store.Entry(
+        "scale v1 | h100 | x0=float32[16,128] x1=float32[128]": store.Entry(
             "mosaic", ps.Config(block=256, stages=2)
         )
     }
@@ -309,8 +309,8 @@ def test_dry_run_lists_seeds_and_objections(path, tmp_path, capsys):
 def test_check(path, capsys):
     flags = ("--target=stand_ins:huge_model", "--check", "--device=h100")
     status, out, _ = run(capsys, *flags)
-    assert status == 1 and "double v1 | h100 | float32[1024,128]" in out
-    store.update(path, {"double v1 | h100 | float32[1024,128]": block(64)})
+    assert status == 1 and "double v1 | h100 | x0=float32[1024,128]" in out
+    store.update(path, {"double v1 | h100 | x0=float32[1024,128]": block(64)})
     assert run(capsys, *flags)[:2] == (0, "")
 
 

@@ -6,10 +6,9 @@ from pathlib import Path
 
 from pallas_spec import store
 from pallas_spec.store import Entry, Store, StoreError
+from pallas_spec.store_migration import TRIAL
 from pallas_spec.tuning import search
 from pallas_spec.tuning.lab import Outcome
-
-_SEPARATOR = " tried with "
 
 
 class Journal:
@@ -24,21 +23,21 @@ class Journal:
     def recall(self, key: str) -> dict[Entry, Outcome]:
         """Trials that faulted are not kept, since the machine may have been to blame."""
         return {
-            Entry(entry.backend, entry.config): Outcome(seconds=seconds)
+            entry.with_details(): Outcome(seconds=seconds)
             for name, entry in self.entries.items()
-            if name.startswith(key + _SEPARATOR) and (seconds := entry.seconds())
+            if name.startswith(key + TRIAL) and (seconds := entry.seconds())
         }
 
     def keep(self, trials: Mapping[str, Mapping[Entry, Outcome]]) -> None:
         """Replaces what is kept of these keys."""
         changes: dict[str, Entry | None] = {
-            name: None for name in self.entries if name.rpartition(_SEPARATOR)[0] in trials
+            name: None for name in self.entries if name.rpartition(TRIAL)[0] in trials
         }
         for key, outcomes in trials.items():
             for entry, outcome in outcomes.items():
                 if outcome.seconds:
-                    timed = Entry(entry.backend, entry.config, {"us": outcome.seconds * 1e6})
-                    changes[key + _SEPARATOR + search.name(entry)] = timed
+                    timed = entry.with_details(us=outcome.seconds * 1e6)
+                    changes[key + TRIAL + search.name(entry)] = timed
         with contextlib.suppress(StoreError):
             if changes and not store.update(self.path, changes).entries:
                 self.path.unlink(missing_ok=True)

@@ -21,17 +21,21 @@ def describe(task: Task, store: Store, extra: Sequence[Mapping[str, Any]], every
     """The seeds in order, and why other configs are illegal: `every` one, or one of each kind."""
     problem, now = task.problem, choice_for(task.problem, store)
     seeds: list[tuple[Any, ...]] = []
+    blocks = []
     for entry, origin in seeds_for(task, store, extra).items():
         kernel = task.space.kernel(entry)
         cost = kernel.cost(problem, entry.config) if kernel else 0
         seeds.append((len(seeds) + 1, search.name(entry), text.micros(cost or None), origin))
+        if kernel and (descs := kernel.blocks(problem, entry.config)):
+            blocks.append(f"blocks of {len(seeds)}: " + ", ".join(f"{name} {x}" for name, x in descs.items()))
     lines = [
-        f"now: {now.backend} {now.config} ({now.source or now.reason})",
+        f"now: {search.name(now.entry)} ({now.source or now.reason})",
         *text.table(("Seed", "Config", "Estimated µs", "From"), seeds).splitlines(),
+        *blocks,
     ]
     for kernel in problem.op.kernels:
         why = obstacle(kernel, problem)
-        lines += [f"{kernel.backend}: unused, because {why}"] if why else _illegal(kernel, problem, every)
+        lines += [f"{kernel.name}: unused, because {why}"] if why else _illegal(kernel, problem, every)
     return "\n    ".join([f"{task.count} x {text.one_line(task.key)}", *lines])
 
 
@@ -40,7 +44,7 @@ def _illegal(kernel: Kernel, problem: Problem, every: bool) -> list[str]:
     for config in configs:
         if why := kernel.illegal(problem, config):
             kinds[config if every else re.sub(r"\d[\d,.]*", "#", why)].append((config, why))
-    lines = [f"{kernel.backend}: {len(kernel.ranked(problem))} of {len(configs)} configs are legal"]
+    lines = [f"{kernel.name}: {len(kernel.ranked(problem))} of {len(configs)} configs are legal"]
     for (config, why), *more in kinds.values():
         lines.append(f"  not {config}: {text.one_line(why)}" + f" (and {len(more)} like it)" * bool(more))
     return lines

@@ -1,4 +1,4 @@
-"""Which candidates to try next. A candidate is a store entry: a backend and a config."""
+"""Which candidates to try next. A candidate is a store entry: a kernel and a config."""
 
 import functools
 import random
@@ -13,7 +13,7 @@ BATCH = 4  # Neighbours that are compiled together, before the search looks at t
 
 
 def name(entry: Entry) -> str:
-    return f"{entry.backend} {entry.config}".strip()
+    return f"{entry.kernel} {entry.config}".strip()
 
 
 class Space:
@@ -25,20 +25,20 @@ class Space:
 
     def kernel(self, entry: Entry) -> Kernel | None:
         """The kernel that a call would pick for this entry."""
-        offered = (k for k in self.kernels if k.backend == entry.backend)
+        offered = (k for k in self.kernels if k.name == entry.kernel)
         return next((k for k in offered if k.objection(self.problem, entry.config) is None), None)
 
     @functools.cached_property
     def all(self) -> list[Entry]:
-        entries = (Entry(k.backend, config) for k in self.kernels for config in k.ranked(self.problem))
+        entries = (Entry.of(k, config) for k in self.kernels for config in k.ranked(self.problem))
         return list(dict.fromkeys(entries))
 
     @property
     def seeds(self) -> list[Entry]:
         """Those of the preferred kernel, and the first of each other one."""
         preferred = min(self.kernels, key=lambda k: k.reluctance(self.problem))
-        others = [Entry(k.backend, k.seeds(self.problem)[0]) for k in self.kernels if k is not preferred]
-        return [*(Entry(preferred.backend, config) for config in preferred.seeds(self.problem)), *others]
+        others = [Entry.of(k, k.seeds(self.problem)[0]) for k in self.kernels if k is not preferred]
+        return [*(Entry.of(preferred, config) for config in preferred.seeds(self.problem)), *others]
 
     def neighbours(self, entry: Entry) -> list[Entry]:
         """One step along each field, in the cost model's order.
@@ -57,7 +57,7 @@ class Space:
                 holders = ([i for i, config in enumerate(ranked) if config[field] == value] for value in side)
                 if nearest := next(filter(None, holders), None):
                     found.add(min(nearest, key=changes.__getitem__))
-        return [Entry(entry.backend, ranked[i]) for i in sorted(found)]
+        return [Entry.of(kernel, ranked[i]) for i in sorted(found)]
 
 
 type Times = Mapping[Entry, float | None]  # What has been tried so far. None stands for a failure.

@@ -151,11 +151,11 @@ def seeds_for(task: Task, user_store: Store, extra: Sequence[Mapping[str, Any]])
     for config in extra:
         with contextlib.suppress(ValueError):
             choice = choice_for(task.problem, user_store, config)
-            seeds.setdefault(Entry(choice.backend, choice.config), "given")
+            seeds.setdefault(choice.entry, "given")
     for source in (user_store, store.shipped()):
         own = [source.entries[task.key]] if task.key in source.entries else []
         for entry in [e for e in (*own, *source.nearest(task.key)) if task.space.kernel(e)][:2]:
-            seeds.setdefault(Entry(entry.backend, entry.config), "stored")
+            seeds.setdefault(entry.with_details(), "stored")
     return seeds
 
 
@@ -223,7 +223,7 @@ class Tuner:
         todo = []
         for task in (task for task in tasks if task.key not in self.results):
             default, now = (choice_for(task.problem, source) for source in (store.EMPTY, self.store))
-            result = self.results[task.key] = Result(task, Entry(default.backend, default.config))
+            result = self.results[task.key] = Result(task, default.entry)
             if now.tuned and not self.options.retune:
                 source = self.store if now.source == str(self.path) else store.shipped()
                 result.status, result.winner = "already tuned", source.entries[task.key]
@@ -353,4 +353,4 @@ class Tuner:
         winner = min(times, key=lambda entry: times[entry] * (1 - NOISE * (entry == result.default)))
         named = {"us": winner, "default_us": result.default, "xla_us": XLA}
         details = {name: round(times[entry] * 1e6, 2) for name, entry in named.items() if entry in times}
-        result.winner, result.status = Entry(winner.backend, winner.config, details), "tuned"
+        result.winner, result.status = winner.with_details(**details), "tuned"

@@ -255,7 +255,7 @@ def _bias_cost(problem: Problem, config: Config) -> float:
 
 
 def _kernel(**fields: Any) -> Kernel:
-    return Kernel(backend="mosaic", architectures=(9,), unsupported=_unsupported, **fields)
+    return Kernel(backend="mosaic", name="flash_sm90", architectures=(9,), unsupported=_unsupported, **fields)
 
 
 FORWARD = _kernel(run=forward.run, space=_forward_space, illegal=_forward_illegal, cost=_forward_cost)

@@ -25,13 +25,19 @@ FEW_SCORES = 2**17  # Below this, XLA's passes over all the scores each take les
 
 _Q, _K, _V, _OUT = "b _t n _h", "b _s n _h", "b _s n _v", "b _t n _v"
 _SCORES, _LSE = "b n _t _s", "b n _parts _t"
-_OPERANDS = f"{_Q}, {_K}, {_V}, {_SCORES}, {_SCORES}, b _bounds, b _t, b _s, n"
 _WORDS = "b _t n _words"
-_GRADIENT_OPERANDS = f"{_OPERANDS}, {_OUT}, {_LSE}, {_WORDS}, {_OUT}, b n _t, b n _t"
+_OPERANDS = (
+    f"q: {_Q}, k: {_K}, v: {_V}, bias: {_SCORES}, mask: {_SCORES}, bounds: b _bounds, q_ids: b _t, "
+    f"kv_ids: b _s, sinks: n"
+)
+_GRADIENT_OPERANDS = (
+    f"{_OPERANDS}, out: {_OUT}, lse: {_LSE}, remainder: {_WORDS}, dout: {_OUT}, dlse: b n _t, "
+    f"correction: b n _t"
+)
 
 
 def _forward(context: Context, *operands: Any) -> tuple[Any, Any]:
-    wanted = Operands(*context.wanted)
+    wanted = context.wanted
     needs_delta = wanted.q or wanted.k or wanted.bias or wanted.sinks
     out, lse, words = _with_remainder(context.launch, operands, needs_delta)
     (out, words), lse = map(checkpoint_name, ((out, words), lse), RESIDUAL_NAMES)
@@ -46,7 +52,7 @@ def _with_remainder(launch: Any, operands: Any, needed: bool = True) -> tuple[An
 
 
 def _backward(context: Context, x: Operands, cotangent: Any) -> tuple[Any, ...]:
-    wanted, (dout, dlse) = Operands(*context.wanted), cotangent
+    wanted, (dout, dlse) = context.wanted, cotangent
     x = x._replace(dout=dout, dlse=dlse[:, :, 1])  # The first part is only a shift.
     if _needs_exact_delta(x, wanted):
         x = x._replace(correction=attention_delta(*x, **context.options))
@@ -109,7 +115,18 @@ def _op(name: str, axes: Any, **fields: Any) -> Op:
         name=name,
         axes=axes,
         bucketed=("b", "_t", "_s"),
-        untuned=("diagonals", "causal", "keep_remainder"),
+        untuned=(
+            "scale",
+            "diagonals",
+            "causal",
+            "keep_remainder",
+            "out",
+            "lse",
+            "remainder",
+            "dlse",
+            "correction",
+        ),
+        switches=("soft_cap",),
         sample=_sample,
         **fields,
     )

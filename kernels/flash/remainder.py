@@ -63,7 +63,7 @@ def delta(out: Array, packed: Array | None, dout: Array) -> Array:
 
 def _ceiling(rounded: Iterable[Array]) -> Array:
     """A level that none of these outputs lost more than."""
-    return jnp.maximum(_level(_largest(rounded)), LEAST_LEVEL) - HALF_ULP
+    return jnp.maximum(_level(_largest(rounded)) & ~1, LEAST_LEVEL) - HALF_ULP
 
 
 def _largest(xs: Iterable[Array]) -> Array:

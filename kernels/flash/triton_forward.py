@@ -135,7 +135,7 @@ def _remainder(wide: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     rounded = wide.to(dtype).to(tl.float32)
     lost = wide - rounded
     largest = tl.max(tl.abs(lost), 2)
-    ceiling = tl.maximum(_level(tl.max(tl.abs(rounded), 2)), LEAST_LEVEL) - HALF_ULP
+    ceiling = tl.maximum(_level(tl.max(tl.abs(rounded), 2)) & -2, LEAST_LEVEL) - HALF_ULP
     below = tl.minimum(tl.maximum(ceiling - 1 - _level(largest), 0), LEVELS)
     per_step = STEPS / _value(ceiling - below)
     steps = (lost * per_step[:, :, None, :] + ROUNDER).to(tl.int32, bitcast=True) & (1 << FIELD_BITS) - 1

@@ -196,6 +196,7 @@ class Pass:
 
 def kernel(run: Callable[..., Any], describe: Callable[[Problem], Pass], **fields: Any) -> Kernel:
     return on_triton(
+        name="flash_triton",
         run=run,
         space=lambda problem: describe(problem).space(),
         illegal=lambda problem, config: describe(problem).illegal(config),

@@ -113,7 +113,10 @@ def _check_residual(residual: Operand | None, shape: tuple[int, ...]) -> None:
 
 def _axes(batch_dims: int, **_: Any) -> str:
     batch = batch_names(batch_dims)
-    return f"{batch} *m k, {batch} k n, {batch} n, {batch} *m n -> {batch} *m n, {batch} *m n"
+    return (
+        f"a: {batch} *m k, b: {batch} k n, bias: {batch} n, residual: {batch} *m n "
+        f"-> {batch} *m n, {batch} *m n"
+    )
 
 
 def _epilogue(
@@ -184,10 +187,12 @@ def _across(
 def _forward(context: Context, a: View, b: View, bias: View | None, residual: View | None) -> tuple[Any, Any]:
     """Saves the activation's derivative, which is as large as its input and spares the backward the work."""
     slope = None
-    if context.options["activation"] is None or not any(context.wanted[:3]):
+    if context.options["activation"] is None or not (
+        context.wanted.a or context.wanted.b or context.wanted.bias
+    ):
         result = context.launch(a, b, bias, residual)
     else:
-        dtype = jnp.promote_types(a.dtype, bias.dtype) if bias and context.wanted[2] else a.dtype
+        dtype = jnp.promote_types(a.dtype, bias.dtype) if bias and context.wanted.bias else a.dtype
         result, slope = context.launch(a, b, bias, residual, slope=dtype.name)
     return result, (a, b, bias, slope)
 
@@ -199,10 +204,10 @@ def _backward(context: Context, saved: Any, cotangent: jax.Array) -> Sequence[An
         inner *= slope
     rounded, precision = view(inner.astype(a.dtype)), context.options["precision"]
     return (
-        gradient_of(a, rounded, b.mT, precision) if context.wanted[0] else None,
-        gradient_of(b, a.mT, rounded, precision) if context.wanted[1] else None,
+        gradient_of(a, rounded, b.mT, precision) if context.wanted.a else None,
+        gradient_of(b, a.mT, rounded, precision) if context.wanted.b else None,
         inner.sum(-2).sum(broadcast_dims(bias, inner.shape[:-2]), keepdims=True)
-        if context.wanted[2]
+        if context.wanted.bias
         else None,
         cotangent,
     )
@@ -230,6 +235,7 @@ MATMUL = Op(
     axes=_axes,
     kernels=(strided_kernel(_describe), mosaic_kernel(_describe)),
     bucketed=("m",),
+    untuned=("batch_dims",),
     forward=_forward,
     backward=_backward,
     across=_across,

@@ -81,7 +81,7 @@ def _gated_linear_unit(
 
 def _axes(results: int, *, batch_dims: int, **_: Any) -> str:
     batch = batch_names(batch_dims)
-    return f"{batch} *m _k, {batch} _k n, {batch} _k n, {batch} *m n -> " + ", ".join(
+    return f"x: {batch} *m _k, w_gate: {batch} _k n, w_up: {batch} _k n, dy: {batch} *m n -> " + ", ".join(
         [f"{batch} *m n"] * results
     )
 
@@ -149,7 +149,7 @@ def _backward(context: Context, saved: Any, cotangent: jax.Array) -> Sequence[An
         widened = cotangent.astype(wide(cotangent.dtype))
         d_gate, d_up = (view((widened * slope).astype(cotangent.dtype)) for slope in slopes)
     precision, dx = context.options["precision"], None
-    if context.wanted[0]:
+    if context.wanted.x:
         summed = broadcast_dims(x, cotangent.shape[:-2])
         out_dtype = result_dtype("gated_linear_unit", wide(x.dtype), x.dtype) if summed else None
         dx = INPUT_GRADIENT(
@@ -157,20 +157,20 @@ def _backward(context: Context, saved: Any, cotangent: jax.Array) -> Sequence[An
         )
         dx = dx.sum(summed, keepdims=True) if summed else dx
     like_products = w_gate.shape[:-2] == cotangent.shape[:-2] and not any(map(is_transposed, (w_gate, w_up)))
-    if slopes is None and all(context.wanted[1:3]) and like_products:
+    if slopes is None and context.wanted.w_gate and context.wanted.w_up and like_products:
         # A narrow gradient has too few tiles for the SMs, so two at once need half as many splits.
         return dx, *WEIGHT_GRADIENTS(x.mT, d_gate, d_up, batch_dims=x.ndim - 3, precision=precision), None
     return (
         dx,
-        gradient_of(w_gate, x.mT, d_gate, precision) if context.wanted[1] else None,
-        gradient_of(w_up, x.mT, d_up, precision) if context.wanted[2] else None,
+        gradient_of(w_gate, x.mT, d_gate, precision) if context.wanted.w_gate else None,
+        gradient_of(w_up, x.mT, d_up, precision) if context.wanted.w_up else None,
         None,
     )
 
 
 def _input_axes(batch_dims: int, **_: Any) -> str:
     batch = batch_names(batch_dims)
-    return f"{batch} m k, {batch} k n, {batch} m k, {batch} k n -> {batch} m n"
+    return f"d_gate: {batch} m k, w_gate: {batch} k n, d_up: {batch} m k, w_up: {batch} k n -> {batch} m n"
 
 
 def _input_reference(
@@ -185,7 +185,7 @@ def _input_describe(a: View, b: View, c: View, d: View, *, out_dtype: Any, **_: 
 
 def _weight_axes(batch_dims: int, **_: Any) -> str:
     batch = batch_names(batch_dims)
-    return f"{batch} k m, {batch} m n, {batch} m n -> {batch} k n, {batch} k n"
+    return f"x: {batch} k m, d_gate: {batch} m n, d_up: {batch} m n -> {batch} k n, {batch} k n"
 
 
 def _weight_reference(a: jax.Array, *rights: jax.Array, precision: Any, **_: Any) -> tuple[jax.Array, ...]:
@@ -199,6 +199,7 @@ GATED = Op(
     axes=functools.partial(_axes, 3),
     kernels=(_KERNEL,),
     bucketed=("m",),
+    untuned=("batch_dims",),
     forward=_forward,
     backward=_backward,
 )
@@ -208,6 +209,7 @@ GATE_GRADIENTS = Op(
     axes=functools.partial(_axes, 2),
     kernels=(_KERNEL,),
     bucketed=("m",),
+    untuned=("batch_dims",),
 )
 INPUT_GRADIENT = Op(
     name="gated_linear_unit_input_gradient",
@@ -215,6 +217,7 @@ INPUT_GRADIENT = Op(
     axes=_input_axes,
     kernels=(mosaic_kernel(_input_describe),),
     bucketed=("m",),
+    untuned=("batch_dims",),
 )
 WEIGHT_GRADIENTS = Op(
     name="gated_linear_unit_weight_gradients",
@@ -222,4 +225,5 @@ WEIGHT_GRADIENTS = Op(
     axes=_weight_axes,
     kernels=(mosaic_kernel(lambda *term, **_: Product((term,), Epilogue.plain(*[term[0].dtype] * 2))),),
     bucketed=("m",),
+    untuned=("batch_dims",),
 )

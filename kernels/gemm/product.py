@@ -87,6 +87,7 @@ def mosaic_kernel(describe: Callable[..., Product]) -> Kernel:
 
     kernel = Kernel(
         backend="mosaic",
+        name="gemm_sm90",
         run=run,
         space=lambda problem: model.space(gemm(problem), problem.device),
         illegal=lambda problem, config: model.illegal(gemm(problem), Tiling(**config), problem.device),

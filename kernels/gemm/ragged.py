@@ -132,8 +132,8 @@ def _across(
 def _backward(context: Context, saved: Any, cotangent: jax.Array) -> Sequence[Any]:
     lhs, rhs, sizes = saved
     cotangent, options = cotangent.astype(lhs.dtype), {**context.options, "out_dtype": None}
-    d_lhs = RAGGED_DOT(cotangent, rhs.mT, sizes, **options) if context.wanted[0] else None
-    if not context.wanted[1]:
+    d_lhs = RAGGED_DOT(cotangent, rhs.mT, sizes, **options) if context.wanted.lhs else None
+    if not context.wanted.rhs:
         return d_lhs, None, None
     if is_transposed(rhs):
         return d_lhs, view(RAGGED_OUTER(cotangent, lhs, sizes, **options)).mT, None
@@ -153,7 +153,7 @@ def _sample(problem: Problem, views: Sequence[View], rng: np.random.Generator) -
 RAGGED_DOT = Op(
     name="ragged_dot",
     reference=_reference,
-    axes="@m k, _groups k n, _groups -> @m n",
+    axes="lhs: @m k, rhs: _groups k n, sizes: _groups -> @m n",
     kernels=(mosaic_kernel(_describe),),
     bucketed=("@m",),
     backward=_backward,
@@ -163,7 +163,7 @@ RAGGED_DOT = Op(
 RAGGED_OUTER = Op(
     name="ragged_dot_weight_gradient",
     reference=_outer_reference,
-    axes="@m k, @m n, _groups -> _groups k n",
+    axes="lhs: @m k, rhs: @m n, sizes: _groups -> _groups k n",
     kernels=(mosaic_kernel(_outer_describe),),
     bucketed=("@m",),
     across=functools.partial(_across, "@m"),

@@ -73,6 +73,7 @@ def strided_kernel(describe: Callable[..., Product]) -> Kernel:
         return None
 
     kernel = on_triton(
+        name="gemm_triton",
         run=lambda problem, config, *views: _run(problem, config, describe(*views, **problem.options)),
         space=lambda problem: SPACE,
         illegal=lambda problem, config: _illegal(abstract(problem), problem, config),

@@ -1,5 +1,6 @@
 """`gather` and `scatter`: the ops on a flat array, their gradients and their public functions."""
 
+import dataclasses
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -13,7 +14,7 @@ from pallas_spec.entry_point import entry
 from pallas_spec.kernels.indexing import mosaic, move, reference
 from pallas_spec.kernels.indexing.runs import live_lanes, survivors, write_runs
 from pallas_spec.notes import reshaped
-from pallas_spec.op import Config, Context, Op, Problem
+from pallas_spec.op import Config, Context, Kernel, Op, Problem
 from pallas_spec.scatter_desc import Chunks, ScatterDesc
 from pallas_spec.static import Static
 from pallas_spec.views import Operand, View, materialize, view
@@ -181,23 +182,33 @@ def _gather_backward(context: Context, residuals: Any, cotangent: Array) -> tupl
 def _scatter_backward(context: Context, residuals: Any, cotangent: Array) -> tuple[Any, ...]:
     chunks, (offsets, mask) = residuals[0].value, map(materialize, residuals[1:])
     overwrites, dflat, dvalues = context.options["mode"] == "set", cotangent, None
-    if context.wanted[3]:
+    if context.wanted.values:
         live = live_lanes(chunks, offsets, mask)
         options = {"chunk": chunks.chunk, "stride": chunks.stride, "fill": 0, "deterministic": False}
         dvalues = gather_op(cotangent, offsets, live, **options)
         dvalues = jnp.where(survivors(chunks, offsets, mask), dvalues, 0) if overwrites else dvalues
-    if context.wanted[0] and overwrites:
+    if context.wanted.x and overwrites:
         zeros = jnp.zeros((offsets.size, chunks.chunk), cotangent.dtype)
         dflat = scatter_op(cotangent, offsets, mask, zeros, **context.options)
     return dflat, None, None, dvalues
 
 
+def _scatter_kernel(mode: str) -> Kernel:
+    kernel = mosaic.kernel(_run_scatter, _work, adds=mode == "add")
+
+    def unsupported(problem: Problem) -> str | None:
+        return kernel.unsupported(problem) if problem.options["mode"] == mode else f"it is for mode={mode}"
+
+    return dataclasses.replace(kernel, unsupported=unsupported)
+
+
 gather_op = Op(
     name="gather",
     reference=reference.gather,
-    axes="*_x, *lanes, *lanes -> *lanes _chunk",
+    axes="x: *_x, offsets: *lanes, mask: *lanes -> *lanes _chunk",
     kernels=(mosaic.kernel(_run_gather, _work),),
     bucketed=("lanes",),
+    untuned=("fill",),
     forward=_forward,
     backward=_gather_backward,
     sample=_sample,
@@ -205,8 +216,8 @@ gather_op = Op(
 scatter_op = Op(
     name="scatter",
     reference=reference.scatter,
-    axes="*_x, *_lanes, *_lanes, *_lanes _chunk -> *_x",
-    kernels=(mosaic.kernel(_run_scatter, _work, adds=lambda problem: problem.options["mode"] == "add"),),
+    axes="x: *_x, offsets: *_lanes, mask: *_lanes, values: *_lanes _chunk -> *_x",
+    kernels=(_scatter_kernel("set"), _scatter_kernel("add")),
     bucketed=("_lanes",),
     forward=_forward,
     backward=_scatter_backward,

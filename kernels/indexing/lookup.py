@@ -152,7 +152,7 @@ def _sample_sum(problem: Problem, views: Any, rng: np.random.Generator) -> list[
 embedding_op = Op(
     name="embedding",
     reference=_lookup,
-    axes="vocabulary width, *tokens, *tokens -> *tokens width",
+    axes="table: vocabulary width, ids: *tokens, mask: *tokens -> *tokens width",
     kernels=(mosaic.kernel(_run_lookup, _lookup_work),),
     bucketed=("tokens",),
     forward=_forward,
@@ -163,8 +163,8 @@ embedding_op = Op(
 embedding_backward_op = Op(
     name="embedding_backward",
     reference=_sum_rows,
-    axes="tokens width, tokens, vocabulary -> vocabulary width",
-    kernels=(mosaic.kernel(_run_sum, _sum_work, adds=lambda _: True),),
+    axes="dy: tokens width, ids: tokens, row_ids: vocabulary -> vocabulary width",
+    kernels=(mosaic.kernel(_run_sum, _sum_work, adds=True),),
     bucketed=("tokens",),
     sample=_sample_sum,
 )

@@ -23,23 +23,21 @@ _OTHER_REGISTERS = 24
 type Work = Callable[[Problem], tuple[Chunks, int]]  # The chunks of a problem, and its number of lanes.
 
 
-def kernel(
-    run: Callable[..., Array], work: Work, adds: Callable[[Problem], bool] = lambda _: False
-) -> Kernel:
+def kernel(run: Callable[..., Array], work: Work, adds: bool = False) -> Kernel:
     """The record for a `run` that moves or `adds` chunks of its first operand's dtype."""
 
     def columns(problem: Problem) -> Columns:
         return Columns(work(problem)[0], problem.operands[0].dtype.itemsize)
 
     def space(problem: Problem) -> dict[str, tuple[int, ...]]:
-        if adds(problem):
+        if adds:
             return {"tile": (32, 64, 128, 256), "lanes": (2, 4, 8, 16)}
         return {"lanes": (1, 2, 4, 8, 16, 32)}
 
     def registers(problem: Problem, config: Config) -> int:
         cut = columns(problem)
         per_lane = max(cut.accesses, math.ceil(cut.span * cut.itemsize / THREADS / 4))
-        return config.lanes * (2 * per_lane + 2 if adds(problem) else per_lane + 1)
+        return config.lanes * (2 * per_lane + 2 if adds else per_lane + 1)
 
     def illegal(problem: Problem, config: Config) -> str | None:
         if registers(problem, config) > _DATA_REGISTERS:
@@ -53,7 +51,7 @@ def kernel(
         resident = device.registers // THREADS // (registers(problem, config) + _OTHER_REGISTERS)
         waves = math.ceil(blocks / (device.sms * min(resident, _BLOCKS_PER_SM)))
         waiting = waves * tile / config.lanes * _LATENCY
-        traffic = 2 * count * cut.chunks.chunk * cut.itemsize + adds(problem) * blocks * 16 * cut.span
+        traffic = 2 * count * cut.chunks.chunk * cut.itemsize + adds * blocks * 16 * cut.span
         return math.hypot(traffic / device.bandwidth, waiting) + config.lanes**2 * 4e-9
 
     def unsupported(problem: Problem) -> str | None:
@@ -62,15 +60,16 @@ def kernel(
 
     def slower(problem: Problem) -> str | None:
         chunks, count = work(problem)
-        if chunks.chunk < (THREADS // 4 if adds(problem) else THREADS):
+        if chunks.chunk < (THREADS // 4 if adds else THREADS):
             return f"{chunks.chunk} adjacent elements leave most of a warpgroup idle"
-        unordered = adds(problem) and not problem.options["deterministic"]
+        unordered = adds and not problem.options["deterministic"]
         if unordered and atomics_are_faster(chunks, count, problem.operands[0].dtype):
             return f"sorting {count} offsets takes longer than XLA's atomic additions"
         return None
 
     return Kernel(
         backend="mosaic",
+        name="segment_sum" if adds else "copy",
         run=run,
         space=space,
         illegal=illegal,

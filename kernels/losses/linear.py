@@ -10,7 +10,7 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero
 
-from pallas_spec import Config, Context, Kernel, Op, Problem, View, entry, settings, view
+from pallas_spec import Composite, Config, Context, Op, Problem, View, entry, settings, view
 from pallas_spec.dtypes import promoted, wide
 from pallas_spec.kernels.losses.chunks import Projection
 from pallas_spec.kernels.losses.objective import Objective, axis_names, checked_labels, vocabulary
@@ -154,19 +154,19 @@ def _reference(*operands: Any, summed: bool, **options: Any) -> jax.Array:
     return loss(*operands)
 
 
-def _kernel(fn: Callable[..., Any]) -> Kernel:
+def _kernel(fn: Callable[..., Any]) -> Composite:
     """`split` cuts each chunk further, so that the tuner can try logits that stay in the cache."""
 
     def run(problem: Problem, config: Config, x: View, w: View, *rest: View | None) -> Any:
         options = {**problem.options, "chunk_bytes": problem.options["chunk_bytes"] // config.split}
         return fn(x.materialize(), w, *map(materialize, rest), kernels=True, **options)
 
-    return Kernel(backend="mosaic", run=run, space=lambda _: {"split": (1, 4)})
+    return Composite(name="chunked", run=run, space=lambda _: {"split": (1, 4)})
 
 
 def _with_gradients(context: Context, *operands: Any) -> tuple[Any, Any, Any]:
     options = {name: value for name, value in context.options.items() if name != "summed"}
-    return GRADIENTS(*operands, wanted=context.wanted[:2], **options)
+    return GRADIENTS(*operands, wanted=(context.wanted.x, context.wanted.w), **options)
 
 
 def _forward(context: Context, *operands: Any) -> tuple[jax.Array, Any]:
@@ -204,13 +204,14 @@ def _sample(problem: Problem, views: Sequence[Any], rng: Any) -> Sequence[Any]:
     return x, w, view(jnp.asarray(rng.integers(0, w.shape[1], labels.shape), labels.dtype)), *rest
 
 
-_OPERANDS = "... _width, _width vocab, ..., ..., vocab"
+_OPERANDS = "x: ... _width, w: _width vocab, labels: ..., weights: ..., class_ids: vocab"
 
 LOSS = Op(
     name=NAME,
     reference=_reference,
     axes=lambda summed, **options: row_axes(f"{_OPERANDS} -> {'' if summed else '...'}")(**options),
     bucketed=("rows",),
+    untuned=("leading",),
     kernels=[_kernel(_losses)],
     forward=_forward,
     backward=_backward,
@@ -222,6 +223,7 @@ GRADIENTS = Op(
     reference=functools.partial(_gradients, kernels=False),
     axes=row_axes(f"{_OPERANDS} -> ..., ... _width, _width vocab"),
     bucketed=("rows",),
+    untuned=("leading",),
     kernels=[_kernel(_gradients)],
     across=_across(
         lambda tokens, vocab, wanted, **_: (

@@ -256,8 +256,9 @@ def _sample(problem: Problem, views: Sequence[Any], rng: Any) -> Sequence[Any]:
 STATISTICS = Op(
     name="cross_entropy",
     reference=_statistics_reference,
-    axes=row_axes("... vocab, ..., vocab -> ..., ..., ..., ..."),
+    axes=row_axes("logits: ... vocab, labels: ..., class_ids: vocab -> ..., ..., ..., ..."),
     bucketed=("rows",),
+    untuned=("leading",),
     kernels=[row_kernel(_describe_statistics, _find_statistics, Statistics._fields)],
     forward=_forward,
     backward=_backward,
@@ -267,16 +268,21 @@ STATISTICS = Op(
 GRADIENT = Op(
     name="cross_entropy_backward",
     reference=_gradient_reference,
-    axes=row_axes("... vocab, ..., vocab, ..., ..., ..., ... -> ... vocab"),
+    axes=row_axes(
+        "logits: ... vocab, labels: ..., class_ids: vocab, top: ..., total: ..., picked: ..., plain: ... "
+        "-> ... vocab"
+    ),
     bucketed=("rows",),
+    untuned=("leading",),
     kernels=[row_kernel(_describe_gradient, _gradient_program, "gradient")],
     sample=_sample,
 )
 FUSED = Op(
     name="cross_entropy_with_gradient",
     reference=_fused_reference,
-    axes=row_axes("... _vocab, ..., ... -> ... _vocab, ..., ..., ..., ..."),
+    axes=row_axes("logits: ... _vocab, labels: ..., weights: ... -> ... _vocab, ..., ..., ..., ..."),
     bucketed=("rows",),
+    untuned=("leading",),
     kernels=[row_kernel(_describe_fused, _fused_program, ("gradient", *Statistics._fields))],
     sample=_sample,
 )

@@ -69,7 +69,8 @@ def append(pages: View, new: View, *sequences: Array | None, config: Any) -> Arr
 
 def _axes(placement: Placement, head_axis: int | None) -> str:
     base = " ".join("n" if axis == head_axis else f"_{axis}" for axis in range(len(placement.window.storage)))
-    return f"{base}, _picks, _b _t {'_n' if head_axis is None else 'n'} _h, _b _m, _b, _b -> {base}"
+    new = f"_b _t {'_n' if head_axis is None else 'n'} _h"
+    return f"base: {base}, indices: _indices, new: {new}, table: _b _m, lengths: _b, counts: _b -> {base}"
 
 
 def _lanes(

@@ -70,9 +70,12 @@ def _sample(problem: Problem, views: Any, rng: np.random.Generator) -> list[Any]
 paged_attention_op = Op(
     name="paged_attention",
     reference=reference.attend,
-    axes="b _t n _h, _pages _s n _h, _pages _s n _v, b _m, b, b, _one, n -> b _t n _v, b _t n",
+    axes="q: b _t n _h, k: _pages _s n _h, v: _pages _s n _v, table: b _m, lengths: b, counts: b, "
+    "window: _one, sinks: n -> b _t n _v, b _t n",
     kernels=(seeds.kernel(_run, _decoding), triton_decode.KERNEL),
     bucketed=("b", "_pages", "_m"),
+    untuned=("scale",),
+    switches=("soft_cap",),
     backward=functools.partial(reference_gradient, reference.attend),
     sample=_sample,
 )

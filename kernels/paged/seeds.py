@@ -104,6 +104,7 @@ def kernel(
 ) -> Kernel:
     return Kernel(
         backend="mosaic",
+        name="split_kv_sm90",
         architectures=(9,),
         run=run,
         space=lambda problem: decoding(problem).space(),

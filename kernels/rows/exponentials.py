@@ -105,16 +105,18 @@ def _forward(context: Context, x: View) -> tuple[jax.Array, jax.Array]:
 SOFTMAX_BACKWARD = Op(
     name="softmax_backward",
     reference=_gradient_reference,
-    axes=row_axes("... _width, ... _width -> ... _width"),
+    axes=row_axes("y: ... _width, dy: ... _width -> ... _width"),
     bucketed=("rows",),
+    untuned=("leading",),
     kernels=[row_kernel(_describe_gradient, _gradient_program, "dx")],
     sample=lambda problem, views, rng: (view(_reference(views[0].materialize())), views[1]),
 )
 SOFTMAX = Op(
     name="softmax",
     reference=_reference,
-    axes=row_axes("... _width -> ... _width"),
+    axes=row_axes("x: ... _width -> ... _width"),
     bucketed=("rows",),
+    untuned=("leading",),
     kernels=[row_kernel(_describe, _program, "y")],
     forward=_forward,
     backward=lambda context, y, dy: [SOFTMAX_BACKWARD(y, dy, **context.options)],

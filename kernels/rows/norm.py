@@ -211,21 +211,28 @@ def _define(name: str, centred: bool) -> Op:
     gradient = Op(
         name=f"{name}_backward",
         reference=bound(_gradient_reference),
-        axes=row_axes("... _width, _width, ... _width, ... _width -> ... _width, _width, _width"),
+        axes=row_axes(
+            "x: ... _width, scale: _width, d_normed: ... _width, d_total: ... _width "
+            "-> ... _width, _width, _width"
+        ),
         bucketed=("rows",),
+        untuned=("leading", "eps"),
         kernels=[row_kernel(_describe_gradient, bound(_gradient_program), ("dx", "d_scale", "d_offset"))],
     )
 
     def backward(context: Context, saved: Any, cotangents: Any) -> Sequence[Any]:
-        sums = tuple(name for name, wanted in zip(("d_scale", "d_offset"), context.wanted[2:]) if wanted)
+        sums = tuple(f"d_{name}" for name in ("scale", "offset") if getattr(context.wanted, name))
         dx, d_scale, d_offset = gradient(*saved, *cotangents, sums=sums, **context.options)
         return dx, dx, d_scale, d_offset
 
     return Op(
         name=name,
         reference=bound(_reference),
-        axes=row_axes("... _width, ... _width, _width, _width -> ... _width, ... _width"),
+        axes=row_axes(
+            "x: ... _width, residual: ... _width, scale: _width, offset: _width -> ... _width, ... _width"
+        ),
         bucketed=("rows",),
+        untuned=("leading", "eps"),
         kernels=[row_kernel(_describe, bound(_program), ("normed", "total"))],
         forward=_forward,
         backward=backward,

@@ -112,7 +112,7 @@ def _reference(
 
 def _forward(context: Context, x: View, positions: View, frequencies: View) -> tuple[Any, Any]:
     return context.launch(x, positions, frequencies), (
-        x if any(context.wanted[1:]) else None,
+        x if context.wanted.positions or context.wanted.frequencies else None,
         positions,
         frequencies,
     )
@@ -131,8 +131,9 @@ def _backward(context: Context, saved: Any, dy: jax.Array) -> Sequence[Any]:
 ROPE = Op(
     name="rope",
     reference=_reference,
-    axes=row_axes("... heads _width, ..., _pairs -> ... heads _width"),
+    axes=row_axes("x: ... heads _width, positions: ..., frequencies: _pairs -> ... heads _width"),
     bucketed=("rows",),
+    untuned=("leading", "inverse"),
     kernels=[rotary_kernel.KERNEL],
     forward=_forward,
     backward=_backward,

@@ -105,7 +105,7 @@ class _Cut:
 
 
 def _angle_columns(problem: Problem) -> int:
-    return problem.operands[2].size * (1 + problem.options["interleaved"])
+    return problem.operands.frequencies.size * (1 + problem.options["interleaved"])
 
 
 def _starts(start: int, stop: int, tile: Tile) -> list[int]:
@@ -113,24 +113,24 @@ def _starts(start: int, stop: int, tile: Tile) -> list[int]:
 
 
 def _padded_shape(problem: Problem) -> tuple[int, ...]:
-    *leading, width = problem.operands[0].shape
+    *leading, width = problem.operands.x.shape
     return *leading, width + width % 2 * problem.options["interleaved"]
 
 
 def _obstacle(problem: Problem) -> str | None:
-    x = problem.operands[0]
+    x = problem.operands.x
     if problem.options["interleaved"] and math.gcd(x.shape[-1], *addressing(x)) % 2 and not obstacle(x):
         return "its interleaved pairs start at odd elements"
     return obstacle(x)
 
 
 def _is_aligned(problem: Problem, vector: int) -> bool:
-    steps = () if _obstacle(problem) else addressing(problem.operands[0])
+    steps = () if _obstacle(problem) else addressing(problem.operands.x)
     return math.gcd(_padded_shape(problem)[-1], _angle_columns(problem), *steps) % vector == 0
 
 
 def _space(problem: Problem) -> Mapping[str, Sequence[int]]:
-    x = problem.operands[0]
+    x = problem.operands.x
     return {
         "vector": powers_of_two(ACCESS_BYTES // x.dtype.itemsize)[::-1],
         "lanes": powers_of_two(min(THREADS, _angle_columns(problem))),
@@ -148,11 +148,11 @@ def _illegal(problem: Problem, config: Config) -> str | None:
         return f"{config.lanes} lanes with vectors of {config.vector} are wider than what rotates"
     if cut.vectors > MAX_VECTORS:
         return f"a thread would hold more than {MAX_VECTORS} vectors"
-    return cut.tile.overreach(max(addressing(problem.operands[0])[-2], math.prod(cut.shape[-2:])))
+    return cut.tile.overreach(max(addressing(problem.operands.x)[-2], math.prod(cut.shape[-2:])))
 
 
 def _cost(problem: Problem, config: Config) -> float:
-    cut, x, device = _Cut(problem, config), problem.operands[0], problem.device
+    cut, x, device = _Cut(problem, config), problem.operands.x, problem.device
     access, vectors = config.vector * x.dtype.itemsize, cut.vectors
     memory = 2 * x.nbytes / device.bandwidth * (1 + ACCESS_LOSS / access + ROW_LOSS / (access * config.lanes))
     instructions = config.vector * (ANGLE_WORK * len(cut.turning) + 6 * vectors)
@@ -241,6 +241,7 @@ def _run(problem: Problem, config: Config, x: View, positions: View, frequencies
 
 KERNEL = Kernel(
     backend="mosaic",
+    name="rope",
     run=_run,
     space=_space,
     illegal=_illegal,

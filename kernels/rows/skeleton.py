@@ -171,6 +171,7 @@ def row_kernel(
 
     return Kernel(
         backend="mosaic",
+        name="rows",
         run=run,
         space=lambda problem: space(job_of(problem)),
         illegal=lambda problem, config: objection(Cut(job_of(problem), config, problem.device)),
