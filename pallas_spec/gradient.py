@@ -34,7 +34,7 @@ mlir.register_lowering(_reverse_only_p, _refuse)
 
 
 def _reverse_only(op: Op, x: Any) -> Any:
-    if not jnp.issubdtype(x.dtype, jnp.floating):
+    if not jnp.issubdtype(x.dtype, jnp.inexact):
         return x
     identity = jax.custom_jvp(lambda x: x)
     identity.defjvp(lambda xs, ts: (xs[0], _reverse_only_p.bind(ts[0], op=op.name)))
@@ -84,7 +84,7 @@ def with_gradient(
     def fwd(*primals: CustomVJPPrimal) -> tuple[Any, Any]:
         views = jax.tree.unflatten(tree, [primal.value for primal in primals])
         wanted = tuple(
-            i is not None and primals[i].perturbed and jnp.issubdtype(x.dtype, jnp.floating)
+            i is not None and primals[i].perturbed and jnp.issubdtype(x.dtype, jnp.inexact)
             for i, x in zip(bases, views)
         )
         result, residuals = op.forward(context(wanted), *views)

@@ -392,3 +392,13 @@ def test_a_small_tables_gradient_is_left_to_atomics(rows, deterministic, backend
     with ps.assume_device("h100"):
         calls = ps.explain(jax.grad(loss), jax.ShapeDtypeStruct((rows, 768), jnp.bfloat16), np.arange(1000))
     assert calls[-1].backend == backend
+
+
+@pytest.mark.parametrize("mode", ["set", "add"])
+def test_complex_arrays_have_gradients(mode):
+    def ours(z):
+        return scatter(ScatterDesc(z, [1]), gather(ScatterDesc(z, [0])) ** 2, mode)
+
+    plain = lambda z: getattr(z.at[1], mode)(z[0] ** 2)
+    got, want = (jax.grad(lambda z, f: f(z).imag.sum())(jnp.array([1 + 2j, 3j]), f) for f in (ours, plain))
+    np.testing.assert_array_equal(got, want)
