@@ -107,5 +107,7 @@ def _foldable(
 
 def _fold(x: View, size: int, batched: bool, dim: int) -> View:
     stride = x.base.size // size if batched else 0
-    stacked = dataclasses.replace(x, shape=(size, *x.shape), strides=(stride, *x.strides))
+    stacked = dataclasses.replace(
+        x, shape=(size, *x.shape), strides=(stride, *x.strides), base_size=x.base.size
+    )
     return reshaped(stacked, (*x.shape[:dim], size * x.shape[dim], *x.shape[dim + 1 :]))

@@ -78,6 +78,10 @@ class View:
 
     As a pytree, its leaves are the base and whatever is known only at run time. The rest is in the
     treedef, and so in jit's cache key. Gradients are taken with respect to the base.
+
+    Attributes:
+      base_size: Of the base that the view was made for. vmap, scan and shard_map may hand it another.
+      passed: Whether it was flattened as a part of its base, which it then shares with no other view.
     """
 
     base: Any
@@ -85,21 +89,27 @@ class View:
     strides: tuple[Any, ...]
     offset: Any = 0
     picks: tuple[Pick, ...] = ()
+    base_size: Any = None
+    passed: bool = False
+
+    def __post_init__(self) -> None:
+        if self.base_size is None:
+            object.__setattr__(self, "base_size", math.prod(self.base.shape))
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         steps = (*self.strides, self.offset)
         if RunTime not in map(type, steps):
-            return (self.base, (), self.picks), (self.shape, steps)
+            return (self.base, (), self.picks), (self.shape, steps, self.base_size)
         late = tuple(s for s in steps if isinstance(s, RunTime))
         early = tuple(None if isinstance(s, RunTime) else s for s in steps)
-        return (self.base, late, self.picks), (self.shape, early)
+        return (self.base, late, self.picks), (self.shape, early, self.base_size)
 
     @classmethod
     def tree_unflatten(cls, static: tuple[Any, ...], children: Sequence[Any]) -> Self:
-        (shape, early), (base, late, picks) = static, children
+        (shape, early, size), (base, late, picks) = static, children
         rest = iter(late)
         *strides, offset = (next(rest) if s is None else s for s in early)
-        return cls(base, shape, tuple(strides), offset, picks)
+        return cls(base, shape, tuple(strides), offset, picks, size, bool(picks) or math.prod(shape) != size)
 
     def __repr__(self) -> str:
         return f"View(shape={self.shape}, strides={self.strides}, offset={self.offset})"
@@ -247,11 +257,11 @@ class View:
                 offset = offset + stride * (int(item) % extent)
             else:
                 raise IndexError(f"Index {item} is out of range for dimension {dim}, of extent {extent}.")
-        return View(self.base, tuple(shape), tuple(strides), offset, picks)
+        return dataclasses.replace(self._with(shape, strides), offset=offset, picks=picks)
 
     def materialize(self) -> jax.Array:
         """The view's elements as an array. A run-time index out of range gives NaN."""
-        base = jnp.asarray(self.base)
+        base = jnp.asarray(view(self).base)
         if self.is_whole:
             return base.reshape(self.shape)
         if self.size == 0:
@@ -288,7 +298,7 @@ class View:
             return base.ravel().at[at].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
     def _with(self, shape: Sequence[int], strides: Sequence[Step]) -> View:
-        return View(self.base, tuple(shape), tuple(strides), self.offset, self.picks)
+        return dataclasses.replace(self, shape=tuple(shape), strides=tuple(strides))
 
 
 type Operand = jax.Array | np.ndarray | View
@@ -297,6 +307,12 @@ type Operand = jax.Array | np.ndarray | View
 def view(x: Operand | jax.ShapeDtypeStruct) -> View:
     """All of `x`, as a view."""
     if isinstance(x, View):
+        if math.prod(x.base.shape) != x.base_size:
+            raise ValueError(
+                f"{x} was made for a base of {x.base_size} elements, but now has one of shape "
+                f"{x.base.shape}. vmap, scan and shard_map cut or stack a view's base, not the view. "
+                f"Pass the array, and make the view inside."
+            )
         return x
     x = unwrapped(x)
     if not (hasattr(x, "shape") and hasattr(x, "dtype")):

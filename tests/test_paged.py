@@ -219,6 +219,22 @@ def test_append_refuses_halves_that_it_cannot_tell_apart():
         jax.eval_shape(step, ps.view(np.zeros((4, 1, 8, 1, 8), np.float32)), 1)
 
 
+@pytest.mark.parametrize("indices", [(0, 1), (jnp.int32(0), jnp.int32(1)), (0, jnp.int32(1))])
+def test_append_refuses_halves_that_have_a_copy_of_the_cache_each(indices):
+    new, cache = np.ones((1, 1, 8), np.float32), ps.view(jnp.zeros((2, 1, 8, 1, 8)))
+    step = lambda k, v: append_pages(k, v, new, new, [[0]], [1])
+    halves = [cache[i] for i in indices]
+    for call in (jax.jit(step), lambda *halves: step(*jax.tree.map(jnp.copy, halves))):
+        with pytest.raises(ValueError, match="own copy"):
+            call(*halves)
+
+
+def test_two_caches_may_be_indexed_inside_a_jit():
+    new, zeros = np.ones((1, 1, 8), np.float32), ps.view(jnp.zeros((2, 1, 8, 1, 8)))
+    k, v = jax.jit(lambda k, v, i: append_pages(k[i], v[i], new, 2 * new, [[0]], [1]))(zeros, zeros, 1)
+    assert (k[1].sum(), v[1].sum(), k[0].any(), v[0].any()) == (8, 16, False, False)
+
+
 @jax.default_matmul_precision("highest")
 def test_gradients_equal_those_of_dense_attention():
     cache = Cache((20, 3), size=8, dtype=jnp.float32)

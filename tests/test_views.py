@@ -120,3 +120,17 @@ def test_a_broadcast_batch_is_addressed_in_place_and_copied_once():
     batched = lambda shape: ps.view(jnp.ones(shape, jnp.bfloat16)).broadcast_to((5, *shape))
     assert ps.TensorDesc(batched((64, 64)), (None, 64, 64)).tma
     assert ps.TensorDesc(batched((63, 63)), (None, 64, 64)).addressable().view.base.size == 64 * 64
+
+
+@pytest.mark.parametrize("use", [ps.View.materialize, lambda x: ps.kernels.gather(ps.ScatterDesc(x[:], [0]))])
+def test_a_view_whose_base_was_cut_or_stacked_is_refused(use):
+    x = jnp.arange(8.0).reshape(2, 4)
+    reversed_rows = jax.vmap(lambda row: ps.view(row)[::-1])(x)
+    for call in (
+        lambda: jax.vmap(use)(ps.view(x).T),
+        lambda: jax.lax.map(use, ps.view(x)[0]),
+        lambda: use(reversed_rows),
+    ):
+        with pytest.raises(ValueError, match="make the view inside"):
+            call()
+    np.testing.assert_array_equal(jax.vmap(use)(reversed_rows)[:, 0].ravel(), [3, 7])

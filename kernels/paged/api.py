@@ -177,11 +177,13 @@ def _parts_of_one_cache(k: View, v: View) -> bool:
     """The same part of one array is two caches: one array of zeros may start both."""
     if k.base is not v.base:
         alike = jax.typeof(k.base) == jax.typeof(v.base) and k.is_static and v.is_static
-        if alike and k.offset != v.offset and isinstance(k.base, jax.core.Tracer):
+        passed = k.passed or v.passed
+        may_differ = k.offset != v.offset or (passed and (k.picks or v.picks))
+        if alike and may_differ and (passed or isinstance(k.base, jax.core.Tracer)):
             raise ValueError(
                 f"append_pages: {k} and {v} look like parts of one cache, but each has its own copy of it, "
                 f"which would get one of the two updates. That happens to views that are passed into a jit, "
-                f"scan or shard_map. Pass the cache itself, and make the views inside."
+                f"scan or shard_map. Pass the cache and any traced index, and make the views inside."
             )
         return False
     if k.offset == v.offset and k.picks != v.picks:
