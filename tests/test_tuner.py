@@ -314,6 +314,16 @@ def test_check(path, capsys):
     assert run(capsys, *flags)[:2] == (0, "")
 
 
+@pytest.mark.parametrize("timer", ["wall", "cupti"])
+def test_a_worker_in_which_cuda_does_not_start_times_nothing(timer, path, monkeypatch, capsys):
+    """The parent sees a stand-in GPU, and its worker only the CPU."""
+    for module in ("session", "tune_command"):
+        monkeypatch.setattr(f"pallas_spec.tuning.{module}.local_gpu", lambda: TINY)
+    status, out, err = run(capsys, "--op=double", "--shapes=8x128", f"--timer={timer}")
+    assert status == 1 and "Unknown backend cuda" in out + err
+    assert not path.exists()
+
+
 @no_gpu
 def test_a_real_run_without_a_gpu_stores_nothing(tmp_path, capsys):
     status, out, err = run(capsys, "--op=double", "--shapes=8x8")
