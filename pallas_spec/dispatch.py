@@ -16,7 +16,7 @@ from pallas_spec.batching import foldable
 from pallas_spec.device import DEVICES
 from pallas_spec.entry_point import require_no_wraparound
 from pallas_spec.gradient import with_gradient, without_gradient
-from pallas_spec.launch import SHARDS, Launch, vary, varying_axes
+from pallas_spec.launch import SHARDS, Launch, Shards, vary, varying_axes
 from pallas_spec.notes import named_jit, reshaped
 from pallas_spec.op import Op, Problem
 from pallas_spec.selection import Choice, choose
@@ -117,7 +117,7 @@ class _Layers:
         return without_gradient(self.op, call)(*_views(operands))
 
     def launch(self, views: Sequence[View | None], options: Mapping[str, Any]) -> Any:
-        launches: dict[Launch, None] = {}
+        launches = Shards()
 
         @self.now.restored()
         def on_shard(*shards: Operand | None, **options: Any) -> Any:

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import threading
+import weakref
 import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,8 +15,9 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
+from pallas_spec.caches import cached, cleared_with_jax
 from pallas_spec.notes import after_kernel, named_jit
-from pallas_spec.op import Problem
+from pallas_spec.op import Kernel, Problem
 from pallas_spec.portable import on_cuda_alone
 from pallas_spec.selection import Choice
 from pallas_spec.views import View, poison
@@ -39,7 +41,9 @@ class Launch:
         stem = f"{self.problem.op.name}_{self.choice.backend}_{digest:08x}"
         with _LOCK:
             names = (stem + "_" * n for n in itertools.count())
-            return next(name for name in names if LAUNCHES.setdefault(name, self) == self)
+            return next(
+                _Name(name, known) for name in names if (known := LAUNCHES.setdefault(name, self)) == self
+            )
 
     def _run(self, *operands: View | None) -> Any:
         if self.choice.kernel is None:
@@ -62,13 +66,29 @@ class Launch:
         return vary(result, varying_axes(operands))
 
 
-LAUNCHES: dict[str, Launch] = {}  # By name, which is all that a jaxpr keeps.
-# For each problem under Auto mesh axes, its launches on shards. These come when it is compiled.
-SHARDS: dict[Problem, dict[Launch, None]] = {}
+class _Name(str):
+    """A jaxpr keeps only the name of a launch, so the name keeps the launch."""
+
+    launch: Launch | None
+
+    def __new__(cls, text: str, launch: Launch | None = None) -> "_Name":
+        name = super().__new__(cls, text)
+        name.launch = launch
+        return name
+
+
+class Shards(dict[Launch, None]):
+    """The launches on the shards of a problem under Auto mesh axes. They come when it is compiled."""
+
+
+# An entry lasts as long as a traced program refers to it.
+LAUNCHES = weakref.WeakValueDictionary[str, Launch]()
+SHARDS = weakref.WeakValueDictionary[Problem, Shards]()
 _LOCK = threading.Lock()
+cleared_with_jax(Kernel.ranked)
 
 
-@functools.lru_cache(maxsize=4096)
+@cached(maxsize=4096)
 def _jitted(launch: Launch) -> Callable[..., Any]:
     return named_jit(launch.name, launch._run)
 

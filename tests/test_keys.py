@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 import pallas_spec as ps
 from op_calls import CALLS, with_gradients
-from pallas_spec import kernels, store
+from pallas_spec import kernels, launch, store
 
 pytestmark = pytest.mark.host
 
@@ -108,6 +108,33 @@ def test_no_cache_keeps_an_activations_model():
     jax.clear_caches()
     gc.collect()
     assert alive() is None
+
+
+@pytest.mark.parametrize("spread", [False, True])
+def test_no_cache_keeps_an_ops_options(spread):
+    kernel = ps.Kernel(backend="mosaic", run=lambda problem, config, x: problem.reference(x))
+    op = ps.Op(name="own", reference=lambda x, model: x * model.value, axes="n -> n", kernels=[kernel])
+    model, x = Model(), jnp.ones(8)
+    model.value, alive = 0.5, weakref.ref(model)
+    if spread:
+        x = jax.device_put(x, jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:2], "n"), jax.P("n")))
+    with ps.assume_device("h100"):
+        assert op(x, model=model).sum() == 4
+    assert any(problem.op is op for problem in launch.SHARDS) == spread
+    del model
+    jax.clear_caches()
+    gc.collect(), gc.collect()  # The first frees an entry's value, and so its key.
+    assert alive() is None
+
+
+def test_a_traced_program_keeps_its_launches():
+    loss = lambda x: jax.vmap(kernels.softmax)(x)[0, 0, 0]
+    traced = jax.make_jaxpr(jax.grad(loss))(x := jnp.ones((2, 3, 5)))
+    keys = lambda: [call.key for call in ps.explain(jax.extend.core.jaxpr_as_fun(traced), x)]
+    before = keys()
+    jax.clear_caches()
+    gc.collect()
+    assert keys() == before and len(before) == 2
 
 
 @pytest.mark.parametrize("choice", ["auto", "xla"])

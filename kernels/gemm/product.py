@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_spec import Config, Device, Kernel, Problem, TensorDesc, View, view
+from pallas_spec.caches import cached
 from pallas_spec.descriptor import TILE_ROWS, round_up
 from pallas_spec.kernels.gemm import tiling as model
 from pallas_spec.kernels.gemm.epilogue import Epilogue
@@ -73,7 +74,7 @@ class Product:
 def mosaic_kernel(describe: Callable[..., Product]) -> Kernel:
     """The kernel of an op, given `describe(*views, **options)`, which must also take abstract views."""
 
-    @functools.lru_cache(maxsize=256)
+    @cached(maxsize=256)
     def gemm(problem: Problem) -> Gemm:
         return describe(*problem.operands, **problem.options).gemm
 

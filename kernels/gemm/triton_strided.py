@@ -4,13 +4,13 @@ The model's constants come from data sheets, not from measurements. A tuning run
 """
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable
 
 import jax
 
 from pallas_spec import Config, Kernel, Problem, Result, TensorDesc, View, triton_call
+from pallas_spec.caches import cached
 from pallas_spec.kernels.gemm.product import Product
 from pallas_spec.kernels.gemm.triton_epilogue import NotTranslatable, source_of
 from pallas_spec.triton_bridge import on_triton
@@ -58,7 +58,7 @@ class _Access:
 def strided_kernel(describe: Callable[..., Product]) -> Kernel:
     """The kernel of an op that is one product, given the `describe` of its Mosaic kernel."""
 
-    @functools.lru_cache(maxsize=256)
+    @cached(maxsize=256)
     def abstract(problem: Problem) -> Product:
         return describe(*problem.operands, **problem.options)
 

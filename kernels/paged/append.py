@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from pallas_spec.caches import cached
 from pallas_spec.kernels.indexing import mosaic, reference
 from pallas_spec.kernels.indexing.runs import write_runs
 from pallas_spec.kernels.paged.ops import reference_gradient, typical_sequences
@@ -107,7 +108,7 @@ def _run(problem: Problem, config: Config, *views: View | None) -> Array:
     return _append(mosaic.writer("set", config), *map(materialize, views), **problem.options)
 
 
-@functools.lru_cache(maxsize=64)
+@cached(maxsize=64)
 def _work(problem: Problem) -> tuple[Chunks, int]:
     of_views = lambda *views: _lanes(problem.options["placement"], *map(materialize, views))
     lanes = jax.eval_shape(of_views, *problem.operands)
