@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import math
 import operator
 from collections.abc import Sequence
 from typing import Any, Self
@@ -12,17 +11,20 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import max_dim, min_dim
 
 from pallas_spec.descriptor import TensorDesc
 from pallas_spec.dtypes import require_integers
+from pallas_spec.sizes import INT32_MAX, common_divisor, index_dtype, is_symbolic, is_wide
 from pallas_spec.views import Operand, RunTime, View, materialize, unwrapped, value_of, view
-
-INT32_MAX = 2**31 - 1
 
 
 @dataclasses.dataclass(frozen=True)
 class Chunks:
-    """The static part of a descriptor: in `size` elements, offset `i` names `chunk` from `i * stride` on."""
+    """The static part of a descriptor: in `size` elements, offset `i` names `chunk` from `i * stride` on.
+
+    Under `jax.export`, any of the three may be symbolic.
+    """
 
     size: int
     chunk: int
@@ -31,21 +33,26 @@ class Chunks:
     @property
     def count(self) -> int:
         """The number of offsets whose chunk lies inside."""
-        return max((self.size - self.chunk) // self.stride + 1, 0)
+        if self.chunk == self.stride:  # In this form, JAX can cancel a symbolic width.
+            return self.size // self.stride
+        return max_dim((self.size - self.chunk) // self.stride + 1, 0)
 
     def arithmetic(self) -> contextlib.AbstractContextManager[Any]:
         """The context in which element positions are computed and used, whatever the caller's x64 setting."""
-        return jax.enable_x64(True) if self.size > INT32_MAX else contextlib.nullcontext()
+        return jax.enable_x64(True) if is_wide(self.size) else contextlib.nullcontext()
 
     def inside(self, offsets: jax.Array) -> jax.Array:
-        if not self.count:
+        if self.count == 0:
             return jnp.zeros_like(offsets, bool)
+        if is_symbolic(self.count):
+            offsets = offsets.astype(index_dtype(self.count))
+            return (offsets >= 0) & (offsets < self.count)
         last = offsets.dtype.type(min(self.count - 1, jnp.iinfo(offsets.dtype).max))
         return (offsets >= 0) & (offsets <= last)
 
     def start(self, offsets: jax.Array) -> jax.Array:
         """The element positions of offsets that are inside. Call it under `arithmetic()`."""
-        return offsets.astype(jnp.int64 if self.size > INT32_MAX else jnp.int32) * min(self.stride, self.size)
+        return offsets.astype(index_dtype(self.size)) * min_dim(self.stride, self.size)
 
 
 @jax.tree_util.register_pytree_node_class
@@ -74,7 +81,7 @@ class ScatterDesc:
         require_integers("ScatterDesc", offsets=self.offsets)
         if self.offsets.dtype.itemsize < 4:  # So that `advance` has room.
             self.offsets = self.offsets.astype(jnp.int32)
-        if 0 < view(x).size < self.chunk_size:
+        if isinstance(size := view(x).size, int) and 0 < size < self.chunk_size:
             raise ValueError(
                 f"ScatterDesc: a chunk must fit in `x`, but chunk_size is {chunk_size} and x has shape "
                 f"{x.shape}. The chunk size counts elements, not bytes."
@@ -136,14 +143,15 @@ class ScatterDesc:
         if x.is_whole:
             return ScatterDesc(x.base, self.offsets, self.chunk_size, self.mask, self.stride)
         run, outer = _contiguous_run(x)
-        lane_step = min(self.stride, max(x.size, 1))  # With a longer stride only offset 0 is inside.
-        unit = math.gcd(self.chunk_size, self.stride, run) if outer else self.chunk_size
+        lane_step = min_dim(self.stride, max_dim(x.size, 1))  # With a longer stride only offset 0 is inside.
+        unit = common_divisor(self.chunk_size, self.stride, run) if outer else self.chunk_size
         steps = [x.offset, *(stride for _, stride in outer), *(pick.stride for pick in x.picks)]
         divisors = (step.multiple_of if isinstance(step, RunTime) else step for step in steps)
-        stride = math.gcd(unit if outer else lane_step, *divisors)
-        index = jnp.int64 if max(x.base.size, x.size) > INT32_MAX else jnp.int32
+        stride = common_divisor(unit if outer else lane_step, *divisors)
+        span = max_dim(x.base.size, x.size)
+        index = index_dtype(span)
 
-        with Chunks(max(x.base.size, x.size), 1, 1).arithmetic():
+        with Chunks(span, 1, 1).arithmetic():
             at = self.offsets.astype(index)[..., None] * lane_step
             at += jnp.arange(0, self.chunk_size, unit, dtype=index)
             rest, at = jnp.divmod(at, run) if outer else (at, at)
@@ -154,7 +162,7 @@ class ScatterDesc:
             at += sum(pick.clamped.astype(index) * pick.stride for pick in x.picks)
             good = self.chunks.inside(self.offsets) & (True if x.valid is None else x.valid)
             offsets = jnp.where(good[..., None], at // stride, -1)
-            offsets = offsets.astype(index if x.base.size // stride > INT32_MAX else jnp.int32)
+            offsets = offsets.astype(index if is_wide(x.base.size // stride) else jnp.int32)
             mask = None if self.mask is None else jnp.broadcast_to(self.mask[..., None], offsets.shape)
         return self.tree_unflatten((unit, stride), (x.base, offsets, mask))
 
@@ -174,7 +182,7 @@ class ScatterDesc:
 
 def _contiguous_run(x: View) -> tuple[int, list[tuple[int, Any]]]:
     """How many elements are adjacent in memory, and the other (extent, stride) pairs, innermost first."""
-    run, outer = 1, [(n, stride) for n, stride in zip(x.shape[::-1], x.strides[::-1]) if n > 1]
+    run, outer = 1, [(n, stride) for n, stride in zip(x.shape[::-1], x.strides[::-1]) if n not in (0, 1)]
     while outer and outer[0][1] == run:
         run *= outer.pop(0)[0]
     return run, outer

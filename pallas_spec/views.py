@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from pallas_spec.sizes import is_wide
 from pallas_spec.window import Window, find_window
 
 
@@ -155,7 +156,9 @@ class View:
             return None
         shape = (*self.shape, *(pick.extent for pick in self.picks))
         strides = (*self.strides, *(pick.stride for pick in self.picks))
-        return find_window(self.base.size, shape, strides, self.offset)
+        with contextlib.suppress(jax.errors.InconclusiveDimensionOperation):  # Of symbolic sizes.
+            return find_window(self.base.size, shape, strides, self.offset)
+        return None
 
     @property
     def T(self) -> View:
@@ -287,7 +290,7 @@ class View:
         return lax.broadcast_in_dim(out, self.shape, dims)
 
     def _gather(self, base: jax.Array) -> jax.Array:
-        wide = base.size >= 2**31
+        wide = is_wide(base.size)
         with jax.enable_x64(True) if wide else contextlib.nullcontext():
             dtype = jnp.int64 if wide else jnp.int32
             at = jnp.full(self.shape, value_of(self.offset), dtype)

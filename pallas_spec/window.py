@@ -26,7 +26,7 @@ def find_window(size: int, shape: Sequence[int], strides: Sequence[int], offset:
         return None
     moving = [d for d, stride in enumerate(strides) if stride != 0]
     # The stride of a dimension of extent 1 means nothing, so it may be left out if it is in the way.
-    for dims in (moving, [d for d in moving if shape[d] > 1]):
+    for dims in (moving, [d for d in moving if shape[d] != 1]):
         if window := _nest(size, shape, strides, offset, dims):
             return window
     return None
@@ -45,7 +45,7 @@ def _nest(
         length, (start, offset) = size // stride, divmod(offset, stride)
         if start + extent > length:
             return None
-        if 1 < extent < length and length % extent == start % extent == extent * stride % 8 == 0:
+        if extent not in (1, length) and length % extent == start % extent == extent * stride % 8 == 0:
             # One of several equal parts: on an axis of its own, TMA's zero fill begins where the part ends.
             storage.append(length // extent)
             starts.append(start // extent)
@@ -54,7 +54,7 @@ def _nest(
         storage.append(length)
         starts.append(start)
         size = stride
-    if size > 1:
+    if size != 1:
         storage.append(size)
         starts.append(offset)
     return Window(tuple(storage), tuple(starts), tuple(axes))

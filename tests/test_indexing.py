@@ -14,7 +14,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 import pallas_spec as ps
 from harness import compiler, run
 from harness.meshes import collectives, make_mesh
-from pallas_spec import ScatterDesc, kernels, scatter_desc
+from pallas_spec import ScatterDesc, kernels, sizes
 from pallas_spec.kernels import embedding, gather, scatter
 from pallas_spec.kernels.indexing import move, runs
 
@@ -257,8 +257,7 @@ def test_a_sharded_table_is_never_gathered(spec, kind):
 
 def test_the_64_bit_path_gives_the_same_results(backend, monkeypatch):
     """No other test uses this shape, so no trace with the real limit is cached."""
-    for module in (scatter_desc, runs):
-        monkeypatch.setattr(module, "INT32_MAX", 3)
+    monkeypatch.setattr(sizes, "INT32_MAX", 3)
     x, values = whole_numbers(0, (3, 11)), whole_numbers(1, (4, 4))
     desc = ScatterDesc(ps.view(x)[1:], [2, 9, 3, 10], 4, stride=2)
 
@@ -402,3 +401,41 @@ def test_complex_arrays_have_gradients(mode):
     plain = lambda z: getattr(z.at[1], mode)(z[0] ** 2)
     got, want = (jax.grad(lambda z, f: f(z).imag.sum())(jnp.array([1 + 2j, 3j]), f) for f in (ours, plain))
     np.testing.assert_array_equal(got, want)
+
+
+def rows_of(x, ids):
+    return ScatterDesc(x, ids, 4, stride=4)
+
+
+SYMBOLIC = {
+    "gather": lambda x, ids, values, **how: gather(rows_of(x, ids), **how),
+    "gather of overlaps": lambda x, ids, values, **how: gather(ScatterDesc(x, ids, 9, ids != 0, 2), **how),
+    "set": lambda x, ids, values, **how: scatter(rows_of(x, ids), values, **how),
+    "add": lambda x, ids, values, **how: scatter(rows_of(x, ids), values, "add", **how),
+    "set of overlaps": lambda x, ids, values, **how: scatter(ScatterDesc(x, ids, 4), values, **how),
+    "embedding": lambda x, ids, values, **how: embedding(x, ids, **how),
+    "gather of a view": lambda x, ids, values, **how: gather(ScatterDesc(ps.view(x).T, ids), **how),
+    "set of a view": lambda x, ids, values, **how: scatter(rows_of(ps.view(x)[:, 1:3], ids), values, **how),
+    "embedding of a view": lambda x, ids, values, **how: embedding(ps.view(x).T, ids, **how),
+}
+
+
+@pytest.mark.parametrize(("dtype", "deterministic"), [("float32", False), ("bfloat16", True)])
+@pytest.mark.parametrize("name", SYMBOLIC)
+def test_export_with_symbolic_sizes(name, dtype, deterministic):
+    @jax.jit
+    def step(x, ids, values):
+        fn = lambda x, values: SYMBOLIC[name](x, ids, values, deterministic=deterministic)
+        result, pull = jax.vjp(fn, x, values)
+        return result, *pull(jnp.nan_to_num(result))
+
+    operands = lambda rows: (
+        whole_numbers(0, (rows, 4), dtype),
+        jnp.array([1, 0, -1, 1, 5, 4, INT_MAX]),
+        whole_numbers(1, (7, 4), dtype),
+    )
+    shapes = "rows, width" if name == "embedding" else "rows + 2, _", "lanes", "lanes, _"
+    exported = jax.export.export(step)(*jax.export.symbolic_args_specs(operands(5), shapes))
+    for rows in (5, 3):
+        for got, want in zip(exported.call(*operands(rows)), step(*operands(rows))):
+            np.testing.assert_array_equal(got.astype("f"), want.astype("f"))

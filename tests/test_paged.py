@@ -416,3 +416,11 @@ def test_append_refuses_repeated_heads():
     new = jnp.zeros((2, 4, 8), jnp.float16)
     with pytest.raises(ValueError, match="the pages' 2 heads"):
         append_pages(PAGES, PAGES, new, new, [[0], [1]], [1, 1])
+
+
+def test_append_to_a_symbolic_number_of_pages():
+    new = jnp.ones((2, 1, 8))
+    step = jax.jit(lambda x: append_pages(*(ps.view(x)[i] for i in (0, 1)), new, 2 * new, [[2], [3]], [2, 1]))
+    cache = jnp.zeros((2, 3, 8, 1, 8))
+    exported = jax.export.export(step)(*jax.export.symbolic_args_specs((cache,), "_, pages, ..."))
+    np.testing.assert_array_equal(exported.call(cache)[0], cache.at[0, 2, 1].set(1).at[1, 2, 1].set(2))

@@ -9,6 +9,7 @@ from hypothesis.extra import numpy as hnp
 
 import pallas_spec as ps
 from harness import compiler, run
+from pallas_spec.kernels import gather
 
 
 @st.composite
@@ -122,7 +123,7 @@ def test_a_broadcast_batch_is_addressed_in_place_and_copied_once():
     assert ps.TensorDesc(batched((63, 63)), (None, 64, 64)).addressable().view.base.size == 64 * 64
 
 
-@pytest.mark.parametrize("use", [ps.View.materialize, lambda x: ps.kernels.gather(ps.ScatterDesc(x[:], [0]))])
+@pytest.mark.parametrize("use", [ps.View.materialize, lambda x: gather(ps.ScatterDesc(x[:], [0]))])
 def test_a_view_whose_base_was_cut_or_stacked_is_refused(use):
     x = jnp.arange(8.0).reshape(2, 4)
     reversed_rows = jax.vmap(lambda row: ps.view(row)[::-1])(x)

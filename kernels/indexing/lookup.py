@@ -1,6 +1,5 @@
 """`embedding`: a gather of whole rows, from a table that may be sharded, and the op for its gradient."""
 
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from pallas_spec.caches import cached
 from pallas_spec.dtypes import require_floats, require_integers
 from pallas_spec.entry_point import entry
 from pallas_spec.kernels.indexing import mosaic, move, reference
@@ -52,7 +52,7 @@ def zipf_ids(rng: np.random.Generator, vocabulary: int, count: int) -> np.ndarra
 
 
 def _rows(vocabulary: int, width: int) -> Chunks:
-    return Chunks(vocabulary * width, width, max(width, 1))
+    return Chunks(vocabulary * width, width, jax.core.max_dim(width, 1))
 
 
 def _from_row(ids: Array, first: Array) -> Array:
@@ -71,7 +71,7 @@ def _lanes(table: View, ids: Array, mask: Array | None) -> ScatterDesc:
     return ScatterDesc(table, ids, table.shape[1], mask, table.shape[1]).on_base()
 
 
-@functools.lru_cache(maxsize=64)
+@cached(maxsize=64)
 def _lookup_work(problem: Problem) -> tuple[Chunks, int]:
     table, ids, _ = problem.operands
     lanes = jax.eval_shape(lambda table, ids: _lanes(table, ids.materialize(), None), table, ids)

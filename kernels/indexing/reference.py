@@ -1,7 +1,6 @@
 """Gather and scatter in plain JAX: the definition that the kernels are held to, and the xla backend."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +11,7 @@ from jax import Array, lax
 from pallas_spec.dtypes import wide
 from pallas_spec.kernels.indexing.runs import Runs, Writer, atomics_are_faster, live_lanes, write_runs
 from pallas_spec.scatter_desc import Chunks
+from pallas_spec.sizes import common_divisor, is_symbolic
 from pallas_spec.views import poison
 
 _READ = lax.GatherDimensionNumbers(offset_dims=(1, 2), collapsed_slice_dims=(), start_index_map=(0,))
@@ -81,7 +81,7 @@ def _write_jvp(write: Writer, chunks: Chunks, primals: Any, tangents: Any) -> tu
 
 def _unit(chunks: Chunks) -> int:
     """The array is addressed as rows of this width. In a flat one, XLA moves one element per access."""
-    return math.gcd(chunks.size, chunks.chunk, chunks.stride)
+    return common_divisor(chunks.size, chunks.chunk, chunks.stride)
 
 
 def _starts(chunks: Chunks, offsets: Array, live: Array, otherwise: int) -> Array:
@@ -142,7 +142,12 @@ def _add(ordered: bool, flat: Array, runs: Runs, values: Array) -> Array:
         def join(left: Any, right: Any) -> tuple[Array, Array]:
             return right[0], jnp.where((left[0] == right[0])[:, None], left[1], 0) + right[1]
 
-        _, sums = lax.associative_scan(join, (runs.keys, rows))
+        if is_symbolic(rows.shape[0]):  # A tree of sums needs a known depth.
+            step = lambda total, row: (join(total, row),) * 2
+            start = runs.keys[:1], jnp.zeros_like(rows[:1])
+            sums = lax.scan(step, start, (runs.keys[:, None], rows[:, None]))[1][1][:, 0]
+        else:
+            _, sums = lax.associative_scan(join, (runs.keys, rows))
     else:
         run = jnp.cumsum(runs.ends, dtype=jnp.int32) - runs.ends
         sums = jnp.zeros_like(rows).at[run].add(rows, indices_are_sorted=True)[run]

@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_spec.scatter_desc import INT32_MAX, Chunks
+from pallas_spec.scatter_desc import Chunks
+from pallas_spec.sizes import index_dtype, is_symbolic
 
 COUNTED = range(257, 8193)  # The sizes at which XLA sorts in one thread block, for 8 µs or much more.
 # In bytes that an H100 moves meanwhile: summing a few sorted lanes, and sorting each up to a plateau.
@@ -20,7 +21,7 @@ def atomics_are_faster(chunks: Chunks, lanes: int, dtype: Any) -> bool:
     """Whether XLA's atomic additions, to a float32 copy of a narrower array, beat sorting the lanes."""
     widening = 12 * chunks.size * (dtype.itemsize < 4 and jnp.issubdtype(dtype, jnp.floating))
     extra_bytes = widening + 4 * lanes * chunks.chunk
-    return not jax.export.is_symbolic_dim(extra_bytes) and extra_bytes < SUMMING_BYTES + SORTING_BYTES * min(
+    return not is_symbolic(extra_bytes) and extra_bytes < SUMMING_BYTES + SORTING_BYTES * min(
         lanes, SORTING_PLATEAU
     )
 
@@ -31,7 +32,7 @@ def live_lanes(chunks: Chunks, offsets: jax.Array, mask: jax.Array | None) -> ja
 
 def sort_keys(chunks: Chunks, offsets: jax.Array, mask: jax.Array | None) -> jax.Array:
     """The offsets, with `chunks.count` for the lanes that write nothing, so that those sort last."""
-    keys = offsets.astype(jnp.int64 if chunks.count > INT32_MAX else jnp.int32)
+    keys = offsets.astype(index_dtype(chunks.count))
     return jnp.where(live_lanes(chunks, offsets, mask), keys, chunks.count)
 
 
@@ -59,7 +60,7 @@ class Runs:
 
     @classmethod
     def of(cls, chunks: Chunks, keys: jax.Array) -> "Runs":
-        if keys.size not in COUNTED:
+        if is_symbolic(keys.size) or keys.size not in COUNTED:
             return cls(chunks, *_sort(keys))
         return cls(chunks, *lax.platform_dependent(keys, cuda=_sort_by_counting, default=_sort))
 

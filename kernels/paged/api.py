@@ -14,7 +14,8 @@ from pallas_spec.entry_point import entry
 from pallas_spec.kernels.flash.checks import logit_options, require_shape
 from pallas_spec.kernels.paged.append import append
 from pallas_spec.kernels.paged.ops import paged_attention_op
-from pallas_spec.scatter_desc import INT32_MAX, as_array
+from pallas_spec.scatter_desc import as_array
+from pallas_spec.sizes import INT32_MAX
 from pallas_spec.views import Operand, View, view
 
 _FAR = 2**30  # Past any sequence or page.
