@@ -12,14 +12,11 @@ import jax
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
-from pallas_spec.admission import Admission, Overtaken, signature
+from pallas_spec.admission import Admission, Overtaken
 from pallas_spec.binding import Bound, Form, relax_views
 from pallas_spec.padding import buckets as padding
-from pallas_spec.padding.check import Check
-from pallas_spec.padding.value import Leak
+from pallas_spec.padding.check import Checks, Lengths
 from pallas_spec.variants import Variant, Variants, difference, key_fields
-
-type Lengths = dict[str, tuple[int, ...]]  # The true ones, by parameter.
 
 with jax.core.eval_context():
     _UNTRACED = get_opaque_trace_state()
@@ -78,7 +75,7 @@ class Specialized:
         self._variants: dict[Any, Variant] = {}
         self._warned = False
         self._jits: dict[str, Any] = {}  # By the identity of a form.
-        self._checks: dict[Any, Check] = {}
+        self._checks = Checks(self._name, self._apply, self._buckets, cut)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         form, values = self._ordered(args, kwargs)
@@ -176,14 +173,8 @@ class Specialized:
         """The call, padded. Or one that is too short for that, with the shapes to fill its results up to."""
         padded = [self._buckets[n].pad(x) if n in self._buckets else x for n, x in zip(form.names, values)]
         call = self._bound(form, padded, lengths)
-        groups: dict[tuple[int, int], list[tuple[str, int]]] = {}  # Dimensions of one length and size.
-        for name, true in lengths.items():
-            for i, extents in enumerate(zip(true, self._buckets[name].padded(true))):
-                groups.setdefault(extents, []).append((name, i))
-        for (length, size), dims in groups.items():
-            if length < size and (shapes := self._check(call, lengths, dims, length)) is not None:
-                return self._bound(form, values, lengths), shapes
-        return call, None
+        shapes = self._checks.too_short(call, lengths)
+        return call if shapes is None else self._bound(form, values, lengths), shapes
 
     def _call_padded(self, form: Form, values: list[Any]) -> Any:
         lengths = self._lengths(form, values)
@@ -197,41 +188,6 @@ class Specialized:
         for name, axes in self._cut.items():
             result = padding.cut(result, axes, lengths[name][0])
         return result
-
-    def _check(
-        self, call: Sequence[Any], lengths: Lengths, dims: Sequence[tuple[str, int]], length: int
-    ) -> Any:
-        """None if `dims` may be padded from `length`, or the padded results' shapes if they are too short."""
-        bound, *values = call
-
-        def resized(extent: int | None) -> list[Any]:
-            def one(name: str, x: Any) -> Any:
-                sizes = enumerate(self._buckets[name].padded(lengths[name]))
-                return self._buckets[name].abstract(
-                    x, [extent if extent is not None and (name, i) in dims else n for i, n in sizes]
-                )
-
-            return [one(n, x) if n in self._buckets else x for n, x in zip((*bound.form.names, ""), values)]
-
-        if (key := (signature(bound.key, values), *dims)) not in self._checks:
-            marks = {name: tuple((name, i) in dims for i in range(len(ns))) for name, ns in lengths.items()}
-            places = enumerate(jax.tree.leaves(marks), len(jax.tree.leaves(values[:-1])))
-            cut = next((axes for name, axes in self._cut.items() if (name, 0) in dims), None)
-            fn = functools.partial(self._apply, bound)
-            self._checks[key] = Check(fn, resized(None), cut, [i for i, mark in places if mark])
-        try:
-            return (
-                None
-                if self._checks[key].allows(length, lambda: resized(length))
-                else self._checks[key].shapes
-            )
-        except Leak as why:
-            name = dims[0][0]
-            raise ValueError(
-                f"Padding must not change a result, but that of `{name}` reaches one of {self._name} through "
-                f"{why}. Give the function a parameter `{name}_length`, mask what lies past that, and use "
-                f"it in place of the array's own size."
-            ) from why.__cause__
 
     def _arguments(self, bound: Bound, values: Sequence[Any]) -> dict[str, Any]:
         arguments = bound.arguments(values)
@@ -258,7 +214,7 @@ class Specialized:
             why = (
                 "For lengths, use buckets=."
                 if bound.general
-                else "32 bits would spoil its arithmetic on that."
+                else "With that traced, it would compute something else."
             )
             warnings.warn(
                 f"{self._name} is past max_variants and still compiles anew for each change in "

@@ -57,7 +57,9 @@ class Buckets:
 
     def abstract(self, value: Any, extents: Sequence[int]) -> Any:
         """The shapes of `value`, with these extents in the bucketed dimensions."""
-        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(self._shape(x, extents), x.dtype), value)
+        return jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(self._shape(x, extents), jnp.result_type(x.dtype)), value
+        )
 
     def _shape(self, x: Any, extents: Sequence[int]) -> tuple[int, ...]:
         changed = {dim % x.ndim: extent for dim, extent in zip(self.sizes, extents)}

@@ -1,16 +1,75 @@
 """Decides at which lengths a bucketed function may run on padded arguments."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 
 from pallas_spec import settings
+from pallas_spec.admission import signature
+from pallas_spec.padding.buckets import Buckets
 from pallas_spec.padding.flow import follow
 from pallas_spec.padding.value import Diverged, Leak, Value
 
 # Below this length JAX may trace another program, in which extents of 1 broadcast and slices are empty.
 LEAST_LENGTH = 3
+
+type Lengths = dict[str, tuple[int, ...]]  # The true ones, by parameter.
+type Dims = list[tuple[str, int]]  # Each is a parameter, and a place among its bucketed dimensions.
+
+
+class Checks:
+    """Those of the specialized function `name`, which `apply(bound, values)` calls."""
+
+    def __init__(
+        self, name: str, apply: Callable[..., Any], buckets: Mapping[str, Buckets], cut: Mapping[str, Any]
+    ) -> None:
+        self._name, self._apply, self._buckets, self._cut = name, apply, buckets, cut
+        self._checks: dict[Any, Check] = {}
+
+    def too_short(self, call: Sequence[Any], lengths: Lengths) -> Any:
+        """None if the padded `call` may run. Else the shapes of its results, and it is to run unpadded."""
+        groups: dict[tuple[int, int], Dims] = {}  # Of one length and size.
+        for name, true in lengths.items():
+            for i, extents in enumerate(zip(true, self._buckets[name].padded(true))):
+                groups.setdefault(extents, []).append((name, i))
+        for (length, size), dims in groups.items():
+            if length == size:
+                continue
+            resized = functools.partial(self._resized, call, lengths, dims)
+            check = self._check(call, lengths, dims, functools.partial(resized, size))
+            try:
+                if not check.allows(length, functools.partial(resized, length)):
+                    return check.shapes
+            except Leak as why:
+                name = dims[0][0]
+                raise ValueError(
+                    f"Padding must not change a result, but that of `{name}` reaches one of {self._name} "
+                    f"through {why}. Give the function a parameter `{name}_length`, mask what lies past "
+                    f"that, and use it in place of the array's own size."
+                ) from why.__cause__
+        return None
+
+    def _check(self, call: Sequence[Any], lengths: Lengths, dims: Dims, padded: Callable[[], Any]) -> "Check":
+        bound, *values = call
+        if (key := (signature(bound.key, values), *dims)) not in self._checks:
+            marks = {name: tuple((name, i) in dims for i in range(len(ns))) for name, ns in lengths.items()}
+            places = enumerate(jax.tree.leaves(marks), len(jax.tree.leaves(values[:-1])))
+            cut = next((axes for name, axes in self._cut.items() if (name, 0) in dims), None)
+            fn = functools.partial(self._apply, bound)
+            self._checks[key] = Check(fn, padded(), cut, [i for i, mark in places if mark])
+        return self._checks[key]
+
+    def _resized(self, call: Sequence[Any], lengths: Lengths, dims: Dims, extent: int) -> list[Any]:
+        """The values of `call`, with shapes for the padded ones that have this extent in `dims`."""
+        bound, *values = call
+
+        def one(name: str, x: Any) -> Any:
+            sizes = enumerate(self._buckets[name].padded(lengths[name]))
+            return self._buckets[name].abstract(x, [extent if (name, i) in dims else n for i, n in sizes])
+
+        return [one(n, x) if n in self._buckets else x for n, x in zip((*bound.form.names, ""), values)]
 
 
 class Check:

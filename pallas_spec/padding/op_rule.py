@@ -6,7 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from pallas_spec.axes import splittable
+from pallas_spec.axes import Names, splittable
+from pallas_spec.caches import cached
+from pallas_spec.op import Problem
 from pallas_spec.padding.rules import restrided
 from pallas_spec.padding.value import Diverged, Leak, Pair, Run, Value, extents, growing, joined
 
@@ -29,14 +31,26 @@ def through_op(problems: Sequence[Any], xs: Sequence[Value], shapes: Any) -> lis
             name in causal and run.is_plain and by_name.get(causal[name]) == run
         ):
             raise Leak
-    abstract = jax.eval_shape(problems[1].reference, *problems[1].operands)
-    outputs = jax.tree.leaves(axes.map_outputs(lambda _, names: set(enumerate(names)), abstract))
+    outputs = axes.outputs if len(shapes) == len(axes.outputs) else _outputs_present(problems[1])
     results = []
-    for shape, dims in zip(shapes, outputs):
+    for shape, names in zip(shapes, outputs):
+        dims = list(enumerate(names))
         runs = {d: by_name[name] for d, name in dims if name in by_name and d in growing(shape)}
         complete = {causal.get(name, name) for name in by_name} <= {name for d, name in dims if d in runs}
         results.append(Value(shape, runs, leak=None if complete else where))
     return results
+
+
+@cached(maxsize=256)
+def _outputs_present(problem: Problem) -> list[Names]:
+    """The names of the results that are not None. All lengths of a bucket share the padded problem."""
+    results = jax.eval_shape(problem.reference, *problem.operands)
+    outputs = problem.op.axes_for(problem.options).outputs
+    return [
+        names
+        for names, x in zip(outputs, results if isinstance(results, tuple) else [results])
+        if x is not None
+    ]
 
 
 def _through_view(base: Value, views: Pair) -> dict[int, Run]:
