@@ -2,15 +2,17 @@
 
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pallas_spec import settings
 from pallas_spec.binding import Bound, Constant, Form, relax_views, split_constant
-from pallas_spec.scalar_arithmetic import Arithmetic
+from pallas_spec.program import same_program
+from pallas_spec.static import Static
 from pallas_spec.views import View
 
 WORTHWHILE = 0.8  # An automatic variant is kept if it does at most this share of the general one's work.
@@ -33,7 +35,7 @@ class Admission:
         ] = {}  # By constants and shapes. Those that were tried and dropped count too.
         self._seen: set[tuple[str, Any]] = set()  # The values of each constant that have a variant.
         self._failures: dict[tuple[str, Any], Exception | None] = {}
-        self._arithmetic: dict[Any, Arithmetic] = {}
+        self._generals: dict[Any, _General] = {}
         self._lock = threading.RLock()
         self.full = limit == 0
 
@@ -68,25 +70,21 @@ class Admission:
             self.full = len(self._kept) >= self._limit
 
     def _computes_alike(self, call: Sequence[Any]) -> bool:
-        """Whether the general variant gets from its constants what Python would."""
+        """Whether the general variant gets from its constants what a variant of their own would."""
         bound, *values = call
         relaxed = [i in bound.form.constants and i not in bound.constants for i in range(len(values))]
         leaves = [
             (x, is_relaxed) for value, is_relaxed in zip(values, relaxed) for x in jax.tree.leaves(value)
         ]
-        places = [i for i, (x, is_relaxed) in enumerate(leaves) if is_relaxed and _is_narrowed(x)]
-        if not places:
+        constants = {i: x for i, (x, is_relaxed) in enumerate(leaves) if is_relaxed and _is_on_host(x)}
+        if not constants:
             return True
-        if any(
-            type(leaves[i][0]) is int and abs(leaves[i][0]) > np.iinfo(jnp.result_type(int)).max
-            for i in places
-        ):
+        if any(type(x) is int and abs(x) > np.iinfo(jnp.result_type(int)).max for x in constants.values()):
             return False
-        identity = signature(bound.key, values), *places
-        if identity not in self._arithmetic:
-            closed = jax.make_jaxpr(functools.partial(self._apply, bound))(_abstract(values))
-            self._arithmetic[identity] = Arithmetic(closed, places)
-        return self._arithmetic[identity].is_reproduced([x for x, _ in leaves])
+        identity = signature(bound.key, values)
+        if identity not in self._generals:
+            self._generals[identity] = _General(functools.partial(self._apply, bound), values)
+        return self._generals[identity].serves(Static(constants))
 
     def _split(
         self, form: Form, places: Sequence[int], values: list[Any], general: bool
@@ -161,11 +159,29 @@ class Admission:
         return self._failures[kinds]
 
 
-def _is_narrowed(x: Any) -> bool:
-    """Whether the host computes on this constant with more bits than the device does."""
-    return type(x) in (bool, int, float) or (
-        isinstance(x, np.ndarray | np.generic) and x.dtype in ("i8", "u8", "f8")
-    )
+class _General:
+    """The general variant `fn(values)`. Constants are leaves of `values`, by their places."""
+
+    def __init__(self, fn: Callable[..., Any], values: Sequence[Any]) -> None:
+        self._fn, self._values = fn, _abstract(values)
+        self._traced = self._trace({})
+        self.serves = functools.lru_cache(maxsize=1024)(self._serves)
+
+    def _serves(self, static: Static[Mapping[int, Any]]) -> bool:
+        constants = static.value
+        return same_program(self._traced, constants, self._trace(constants))
+
+    def _trace(self, constants: Mapping[int, Any]) -> Any:
+        def call(values: Any) -> Any:
+            leaves, tree = jax.tree.flatten(values)
+            return self._fn(jax.tree.unflatten(tree, [constants.get(i, x) for i, x in enumerate(leaves)]))
+
+        with settings.backend("xla"):  # No kernel need be traced.
+            return jax.make_jaxpr(call, return_shape=True)(self._values)
+
+
+def _is_on_host(x: Any) -> bool:
+    return isinstance(x, int | float | complex | np.ndarray | np.generic)
 
 
 def _abstract(values: Any) -> Any:

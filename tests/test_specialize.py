@@ -1,5 +1,6 @@
 import concurrent.futures
 import dataclasses
+import enum
 import functools
 import os
 import subprocess
@@ -12,6 +13,7 @@ import numpy as np
 import pytest
 
 import pallas_spec as ps
+from pallas_spec import kernels
 
 pytestmark = pytest.mark.host
 
@@ -123,6 +125,18 @@ def test_past_max_variants_one_general_variant_serves(compilations):
             fn(x, 0.0, *args)
 
 
+Mode = enum.IntEnum("Mode", "FAST SLOW")
+
+
+def decayed(x, decay):
+    return jax.lax.scan(lambda state, row: (decay * state + row.sum(), None), 0.0, x)[0]
+
+
+def on_shards(fn):
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], "x")
+    return jax.shard_map(fn, mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P("x"))
+
+
 @pytest.mark.filterwarnings("ignore:.*past max_variants")
 @pytest.mark.parametrize(
     ("fn", "values", "shared"),
@@ -130,12 +144,27 @@ def test_past_max_variants_one_general_variant_serves(compilations):
         (lambda x, n: x / (n * n * 1.0), [3, 100_000, 100_001], False),
         (lambda x, n: jax.lax.scan(lambda _, row: (0, row * (n**3 % 7)), 0, x)[1], [3, 5000, 5001], False),
         (lambda x, beta: x / (1 - beta), [0.5, 0.99999, 0.999999], False),
-        (lambda x, c: x * c.prod(), [np.int64([1, 2]), np.int64([2**15, 2**15])], False),
+        (lambda x, c: x * (c.prod() / 8), [np.int64([1, 2]), np.int64([2**16, 2**16])], False),
         (lambda x, n: x * 2**-n, [0, 20], False),
         (lambda x, c: x * (c % 1.0), [0.25, 2**24 + 1.5], False),
         (lambda x, c: x * (c + c), [False, True], False),
         (lambda x, n: x * (n / 2**30), [3, 2**40], False),
         (lambda x, n: x * (2 * n // 3 + 0.5), [3, -7, 100_000], True),
+        (lambda x, c: jnp.exp(1j * x * c), [1.0, 0.3], True),
+        (lambda x, c: -x if c is True else x, [False, True], False),
+        (lambda x, c: x * (2 if isinstance(c, int) else 3), [1, 2], False),
+        (lambda x, c: x * (c + 6 if isinstance(c, int) and c < 0 else c), [1, 2, -1], True),
+        (lambda x, c: x + isinstance(c, np.ndarray), [np.float32([1]), np.float32([2])], False),
+        (lambda x, c: x * (c is Mode.SLOW), [Mode.FAST, Mode.SLOW], False),
+        (lambda x, c: decayed(x, 2 * c if type(c) is float else c), [0.5, 0.25], False),
+        (lambda x, c: decayed(x, 2 * c), [0.5, 0.25], True),
+        (lambda x, c: jax.lax.fori_loop(0, 3, lambda _, x: x * c, x), [0.5, 0.3], True),
+        (lambda x, c: jax.lax.cond(c > 1, lambda: x * c, lambda: jax.nn.relu(x - c)), [1, 2, 0], True),
+        (lambda x, n: x**n + x[n] + jnp.sin(n), [1, 2, 3], True),
+        (lambda x, c: x * (c.sum() - c[0]), [np.float32([1, 2]), np.float32([3, 5])], True),
+        (lambda x, c: kernels.softmax(x * c) + jax.random.normal(jax.random.key(c)), [1, 2], True),
+        (lambda x, c: jax.grad(lambda x: jax.checkpoint(jnp.sin)(x * c).sum())(x), [0.5, 0.25], True),
+        (lambda x, c: on_shards(lambda x: x * (c + 1) + jax.lax.psum(x * c, "x"))(x), [0.5, 0.25], True),
     ],
 )
 def test_the_general_variant_serves_only_where_it_computes_as_python_does(fn, values, shared):
