@@ -58,7 +58,8 @@ class Buckets:
     def abstract(self, value: Any, extents: Sequence[int]) -> Any:
         """The shapes of `value`, with these extents in the bucketed dimensions."""
         return jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(self._shape(x, extents), jnp.result_type(x.dtype)), value
+            lambda x: jax.ShapeDtypeStruct(self._shape(x, extents), jax.dtypes.canonicalize_dtype(x.dtype)),
+            value,
         )
 
     def _shape(self, x: Any, extents: Sequence[int]) -> tuple[int, ...]:
