@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 import pallas_spec as ps
 from frugal import exact_products  # noqa: F401
-from harness import assert_accurate, compiler, is_left_to_cublas, run
+from harness import assert_accurate, compiler, exact, is_left_to_cublas, run
 from harness.meshes import collectives, make_mesh
 from pallas_spec.kernels import cross_entropy, linear_cross_entropy
 from pallas_spec.kernels.losses.cases import EVERY_TERM, random_labels
@@ -81,6 +81,61 @@ def test_linear_is_the_textbooks_over_chunks_that_overlap(name, reduction, token
         name, with_gradients(functools.partial(linear, chunk_bytes=16 * 40 * 8, **options), 0, 1, 3), *args
     )
     assert_close(got, jax.jit(with_gradients(functools.partial(textbook_linear, **options), 0, 1, 3))(*args))
+
+
+def with_peak(tokens, classes, height, dtype=F32):
+    """Logits that give their label about this height."""
+    labels = random_labels(tokens, classes)
+    logits = normal(0, (tokens, classes), F32, 2.0).at[jnp.arange(tokens), labels].add(height)
+    return logits.astype(dtype), labels
+
+
+@pytest.mark.numbers
+@pytest.mark.parametrize("dtype", [F32, BF16])
+@pytest.mark.parametrize(("classes", "config"), [(128, None), (4224, {"chunk": 16, "vector": 4})])
+def test_the_gradient_of_a_likely_label_does_not_cancel(backend, dtype, classes, config):
+    logits, labels = with_peak(8, classes, 30, dtype)
+    fn = jax.grad(lambda x: cross_entropy(x, labels, config=config).sum())
+    want = exact(jax.grad(lambda x: textbook(x, labels).sum()), logits)
+    np.testing.assert_allclose(
+        run(backend, fn, logits).astype(F32), want, rtol=max(float(jnp.finfo(dtype).eps), 1e-4)
+    )
+
+
+@pytest.mark.numbers
+def test_the_gradient_of_a_likely_label_does_not_cancel_in_linear(backend):
+    (x, labels), w = with_peak(64, 64, 25, BF16), jnp.eye(64, dtype=BF16)
+    got = run(backend, jax.grad(lambda x: linear_cross_entropy(x, w, labels, reduction="sum")), x)
+    want = exact(jax.grad(lambda x: textbook(x, labels).sum()), x)
+    np.testing.assert_allclose(got.astype(F32), want, rtol=2**-7)
+
+
+FLOAT32_ROWS = {
+    "a likely label": (lambda x, labels: (x, labels), None),
+    "a likely wrong class": (lambda x, labels: (x, 127 - labels), None),
+    "a likely label under a cap": (lambda x, labels: (x, labels), 30.0),
+    "logits beyond the cap": (lambda x, labels: (5 * x, 127 - labels), 5.0),
+}
+
+
+@pytest.mark.numbers
+@pytest.mark.parametrize(("change", "cap"), FLOAT32_ROWS.values(), ids=list(FLOAT32_ROWS))
+def test_every_row_of_a_float32_gradient_is_accurate(change, cap):
+    fn = with_gradients(functools.partial(cross_entropy, soft_cap=cap), 0)
+    assert_accurate("mosaic", fn, *change(*with_peak(256, 128, 12)))
+
+
+@pytest.mark.numbers
+@pytest.mark.parametrize("dtype", [F32, BF16])
+@pytest.mark.parametrize("cap", [None, 1e30])
+def test_huge_tied_logits_share_the_gradient(backend, dtype, cap):
+    logits = jnp.zeros((2, 128), dtype).at[:, :4].set(jnp.array([[1e7], [7e29]], dtype))
+    fn = jax.grad(lambda x: cross_entropy(x, jnp.array([0, 1]), soft_cap=cap).sum())
+    x = np.asarray(logits, np.float64)
+    want = ((x > 0) / 4 - np.eye(2, 128)) / np.cosh(x / (cap or np.inf)) ** 2
+    np.testing.assert_allclose(
+        run(backend, fn, logits).astype(F32), want, rtol=4 * float(jnp.finfo(dtype).eps)
+    )
 
 
 def test_one_finite_logit_among_100000(backend):
@@ -311,12 +366,17 @@ def test_the_kernels_find_a_label_in_their_own_shard():
     forward, backward = (call.problem for call in calls)
 
     def both(logits, numbers):
-        top, total, picked, _ = forward.op(logits, labels, numbers, config={"lanes": 128}, **forward.options)
-        return picked, backward.op(
-            logits, labels, numbers, top, 1 / total, top * 0 - 1, None, **backward.options
+        top, others, own, picked, _ = forward.op(
+            logits, labels, numbers, config={"lanes": 128}, **forward.options
+        )
+        return (
+            own,
+            picked,
+            backward.op(logits, labels, numbers, top, 1 / others, top * 0 - 1, None, **backward.options),
         )
 
-    picked, gradient = run("mosaic", both, logits, 150 + jnp.arange(150))
+    own, picked, gradient = run("mosaic", both, logits, 150 + jnp.arange(150))
+    np.testing.assert_array_equal(own > 0, [False, True, True, False])
     np.testing.assert_array_equal(picked, np.array([0, logits[1, 0], logits[2, 149], 0], np.float32))
     np.testing.assert_array_equal(np.argwhere(gradient < 0), [[1, 0], [2, 149]])
 

@@ -76,6 +76,14 @@ def test_float32_softmax_gradient_keeps_its_relative_accuracy_at_a_peak():
     )
 
 
+@pytest.mark.numbers
+@pytest.mark.parametrize("config", [{"chunk": 0}, {"chunk": 16}], ids=["resident", "streamed"])
+def test_a_peak_rounds_nothing_out_of_the_sum_of_float32_softmax(config):
+    x = normal(0, (16, 4096), F32, 2.0).at[:, 5].add(16)
+    fn = functools.partial(softmax, config=config)
+    np.testing.assert_allclose(run("mosaic", fn, x).max(1), np.max(np.asarray(exact(fn, x)), 1), rtol=2**-23)
+
+
 def test_softmax_of_masked_and_huge_logits(backend):
     x = jnp.full((2, 4200), -jnp.inf).at[0, 4199].set(-1e30).at[1, :2].set(3e38)
     got = run(backend, functools.partial(softmax, config={"chunk": 16, "vector": 4}), x)

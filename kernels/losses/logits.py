@@ -15,15 +15,23 @@ from jax.ad_checkpoint import checkpoint_name
 
 from pallas_spec import Context, Op, Problem, View, entry, view
 from pallas_spec.dtypes import require_floats, wide
-from pallas_spec.kernels.losses.objective import Objective, Statistics, axis_names, checked_labels, vocabulary
-from pallas_spec.kernels.rows.exponentials import LOWEST, add_exponentials
+from pallas_spec.kernels.losses.objective import (
+    Objective,
+    Slopes,
+    Statistics,
+    axis_names,
+    checked_labels,
+    vocabulary,
+)
+from pallas_spec.kernels.losses.soft_cap import Capped, capped
+from pallas_spec.kernels.rows.exponentials import LOWEST, exponential, is_precise, partial_sums
 from pallas_spec.kernels.rows.job import Job, leading_dims, present, row_axes
 from pallas_spec.kernels.rows.skeleton import row_kernel
 from pallas_spec.kernels.rows.sweeps import Arrays, Piece, Rows
 from pallas_spec.views import Operand
 
 STATISTICS_NAME = "cross_entropy_statistics"
-IGNORED = Statistics(0.0, 1.0, 0.0, 0.0)  # What an ignored token gets, whatever its logits hold.
+IGNORED = Statistics(0.0, 0.0, 1.0, 0.0, 0.0)  # What an ignored token gets, whatever its logits hold.
 
 
 @entry("ignore_index", "label_smoothing", "z_loss", "soft_cap", "axis_name", "config")
@@ -68,21 +76,16 @@ def _unless_ignored(statistics: Statistics, labels: jax.Array, objective: Object
     return Statistics(*(x if x is None else jnp.where(ignored, y, x) for x, y in zip(statistics, IGNORED)))
 
 
-def _logit_slopes(
-    capped: Any, exponents: Any, is_label: Any, slopes: Statistics, objective: Objective
-) -> Any:
-    """The chain rule from the statistics to the logits. `exponents` are `capped`, with padding hidden."""
-    result = slopes.total * jnp.exp(exponents - slopes.top)
-    result = jnp.where(is_label, result + slopes.picked, result)
+def _logit_slopes(logits: Capped, exponentials: jax.Array, is_label: jax.Array, slopes: Slopes) -> jax.Array:
+    """The chain rule from the statistics to the logits."""
+    result = jnp.where(is_label, slopes.picked, slopes.others * exponentials)
     result = result if slopes.plain is None else result + slopes.plain
-    return (
-        result if objective.soft_cap is None else result * (1 - jnp.square(capped * (1 / objective.soft_cap)))
-    )
+    return result if logits.slope is None else result * logits.slope
 
 
-def _capped(logits: jax.Array, labels: jax.Array, objective: Objective) -> jax.Array:
+def _capped(logits: jax.Array, labels: jax.Array, objective: Objective) -> Capped:
     hidden = jnp.where(labels[..., None] == objective.ignore_index, 0, logits)
-    return objective.capped(hidden.astype(wide(logits.dtype)))
+    return capped(hidden.astype(wide(logits.dtype)), objective.soft_cap)
 
 
 def _columns(logits: jax.Array) -> jax.Array:
@@ -100,14 +103,17 @@ def _unpadded(values: jax.Array, padding: int) -> jax.Array:
 def _statistics_reference(
     logits: jax.Array, labels: jax.Array, numbers: Any, *, objective: Objective, padding: int, **_: Any
 ) -> tuple[Any, ...]:
-    top = _unpadded(_capped(lax.stop_gradient(logits), labels, objective), padding).max(-1, initial=LOWEST)
+    top = _unpadded(_capped(lax.stop_gradient(logits), labels, objective).value, padding).max(
+        -1, initial=LOWEST
+    )
 
     @jax.checkpoint  # Its gradient would otherwise keep a float32 copy of the logits.
     def sums(logits: jax.Array) -> tuple[Any, ...]:
-        capped = _capped(logits, labels, objective)
-        total = jnp.exp(_unpadded(capped, padding) - top[..., None]).sum(-1)
-        picked = jnp.where(_is_label(logits, labels, numbers), capped, 0).sum(-1)
-        return total, picked, capped.sum(-1) if objective.label_smoothing else None
+        values, is_label = _capped(logits, labels, objective).value, _is_label(logits, labels, numbers)
+        terms = jnp.exp(_unpadded(values, padding) - top[..., None])
+        others, own = jnp.where(is_label, 0, terms).sum(-1), jnp.where(is_label, terms, 0).sum(-1)
+        picked = jnp.where(is_label, values, 0).sum(-1)
+        return others, own, picked, values.sum(-1) if objective.label_smoothing else None
 
     return tuple(_unless_ignored(Statistics(top, *sums(logits)), labels, objective))
 
@@ -122,10 +128,10 @@ def _gradient_reference(
     dtype: str,
     **_: Any,
 ) -> jax.Array:
-    capped = _capped(logits, labels, objective)
-    spread = jax.tree.map(lambda x: x[..., None], Statistics(*slopes))
-    is_label = _is_label(logits, labels, numbers)
-    result = _logit_slopes(capped, _unpadded(capped, padding), is_label, spread, objective)
+    values = _capped(logits, labels, objective)
+    spread = jax.tree.map(lambda x: x[..., None], Slopes(*slopes))
+    terms = jnp.exp(_unpadded(values.value, padding) - spread.top)
+    result = _logit_slopes(values, terms, _is_label(logits, labels, numbers), spread)
     return jnp.where(labels[..., None] == objective.ignore_index, 0, result).astype(dtype)
 
 
@@ -137,13 +143,14 @@ def _fused_reference(logits: jax.Array, labels: jax.Array, weights: jax.Array, *
 
 def _job(logits: View, numbers: View | None, objective: Objective, padding: int, **fields: Any) -> Job:
     extras = 2.5 * (objective.soft_cap is not None) + bool(objective.label_smoothing) + 1.5 * bool(padding)
+    precise = logits.dtype == jnp.float32
     return Job(
         inputs={"logits": logits},
         constants=present(first=numbers),
-        live=0.5 + 0.5 * extras,
-        work=8 if objective.soft_cap is None else 30,
+        live=0.5 + 0.5 * (extras + precise),
+        work=(8 if objective.soft_cap is None else 30) * (1 + precise),
         # The hardware's tanh is good to 11 bits, which a cap of 30 would turn into an error of 0.01.
-        approx_math=logits.dtype.itemsize < 4 and objective.soft_cap is None,
+        approx_math=not precise and objective.soft_cap is None,
         **fields,
     )
 
@@ -151,7 +158,7 @@ def _job(logits: View, numbers: View | None, objective: Objective, padding: int,
 def _describe_statistics(
     logits: View, labels: View, numbers: View | None, *, objective: Objective, padding: int, **_: Any
 ) -> Job:
-    names = Statistics._fields[: 4 if objective.label_smoothing else 3]
+    names = Statistics._fields[: None if objective.label_smoothing else -1]
     return _job(logits, numbers, objective, padding, row_inputs={"labels": labels}, row_outputs=names)
 
 
@@ -165,7 +172,7 @@ def _describe_gradient(
     dtype: str,
     **_: Any,
 ) -> Job:
-    row_inputs = present(labels=labels, **Statistics(*slopes)._asdict())
+    row_inputs = present(labels=labels, **Slopes(*slopes)._asdict())
     return _job(logits, numbers, objective, padding, row_inputs=row_inputs, outputs={"gradient": dtype})
 
 
@@ -185,48 +192,61 @@ def _hide_padding(rows: Rows, piece: Piece, values: jax.Array, padding: int) -> 
     return jnp.where(piece.is_before(rows.width - padding), values, -jnp.inf) if padding else values
 
 
+def _exponentials(rows: Rows, piece: Piece, logits: Capped, top: jax.Array, padding: int) -> jax.Array:
+    values = _hide_padding(rows, piece, logits.value, padding)
+    return exponential(values, piece.spread(top), is_precise(rows), logits.rest)
+
+
 def _find_statistics(rows: Rows, *, objective: Objective, padding: int, **_: Any) -> Statistics:
     """A row that has a block to itself looks its label's logit up. Others select it in passing."""
-    alone = rows.cut.tile.rows == 1
+    alone, columns, precise = rows.cut.tile.rows == 1, _label_columns(rows), is_precise(rows)
+    cap = lambda logits: capped(logits, objective.soft_cap, precise)
 
-    def step(so_far: Statistics, piece: Piece) -> Statistics:
-        top, total, picked, plain = so_far
-        capped = objective.capped(piece["logits"])
-        highest = objective.capped(piece.max(_hide_padding(rows, piece, piece.load("logits"), padding)))
-        top, total = add_exponentials(piece, _hide_padding(rows, piece, capped, padding), highest, top, total)
+    def step(so_far: tuple[Any, ...], piece: Piece) -> tuple[Any, ...]:
+        before, others, logit, plain = so_far
+        highest = piece.max(_hide_padding(rows, piece, piece.load("logits"), padding))
+        top = jnp.maximum(before, cap(highest).value)
+
+        def sums(hide_label: Callable[[jax.Array], jax.Array]) -> tuple[Any, Any]:
+            logits = cap(piece["logits"])
+            added = partial_sums(piece, hide_label(_exponentials(rows, piece, logits, top, padding)), precise)
+            return added, None if plain is None else plain + piece.sum(logits.value)
+
         if not alone:
-            picked += piece.sum(jnp.where(piece.is_column(_label_columns(rows)), capped, 0.0))
-        return Statistics(top, total, picked, None if plain is None else plain + piece.sum(capped))
+            logit += piece.sum(jnp.where(piece.is_column(columns), piece["logits"], 0.0))
+        added, plain = piece.without(columns, sums)
+        decay = exponential(before, top, precise)
+        return top, [old * decay + new for old, new in zip(others, added)], logit, plain
 
     zeros = rows.full(0)
-    start = Statistics(rows.full(LOWEST), zeros, zeros, zeros if objective.label_smoothing else None)
-    statistics = rows.fold(step, start)
-    if alone:
-        statistics = statistics._replace(
-            picked=objective.capped(rows.element("logits", _label_columns(rows)))
-        )
+    start = rows.full(LOWEST), [zeros] * (1 + precise), zeros, zeros if objective.label_smoothing else None
+    top, others, logit, plain = rows.fold(step, start)
+    picked = cap(rows.element("logits", columns) if alone else logit)
+    is_here = (columns >= 0) & (columns < rows.width - padding)
+    own = jnp.where(is_here, exponential(picked.value, top, precise, picked.rest), 0.0)
+    statistics = Statistics(top, sum(others[1:], others[0]), own, picked.value, plain)
     statistics = _unless_ignored(statistics, rows["labels"], objective)
     for name in rows.cut.job.row_outputs:
         rows.put(name, getattr(statistics, name))
     return statistics
 
 
-def _write_gradient(rows: Rows, slopes: Statistics, *, objective: Objective, padding: int, **_: Any) -> None:
+def _write_gradient(rows: Rows, slopes: Slopes, *, objective: Objective, padding: int, **_: Any) -> None:
     def results(piece: Piece) -> Arrays:
-        capped = objective.capped(piece["logits"])
-        exponents, is_label = (
-            _hide_padding(rows, piece, capped, padding),
+        logits = capped(piece["logits"], objective.soft_cap, is_precise(rows))
+        terms, is_label = (
+            _exponentials(rows, piece, logits, slopes.top, padding),
             piece.is_column(_label_columns(rows)),
         )
-        gradient = _logit_slopes(capped, exponents, is_label, jax.tree.map(piece.spread, slopes), objective)
+        gradient = _logit_slopes(logits, terms, is_label, jax.tree.map(piece.spread, slopes))
         return {"gradient": jnp.where(piece.spread(rows["labels"]) == objective.ignore_index, 0.0, gradient)}
 
     rows.write(results)
 
 
 def _gradient_program(rows: Rows, **options: Any) -> None:
-    slopes = (rows[name] if name in rows.cut.job.row_inputs else None for name in Statistics._fields)
-    _write_gradient(rows, Statistics(*slopes), **options)
+    slopes = (rows[name] if name in rows.cut.job.row_inputs else None for name in Slopes._fields)
+    _write_gradient(rows, Slopes(*slopes), **options)
 
 
 def _fused_program(rows: Rows, **options: Any) -> None:
@@ -240,7 +260,8 @@ def _forward(context: Context, *operands: View | None) -> tuple[Any, Any]:
 
 
 def _backward(context: Context, saved: Any, cotangents: Any) -> Sequence[Any]:
-    return GRADIENT(*saved, *cotangents[1:], dtype=saved[0].dtype.name, **context.options), None, None
+    _, others, _, picked, plain = cotangents
+    return GRADIENT(*saved, others, picked, plain, dtype=saved[0].dtype.name, **context.options), None, None
 
 
 def _across(launch: Callable[..., Any], split: Mapping[str, Any], *views: View | None, **options: Any) -> Any:
@@ -256,7 +277,7 @@ def _sample(problem: Problem, views: Sequence[Any], rng: Any) -> Sequence[Any]:
 STATISTICS = Op(
     name="cross_entropy",
     reference=_statistics_reference,
-    axes=row_axes("logits: ... vocab, labels: ..., class_ids: vocab -> ..., ..., ..., ..."),
+    axes=row_axes("logits: ... vocab, labels: ..., class_ids: vocab -> ..., ..., ..., ..., ..."),
     bucketed=("rows",),
     untuned=("leading",),
     kernels=[row_kernel(_describe_statistics, _find_statistics, Statistics._fields)],
@@ -280,7 +301,7 @@ GRADIENT = Op(
 FUSED = Op(
     name="cross_entropy_with_gradient",
     reference=_fused_reference,
-    axes=row_axes("logits: ... _vocab, labels: ..., weights: ... -> ... _vocab, ..., ..., ..., ..."),
+    axes=row_axes("logits: ... _vocab, labels: ..., weights: ... -> ... _vocab, ..., ..., ..., ..., ..."),
     bucketed=("rows",),
     untuned=("leading",),
     kernels=[row_kernel(_describe_fused, _fused_program, ("gradient", *Statistics._fields))],

@@ -1,6 +1,7 @@
-"""The loss of a token, as a function of four sums over its logits. Kernels and XLA share these formulas."""
+"""The loss of a token, as a function of a few sums over its logits. Kernels and XLA share these formulas."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -24,23 +25,36 @@ class Statistics(NamedTuple):
 
     Attributes:
       top: The maximum. It only keeps `total` in range, and has no gradient.
-      total: The sum of exp(logit - top). Adding its logarithm to `top` early would round it away.
+      others: The sum of exp(logit - top), without the label's. In a whole sum, a likely label would round
+        away the rest, which is its gradient.
+      own: That term of the label, or 0 if the label is in another part. Its gradient goes through `picked`.
       picked: The label's logit, or 0 if the label is in another part.
       plain: The sum of the logits, or None without label smoothing.
     """
 
     top: Any
-    total: Any
+    others: Any
+    own: Any
     picked: Any
     plain: Any
 
     def across(self, axes: Sequence[Any]) -> "Statistics":
         """Those of the whole vocabulary, which is split over these mesh axes."""
-        own = lax.stop_gradient(self.top)
-        top = lax.pmax(own, tuple(axes))
+        local = lax.stop_gradient(self.top)
+        top = lax.pmax(local, tuple(axes))
+        share = jnp.exp(local - top)
         return Statistics(
-            top, *lax.psum((self.total * jnp.exp(own - top), self.picked, self.plain), tuple(axes))
+            top, *lax.psum((self.others * share, self.own * share, self.picked, self.plain), tuple(axes))
         )
+
+
+class Slopes(NamedTuple):
+    """The `top` of `Statistics`, and the gradients of its sums."""
+
+    top: Any
+    others: Any
+    picked: Any
+    plain: Any
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,36 +96,52 @@ class Objective:
         """For keys. Only which terms are present bears on a kernel's speed."""
         return "+".join(["nll", *(n for n in ("label_smoothing", "z_loss", "soft_cap") if getattr(self, n))])
 
-    def capped(self, logits: jax.Array) -> jax.Array:
-        return logits if self.soft_cap is None else self.soft_cap * jnp.tanh(logits * (1 / self.soft_cap))
-
     def is_class(self, labels: jax.Array) -> jax.Array:
         return (labels >= 0) & (labels < self.classes)
 
     def losses(self, statistics: Statistics, labels: jax.Array) -> jax.Array:
         """0 for an ignored token. A label that is no class makes the loss and its gradient NaN."""
-        top, total, picked, plain = statistics
-        log_total = jnp.log(total)
-        loss = log_total
-        if self.label_smoothing < 1:
-            loss += (1 - self.label_smoothing) * (top - picked)
-        if self.label_smoothing:
-            loss += self.label_smoothing * (top - plain / max(self.classes, 1))
+        return _losses(self, statistics, labels)
+
+    def slopes(self, statistics: Statistics, labels: jax.Array, weights: jax.Array) -> Slopes:
+        """Of `weights * losses`. The label's is written so that it does not cancel."""
+        top, others, own, _, _ = statistics
+        total, weights, smoothing = others + own, self.counted(weights, labels), self.label_smoothing
+        share = weights / total
+        slope, picked = share, -share * others
         if self.z_loss:
-            loss += self.z_loss * (top + log_total) * (top + log_total)
-        return self._counted(loss, labels)
+            pull = share * (2 * self.z_loss * (top + jnp.log(total)))
+            slope, picked = slope + pull, picked + pull * own
+        if not smoothing:
+            return Slopes(top, slope, picked, None)
+        return Slopes(top, slope, picked + weights * smoothing, weights * (-smoothing / max(self.classes, 1)))
 
-    def slopes(self, statistics: Statistics, labels: jax.Array, weights: jax.Array) -> Statistics:
-        """`top`, and the gradients of `weights * losses` for the rest. Mosaic cannot lower jax.vjp's."""
-        top, total, _, _ = statistics
-        weights, smoothing = self._counted(weights, labels), self.label_smoothing
-        pull = weights * (1 + 2 * self.z_loss * (top + jnp.log(total))) if self.z_loss else weights
-        plain = weights * (-smoothing / max(self.classes, 1)) if smoothing else None
-        return Statistics(top, pull / total, weights * (smoothing - 1), plain)
-
-    def _counted(self, values: jax.Array, labels: jax.Array) -> jax.Array:
+    def counted(self, values: jax.Array, labels: jax.Array) -> jax.Array:
         factor = jnp.where(self.is_class(labels), jnp.float32(1), jnp.float32(jnp.nan))
         return jnp.where(labels == self.ignore_index, 0.0, values * factor)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _losses(objective: Objective, statistics: Statistics, labels: jax.Array) -> jax.Array:
+    top, others, own, picked, plain = statistics
+    smoothing = objective.label_smoothing
+    loss = log_total = jnp.log(others + own)
+    if smoothing < 1:
+        loss += (1 - smoothing) * (top - picked)
+    if smoothing:
+        loss += smoothing * (top - plain / max(objective.classes, 1))
+    if objective.z_loss:
+        loss += objective.z_loss * (top + log_total) * (top + log_total)
+    return objective.counted(loss, labels)
+
+
+@_losses.defjvp
+def _losses_jvp(objective: Objective, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    (statistics, labels), moved = primals, tangents[0]
+    slopes = objective.slopes(statistics, labels, jnp.ones_like(statistics.top))
+    tangent = slopes.others * moved.others + slopes.picked * moved.picked
+    tangent = tangent if moved.plain is None else tangent + slopes.plain * moved.plain
+    return _losses(objective, *primals), jnp.where(labels == objective.ignore_index, 0.0, tangent)
 
 
 def checked_labels(op: str, labels: Operand, tokens: tuple[int, ...]) -> jax.Array:

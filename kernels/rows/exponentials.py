@@ -1,4 +1,4 @@
-"""`softmax`, and the running sum of exponentials that the losses share."""
+"""`softmax`, and the exponentials that the losses share."""
 
 import operator
 from collections.abc import Mapping
@@ -17,6 +17,8 @@ from pallas_spec.views import Operand
 
 RESULT_NAME = "softmax_result"
 LOWEST = float(jnp.finfo(jnp.float32).min)  # Finite, so that a piece that is all -inf gives 0 and not NaN.
+COARSE = 2.0**16  # Adding this rounds a term to a multiple of 1/128, and those add up exactly.
+SLIGHT = 2.0**-10  # Below this, exp(error) is 1 + error. The error of an infinite difference is NaN.
 
 
 @entry("axis", "config")
@@ -32,15 +34,32 @@ def softmax(x: Operand, axis: int = -1, *, config: Mapping[str, Any] | None = No
     return jnp.moveaxis(SOFTMAX(moved, leading=leading_dims(moved), config=config), -1, axis)
 
 
-def add_exponentials(
-    piece: Piece, values: jax.Array, highest: jax.Array, top: jax.Array, total: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """Advances each row's maximum `top`, and its sum `total` of exp(value - top), over one piece.
+def exponential(x: jax.Array, top: jax.Array, precise: bool, rest: jax.Array | None = None) -> jax.Array:
+    """`exp(x + rest - top)`, where `rest` is what rounding took from `x`.
 
-    `highest` is the maximum of `values`, which the caller finds more cheaply before it widens them.
+    At a difference of 16, its own rounding costs 8 ulp. If `precise`, Knuth's two-sum recovers that.
     """
-    new_top = jnp.maximum(top, highest)
-    return new_top, total * jnp.exp(top - new_top) + piece.sum(jnp.exp(values - piece.spread(new_top)))
+    difference = x - top
+    result = jnp.exp(difference)
+    if not precise:
+        return result
+    taken = difference - x
+    error = (x - (difference - taken)) - (top + taken)
+    error = error if rest is None else error + rest
+    return result + result * jnp.where(jnp.abs(error) < SLIGHT, error, 0.0)
+
+
+def partial_sums(piece: Piece, terms: jax.Array, precise: bool) -> list[jax.Array]:
+    """Each row's sum of terms up to 1. If `precise` it has two parts, so that a peak rounds nothing away."""
+    if not precise:
+        return [piece.sum(terms)]
+    coarse = (terms + COARSE) - COARSE
+    return [piece.sum(coarse), piece.sum(terms - coarse)]
+
+
+def is_precise(rows: Rows) -> bool:
+    """Whether the input is float32, whose results show roundings that 16 bits hide."""
+    return rows.cut.job.read_bytes == 4
 
 
 def _reference(x: jax.Array, **_: Any) -> jax.Array:
@@ -48,30 +67,39 @@ def _reference(x: jax.Array, **_: Any) -> jax.Array:
 
 
 def _describe(x: View, **_: Any) -> Job:
+    precise = x.dtype == jnp.float32
     return Job(
         inputs={"x": x},
         outputs={"y": x.dtype},
         kept=("x",),
-        live=0.6,
-        work=13,
-        approx_math=x.dtype.itemsize < 4,
+        live=0.6 + 0.5 * precise,
+        work=13 + 18 * precise,
+        approx_math=not precise,
     )
 
 
 def _program(rows: Rows, **_: Any) -> None:
-    highest = lambda piece: piece.max(piece.load("x"))
+    precise = is_precise(rows)
+    raised = lambda top, piece: jnp.maximum(top, piece.max(piece.load("x")))
+    terms = lambda piece, top: exponential(piece["x"], piece.spread(top), precise)
+
+    def step(so_far: tuple[Any, Any], piece: Piece) -> tuple[Any, Any]:
+        before, sums = so_far
+        top = raised(before, piece)
+        decay, added = exponential(before, top, precise), partial_sums(piece, terms(piece, top), precise)
+        return top, [old * decay + new for old, new in zip(sums, added)]
+
+    def add(sums: list[jax.Array], piece: Piece) -> list[jax.Array]:
+        return list(map(operator.add, sums, partial_sums(piece, terms(piece, top), precise)))
+
+    zeros = [rows.full(0)] * (1 + precise)
     if rows.cut.streamed:
-        step = lambda state, piece: add_exponentials(piece, piece["x"], highest(piece), *state)
-        top, total = rows.fold(step, (rows.full(LOWEST), rows.full(0)))
+        top, sums = rows.fold(step, (rows.full(LOWEST), zeros))
     else:  # With the maximum found first, both sweeps take the same exponentials, and those are made once.
-        top = rows.fold(lambda top, piece: jnp.maximum(top, highest(piece)), rows.full(LOWEST))
-        total = rows.fold(lambda total, piece: total + piece.sum(_exponentials(piece, top)), rows.full(0))
-    share = 1 / total
-    rows.write(lambda piece: {"y": _exponentials(piece, top) * piece.spread(share)})
-
-
-def _exponentials(piece: Piece, top: jax.Array) -> jax.Array:
-    return jnp.exp(piece["x"] - piece.spread(top))
+        top = rows.fold(raised, rows.full(LOWEST))
+        sums = rows.fold(add, zeros)
+    share = 1 / sum(sums[1:], sums[0])
+    rows.write(lambda piece: {"y": terms(piece, top) * piece.spread(share)})
 
 
 def _gradient_reference(y: jax.Array, dy: jax.Array, **_: Any) -> jax.Array:

@@ -94,6 +94,17 @@ class Piece:
     def is_before(self, column: Any) -> jax.Array:
         return self._compare(operator.lt, column)
 
+    def without[T](self, columns: jax.Array, use: Callable[[Callable[[jax.Array], jax.Array]], T]) -> T:
+        """`use(hide)`, where `hide` zeroes one given column of each row.
+
+        A row that is streamed pays for that only in the piece that has the column.
+        """
+        hidden = lambda: use(lambda values: jnp.where(self.is_column(columns), 0.0, values))
+        if self._span not in self._rows.cut.streamed:
+            return hidden()
+        at = jnp.sum(columns, axis=0) - self._start
+        return lax.cond((at >= 0) & (at < self._span.columns), hidden, lambda: use(lambda values: values))
+
     def _own(self, values: jax.Array, fill: float) -> jax.Array:
         """`values`, with `fill` in the columns that another piece accounts for."""
         cut, shift = self._rows.cut, self._rows.shift
