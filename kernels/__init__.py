@@ -1,11 +1,15 @@
 """The ops. The Flax layers are in `pallas_spec.kernels.layers`."""
 
+import importlib
+import pkgutil
+
 from pallas_spec.kernels.flash import attention
 from pallas_spec.kernels.gemm import gated_linear_unit, matmul, ragged_dot
 from pallas_spec.kernels.indexing import embedding, gather, scatter
 from pallas_spec.kernels.losses import cross_entropy, linear_cross_entropy
 from pallas_spec.kernels.paged import append_pages, paged_attention
 from pallas_spec.kernels.rows import layer_norm, rms_norm, rope, softmax
+from pallas_spec.workload import Suite
 
 __all__ = [
     "append_pages",
@@ -24,3 +28,14 @@ __all__ = [
     "scatter",
     "softmax",
 ]
+
+
+def suites(*families: str) -> dict[str, Suite]:
+    """The `SUITES` in the `cases` module of each folder under `pallas_spec.kernels`, or of those named."""
+    package = importlib.import_module("pallas_spec.kernels")
+    found = families or [
+        m.name for m in pkgutil.iter_modules(package.__path__) if m.ispkg and m.name != "layers"
+    ]
+    modules = [f"{package.__name__}.{family}.cases" for family in found]
+    present = filter(importlib.util.find_spec, modules)
+    return {suite.name: suite for name in present for suite in importlib.import_module(name).SUITES}

@@ -1,17 +1,17 @@
 """Specialized, tuned Pallas GPU kernels for JAX. The ops are in `pallas_spec.kernels`."""
 
-from pallas_spec.descriptor import TensorDesc
+from pallas_spec.descriptors.accessor import accessor
+from pallas_spec.descriptors.scatter import ScatterDesc
+from pallas_spec.descriptors.tensor import TensorDesc
+from pallas_spec.descriptors.view import View, as_strided, view
 from pallas_spec.device import Device
-from pallas_spec.entry_point import entry
+from pallas_spec.dispatch.entry import entry
 from pallas_spec.explanation import explain
-from pallas_spec.host import accessor
 from pallas_spec.op import Composite, Config, Context, Heuristics, Kernel, Op, Problem
-from pallas_spec.scatter_desc import ScatterDesc
 from pallas_spec.settings import assume_device, backend, reload_store, use_store
-from pallas_spec.specialization import specialize
+from pallas_spec.specialization.function import specialize
 from pallas_spec.triton_bridge import triton_call, triton_kernel
-from pallas_spec.triton_entry import Result, triton_tensor
-from pallas_spec.views import View, as_strided, view
+from pallas_spec.triton_bridge.codegen import Result, triton_tensor
 from pallas_spec.workload import Suite, Workload
 
 __all__ = [

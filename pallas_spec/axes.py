@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
-from pallas_spec.views import View
+from pallas_spec.descriptors.view import View
 
 type Names = tuple[str, ...]
 

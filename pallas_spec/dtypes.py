@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pallas_spec.descriptors.view import Operand, View, view
 from pallas_spec.notes import before_kernel
-from pallas_spec.views import Operand, View, view
 
 # float64 exists only under jax_enable_x64, where the xla backend serves it.
 FLOATS = tuple(map(jnp.dtype, (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64)))

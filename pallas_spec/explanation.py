@@ -9,10 +9,10 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from pallas_spec.launch import LAUNCHES, Launch
+from pallas_spec.dispatch.launch import LAUNCHES, Launch
+from pallas_spec.dispatch.selection import Choice
 from pallas_spec.notes import AFTER, BEFORE
 from pallas_spec.op import Config, Problem
-from pallas_spec.selection import Choice
 
 SUMMARIZED = 4  # From this many distinct calls on, a report leads with a summary.
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pallas_spec.views import Operand, View, view
+from pallas_spec.descriptors.view import Operand, View, view
 
 BEFORE, AFTER = "before the kernel: ", "after the kernel: "
 

@@ -12,10 +12,10 @@ import jax
 import jax.numpy as jnp
 
 from pallas_spec.axes import Axes
-from pallas_spec.descriptor import TensorDesc
+from pallas_spec.cache_key import describe, tag
+from pallas_spec.descriptors.tensor import TensorDesc
+from pallas_spec.descriptors.view import DynamicStride, Operand, View, materialize
 from pallas_spec.device import Device
-from pallas_spec.static import describe, tag
-from pallas_spec.views import Operand, RunTime, View, materialize
 
 SEEDS = 4  # How many of the best-ranked configs a search starts from.
 
@@ -126,7 +126,7 @@ class Problem:
 def _exact(x: View) -> str:
     text = f"{x.dtype.name}{list(x.shape)}"
     if not x.is_whole:
-        step = lambda s: f"?*{s.multiple_of}" if isinstance(s, RunTime) else str(s)
+        step = lambda s: f"?*{s.multiple_of}" if isinstance(s, DynamicStride) else str(s)
         text += f"@({','.join(map(step, x.strides))})+{step(x.offset)}" + "+?" * len(x.picks)
     return text.replace(" ", "")
 
@@ -217,7 +217,8 @@ class Kernel:
         cached = functools.lru_cache(maxsize=256)(heuristics)
         method = lambda name: lambda problem, *config: getattr(cached(problem), name)(*config)
         names = ("space", "blocks", "illegal", "cost", "unsupported", "slower")
-        return cls(**fields | {name: method(name) for name in names})
+        fields.update({name: method(name) for name in names})
+        return cls(**fields)
 
     def serves(self, backend: str) -> bool:
         """Whether it may run under `ps.backend(backend)`."""
@@ -351,7 +352,7 @@ class Op:
     def __call__(
         self, *operands: Operand | None, config: Mapping[str, Any] | None = None, **options: Any
     ) -> Any:
-        from pallas_spec.dispatch import dispatch  # The wrappers there are built on these records.
+        from pallas_spec.dispatch.call import dispatch  # The wrappers there are built on these records.
 
         return dispatch(self, operands, options, config)
 

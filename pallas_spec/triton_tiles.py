@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from pallas_spec.triton_entry import Tensor
+from pallas_spec.triton_bridge.codegen import Tensor
 
 INF = tl.constexpr(float("inf"))
 NAN = tl.constexpr(float("nan"))

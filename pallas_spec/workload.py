@@ -1,16 +1,13 @@
 """Example calls of an op. Tests, tuner and benchmark iterate over these, and so find a new op."""
 
 import dataclasses
-import importlib
-import importlib.util
-import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from pallas_spec.views import View
+from pallas_spec.descriptors.view import View
 
 
 def normal(seed: int, shape: Sequence[int], dtype: Any = jnp.bfloat16, scale: float = 1.0) -> jax.Array:
@@ -107,14 +104,3 @@ class Suite:
         """The typical call at that shape, named after it."""
         workload = self.build(*shape, dtype=jnp.dtype(dtype))
         return dataclasses.replace(workload, name="x".join(map(str, shape)))
-
-
-def suites(*families: str) -> dict[str, Suite]:
-    """The `SUITES` in the `cases` module of each folder under `pallas_spec.kernels`, or of those named."""
-    package = importlib.import_module("pallas_spec.kernels")
-    found = families or [
-        m.name for m in pkgutil.iter_modules(package.__path__) if m.ispkg and m.name != "layers"
-    ]
-    modules = [f"{package.__name__}.{family}.cases" for family in found]
-    present = filter(importlib.util.find_spec, modules)
-    return {suite.name: suite for name in present for suite in importlib.import_module(name).SUITES}

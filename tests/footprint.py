@@ -25,8 +25,11 @@ from jax.extend.core import Var
 import pallas_spec as ps
 from harness import HAS_CUDA_PLUGIN, compiler
 from pallas_spec.device import device_named
-from pallas_spec.tuning import bench_command, command, hlo, text
-from pallas_spec.tuning.worker import Fault, Worker
+from pallas_spec.tuning import formatting as text
+from pallas_spec.tuning.cli import bench
+from pallas_spec.tuning.cli import flags as command
+from pallas_spec.tuning.measure import hlo
+from pallas_spec.tuning.measure.worker import Fault, Worker
 
 USAGE = """
 footprint prints what workloads compile to, beside plain JAX. It needs no GPU, and runs nothing.
@@ -180,7 +183,7 @@ class Compiler:
             as_on(device_named(values.device), values.devices) as gpus,
             ps.use_store(command.store_path(values)),
         ):
-            yield bench_command.chosen_rows(values, calling=True), gpus
+            yield bench.chosen_rows(values, calling=True), gpus
 
     def contenders(self):
         try:
@@ -225,7 +228,7 @@ def ask(arguments, method, *args):
 
 
 def defined_flags():
-    values = bench_command.row_flags()
+    values = bench.row_flags()
     for name in ("budget_s", "timeout_s", "timer", "plot", "jobs"):
         delattr(values, name)
     where = {"flag_values": values}

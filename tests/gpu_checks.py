@@ -25,9 +25,9 @@ from checkout import ROOT
 from harness import HAS_TRITON
 from harness.gpu.ledger import FAILED, NOT_REACHED, OUTDATED, Assignment, Ledger
 from harness.gpu.stages import GRACE_SECONDS, PYTHON, Benchmark, Commands, Run, Tests
-from op_calls import TRITON_OPS
-from pallas_spec.tuning.text import one_line
-from pallas_spec.workload import suites
+from harness.op_calls import TRITON_OPS
+from pallas_spec.kernels import suites
+from pallas_spec.tuning.formatting import one_line
 
 MAX_WORKERS, GIGABYTES_A_WORKER = 8, 6
 UNFINISHED = 3

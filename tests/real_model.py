@@ -32,7 +32,7 @@ from llama.model import Llama
 from llama.plain import PlainLlama
 from pallas_spec import kernels
 from pallas_spec.device import local_gpu
-from pallas_spec.tuning.text import one_line, table
+from pallas_spec.tuning.formatting import one_line, table
 
 FACTOR = 2
 ROW_LENGTH = 128  # With fewer tokens, XLA would serve attention.

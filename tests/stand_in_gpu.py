@@ -11,18 +11,17 @@ if __name__ == "__main__":
 import os
 import sys
 
-import stand_ins
-
 import pallas_spec as ps
+from harness import fake_ops
 
 PROBE = "from harness.gpu.probe import describe; print(describe('Stand-in', 8e10))"
 
 
 def rows():
-    work = lambda name, **fields: stand_ins.workload(8, 128, name=name, **fields)
+    work = lambda name, **fields: fake_ops.workload(8, 128, name=name, **fields)
     return [
         work("right", peers={"absent": lambda x: __import__("tokamax_that_is_absent")}),
-        work("wrong", forms={"bad": stand_ins.BEHAVIOURS["wrong"]}),
+        work("wrong", forms={"bad": fake_ops.BEHAVIOURS["wrong"]}),
     ]
 
 
@@ -50,9 +49,9 @@ def benchmark():
 
     from harness.gpu import bench
 
-    ps.workload.suites = lambda: {"double": dataclasses.replace(stand_ins.SUITE, board=rows())}
-    with ps.assume_device(stand_ins.TINY):
-        return bench.main(timer=stand_ins.ByName({"untuned": 50}), repeats=1)
+    ps.workload.suites = lambda: {"double": dataclasses.replace(fake_ops.SUITE, board=rows())}
+    with ps.assume_device(fake_ops.TINY):
+        return bench.main(timer=fake_ops.ByName({"untuned": 50}), repeats=1)
 
 
 if __name__ == "__main__":

@@ -4,8 +4,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from pallas_spec.tuning.benchmark import bench
-    from pallas_spec.tuning.tuner import tune
+    from pallas_spec.tuning.autotune.tuner import tune
+    from pallas_spec.tuning.benchmark.run import bench
 
 __all__ = ["bench", "tune"]
 
@@ -13,4 +13,6 @@ __all__ = ["bench", "tune"]
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(name)
-    return getattr(importlib.import_module(f"{__name__}.{'tuner' if name == 'tune' else 'benchmark'}"), name)
+    return getattr(
+        importlib.import_module(f"{__name__}.{'autotune.tuner' if name == 'tune' else 'benchmark.run'}"), name
+    )

@@ -8,9 +8,10 @@ from pathlib import Path
 import matplotlib
 from matplotlib.figure import Figure
 
-from pallas_spec.tuning import bench_report, tuner
-from pallas_spec.tuning.search import XLA
-from pallas_spec.tuning.text import one_line
+from pallas_spec.tuning.autotune import tuner
+from pallas_spec.tuning.autotune.search import XLA
+from pallas_spec.tuning.benchmark import report as bench_report
+from pallas_spec.tuning.formatting import one_line
 
 MAX_PANELS, MAX_BARS = 24, 200
 _COLOURS = {"ahead": "#1b7837", "behind": "#c0392b"}

@@ -18,13 +18,13 @@ import numpy as np
 from jax.extend import core
 
 from pallas_spec import settings
+from pallas_spec.descriptors.view import DynamicStride, View, contiguous_strides, view
 from pallas_spec.device import Device
+from pallas_spec.dispatch.launch import SHARDS
 from pallas_spec.explanation import Call, explain
-from pallas_spec.launch import SHARDS
 from pallas_spec.op import Problem
-from pallas_spec.tuning.search import Space
-from pallas_spec.tuning.text import chosen, one_line
-from pallas_spec.views import RunTime, View, contiguous_strides, view
+from pallas_spec.tuning.autotune.search import Space
+from pallas_spec.tuning.formatting import chosen, one_line
 from pallas_spec.workload import Suite, Workload, normal
 
 FIXED = 128  # Random shapes keep smaller numbers as they are: those count heads, groups and the like.
@@ -210,13 +210,13 @@ def random_operands(problem: Problem, seed: int) -> tuple[View | None, ...]:
             normal(seed + i, x.base.shape, x.dtype) if jnp.issubdtype(x.dtype, jnp.floating) else zeros.base
         )
         packed = [
-            -(-tight // s.multiple_of) * s.multiple_of if isinstance(s, RunTime) else s
+            -(-tight // s.multiple_of) * s.multiple_of if isinstance(s, DynamicStride) else s
             for s, tight in zip(x.strides, contiguous_strides(x.shape))
         ]
-        start = 0 if isinstance(x.offset, RunTime) else x.offset
+        start = 0 if isinstance(x.offset, DynamicStride) else x.offset
         fits = start + sum((n - 1) * max(s, 0) for n, s in zip(x.shape, packed)) < x.base.size
         strides = tuple(
-            RunTime(s.value + step, s.multiple_of) if fits and isinstance(s, RunTime) else s
+            DynamicStride(s.value + step, s.multiple_of) if fits and isinstance(s, DynamicStride) else s
             for s, step in zip(zeros.strides, packed)
         )
         return dataclasses.replace(zeros, base=base, strides=strides)

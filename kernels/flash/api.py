@@ -11,13 +11,13 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from pallas_spec import settings
+from pallas_spec.descriptors.view import Operand, View, materialize, view
+from pallas_spec.dispatch.entry import entry
 from pallas_spec.dtypes import require_floats, require_integers, wide
-from pallas_spec.entry_point import entry
 from pallas_spec.kernels.flash.checks import logit_options, require_shape, scaled_sinks
 from pallas_spec.kernels.flash.operands import Scaling
 from pallas_spec.kernels.flash.ops import attention_forward
 from pallas_spec.notes import after_kernel
-from pallas_spec.views import Operand, View, materialize, view
 
 _FAR = 2**29  # Past any sequence, yet safe to add three times in int32.
 

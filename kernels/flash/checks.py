@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from jax import Array
 
+from pallas_spec.descriptors.view import Operand, View, materialize
 from pallas_spec.dtypes import require_floats, wide
+from pallas_spec.kernels.common.tanh import SOFT_CAPS
 from pallas_spec.kernels.flash.operands import Scaling
-from pallas_spec.kernels.tanh import SOFT_CAPS
-from pallas_spec.views import Operand, View, materialize
 
 
 def require_shape(op: str, name: str, x: Any, *shapes: tuple[int, ...]) -> None:

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from pallas_spec.descriptors.view import materialize
 from pallas_spec.kernels.flash import remainder
-from pallas_spec.kernels.flash.plan import Visibility
-from pallas_spec.views import materialize
+from pallas_spec.kernels.flash.masks import Mask
 
 LEAST_UNIT = 1e-20  # A sink divided by less could overflow.
 
@@ -53,7 +53,7 @@ class Operands(NamedTuple):
     v: Any  # [B, S, K, V]
     bias: Any = None  # Broadcasts to [B, N, T, S], as does the mask.
     mask: Any = None
-    bounds: Any = None  # [B, 4]. See `Visibility` for this and the ids.
+    bounds: Any = None  # [B, 4]. See `Mask` for this and the ids.
     q_ids: Any = None  # [B, T]
     kv_ids: Any = None  # [B, S]
     sinks: Any = None  # [N], in the units of `Scaling`.
@@ -66,9 +66,9 @@ class Operands(NamedTuple):
     dlse: Any = None  # [B, N, T]
     correction: Any = None  # [B, N, T]: the result of `attention_delta`.
 
-    def visibility(self) -> Visibility:
+    def visibility(self) -> Mask:
         arrays = map(materialize, (self.bounds, self.q_ids, self.kv_ids, self.mask))
-        return Visibility(self.q.shape[0], self.q.shape[1], self.k.shape[1], *arrays)
+        return Mask(self.q.shape[0], self.q.shape[1], self.k.shape[1], *arrays)
 
     def scaling(self, options: Mapping[str, Any]) -> Scaling:
         return Scaling.of(options, self.bias is not None)

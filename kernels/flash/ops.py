@@ -10,12 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
-from pallas_spec.kernels.flash import backward, mosaic, reference, tiles, triton_seeds
+from pallas_spec.descriptors.view import materialize, view
+from pallas_spec.kernels.flash import reference
+from pallas_spec.kernels.flash.mosaic_sm90 import backward, few_queries, heuristics, tiles
 from pallas_spec.kernels.flash.operands import Operands
-from pallas_spec.kernels.paged import few_queries
+from pallas_spec.kernels.flash.triton import heuristics as triton_seeds
 from pallas_spec.op import Context, Kernel, Op, Problem
 from pallas_spec.triton_bridge import late
-from pallas_spec.views import materialize, view
 
 RESIDUAL_NAMES = ("attention_out", "attention_lse")  # Save these under remat to run the forward once.
 # Gradients' errors are bounded over so many tokens of all heads. One row is too few: for a query with one
@@ -90,12 +91,12 @@ def _sample(problem: Problem, views: Any, rng: np.random.Generator) -> list[Any]
         )
     if bounds is not None:
         offset = max(keys - length, 0) if "offset" in pattern else 0
-        reach = mosaic.TYPICAL_SPAN if "window" in pattern else length + keys
+        reach = heuristics.TYPICAL_SPAN if "window" in pattern else length + keys
         row = [length, keys, offset - reach, offset + (0 if "causal" in pattern else reach)]
         row[2:] = problem.options["diagonals"] or row[2:]
         bounds = view(jnp.asarray([row] * batch, jnp.int32))
     if q_ids is not None:
-        ids = np.cumsum(rng.random((batch, max(length, keys))) < 1 / mosaic.TYPICAL_SPAN, axis=1)
+        ids = np.cumsum(rng.random((batch, max(length, keys))) < 1 / heuristics.TYPICAL_SPAN, axis=1)
         q_ids, kv_ids = (view(jnp.asarray(ids[:, -n:], jnp.int32)) for n in (length, keys))
     operands = [q, k, v, bias, mask, bounds, q_ids, kv_ids, sinks]
     if x.dout is None:
@@ -178,7 +179,7 @@ attention_forward = _op(
     ),
     checked=lambda results: results[:2],  # The remainder is rounding noise, and differs between kernels.
     reference=reference.forward,
-    kernels=(few_queries.KERNEL, *_unless_tiny(mosaic.FORWARD, triton_seeds.FORWARD)),
+    kernels=(few_queries.KERNEL, *_unless_tiny(heuristics.FORWARD, triton_seeds.FORWARD)),
     forward=_forward,
     backward=_backward,
     causal=lambda causal, **_: {"_t": "_t", "_s": "_t"} if causal else {"_t": "_t"},
@@ -188,21 +189,21 @@ attention_backward = _op(
     f"{_GRADIENT_OPERANDS} -> {_Q}, {_K}, {_V}",
     reference=_qkv_gradients,
     gradient_tile=_gradient_tile,
-    kernels=_unless_tiny(mosaic.BACKWARD, triton_seeds.BACKWARD),
+    kernels=_unless_tiny(heuristics.BACKWARD, triton_seeds.BACKWARD),
 )
 attention_bias_backward = _op(
     "attention_bias_backward",
     f"{_GRADIENT_OPERANDS} -> {_SCORES}",
     reference=_bias_gradient,
     gradient_tile=_gradient_tile,
-    kernels=_unless_tiny(mosaic.BIAS_BACKWARD, triton_seeds.BIAS_BACKWARD),
+    kernels=_unless_tiny(heuristics.BIAS_BACKWARD, triton_seeds.BIAS_BACKWARD),
 )
 attention_delta = _op(
     "attention_delta",
     f"{_GRADIENT_OPERANDS} -> b n _t",
     reference=_delta_reference,
     kernels=_unless_tiny(
-        _delta_kernel(mosaic.BIAS_BACKWARD, backward.row_sums),
-        _delta_kernel(triton_seeds.BACKWARD, late("pallas_spec.kernels.flash.triton_delta:row_sums")),
+        _delta_kernel(heuristics.BIAS_BACKWARD, backward.row_sums),
+        _delta_kernel(triton_seeds.BACKWARD, late("pallas_spec.kernels.flash.triton.delta:row_sums")),
     ),
 )

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_spec.kernels.flash import remainder
+from pallas_spec.kernels.flash.masks import slice_rows
 from pallas_spec.kernels.flash.operands import Operands, Scaling
-from pallas_spec.kernels.flash.plan import slice_rows
 
 MAX_SCORES = 2**26  # Held at once.
 

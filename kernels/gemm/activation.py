@@ -18,10 +18,10 @@ from jax import lax
 from jax.extend import core
 
 from pallas_spec import settings
+from pallas_spec.descriptors.view import Operand, view
 from pallas_spec.dtypes import common_dtype
+from pallas_spec.kernels.common.tanh import tanh
 from pallas_spec.kernels.gemm.operands import Layout
-from pallas_spec.kernels.tanh import tanh
-from pallas_spec.views import Operand, view
 
 Function = Callable[[jax.Array], jax.Array]
 

@@ -8,9 +8,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_spec import Context, Op, View, entry, view
+from pallas_spec.descriptors.view import Operand, materialize
+from pallas_spec.dispatch.launch import poisoned
 from pallas_spec.dtypes import common_dtype, promoted, require_floats, wide
 from pallas_spec.kernels.gemm.activation import Activation, Function, NotFusable, fuse
-from pallas_spec.kernels.gemm.epilogue import Epilogue
+from pallas_spec.kernels.gemm.mosaic_sm90.epilogue import Epilogue
+from pallas_spec.kernels.gemm.mosaic_sm90.launch import Product, mosaic_kernel
 from pallas_spec.kernels.gemm.operands import (
     Layout,
     batch_names,
@@ -20,12 +23,9 @@ from pallas_spec.kernels.gemm.operands import (
     result_dtype,
     wide_product,
 )
-from pallas_spec.kernels.gemm.product import Product, mosaic_kernel
-from pallas_spec.kernels.gemm.triton_strided import strided_kernel
-from pallas_spec.launch import poisoned
+from pallas_spec.kernels.gemm.triton.launch import strided_kernel
 from pallas_spec.notes import after_kernel
 from pallas_spec.settings import standard_promotion
-from pallas_spec.views import Operand, materialize
 
 
 def matmul(

@@ -9,10 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_spec import Context, Op, View, entry, view
+from pallas_spec.descriptors.view import Operand
+from pallas_spec.dispatch.launch import poisoned
 from pallas_spec.dtypes import promoted, wide
 from pallas_spec.kernels.gemm.activation import Activation, Function, NotFusable, fuse
 from pallas_spec.kernels.gemm.dense import gradient_of, matmul
-from pallas_spec.kernels.gemm.epilogue import Epilogue
+from pallas_spec.kernels.gemm.mosaic_sm90.epilogue import Epilogue
+from pallas_spec.kernels.gemm.mosaic_sm90.launch import Product, mosaic_kernel
 from pallas_spec.kernels.gemm.operands import (
     Layout,
     batch_names,
@@ -22,10 +25,7 @@ from pallas_spec.kernels.gemm.operands import (
     result_dtype,
     wide_product,
 )
-from pallas_spec.kernels.gemm.product import Product, mosaic_kernel
-from pallas_spec.launch import poisoned
 from pallas_spec.notes import after_kernel
-from pallas_spec.views import Operand
 
 # Up to this width, multiplying again costs less than the 14 bytes an element that saving the derivatives
 # and passing over them would move: 4 * width flops, at about 220 flops to the byte on an H100.

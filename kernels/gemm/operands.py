@@ -105,3 +105,17 @@ def broadcast_dims(x: View, batch: tuple[int, ...]) -> tuple[int, ...]:
 
 def is_transposed(x: View) -> bool:
     return x.strides[-2] == 1 != x.strides[-1] and x.shape[-2] > 1
+
+
+def checked_sizes(sizes: jax.Array, total: int) -> tuple[jax.Array, jax.Array]:
+    """Whether the groups fit into `total`, after the sizes as int32, which are all zero if they do not."""
+    sizes = sizes.astype(jnp.promote_types(sizes.dtype, jnp.int32))
+    small = jnp.clip(sizes, 0, total).astype(jnp.int32)
+    # Every partial sum is checked, as the whole one may overflow.
+    valid = jnp.all((sizes == small) & (sums_before(small, small.shape[0]) <= total - small))
+    return jnp.where(valid, small, 0), valid
+
+
+def sums_before(values: jax.Array, count: int) -> jax.Array:
+    earlier = jnp.arange(values.shape[0]) < jnp.arange(count)[:, None]
+    return jnp.where(earlier, values, 0).sum(-1, dtype=jnp.int32)

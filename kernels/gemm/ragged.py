@@ -10,17 +10,17 @@ import numpy as np
 from jax import lax
 
 from pallas_spec import Context, Op, Problem, View, entry, view
+from pallas_spec.descriptors.view import Operand, materialize
 from pallas_spec.dtypes import promoted, require_integers, wide
-from pallas_spec.kernels.gemm.epilogue import Epilogue
+from pallas_spec.kernels.gemm.mosaic_sm90.epilogue import Epilogue
+from pallas_spec.kernels.gemm.mosaic_sm90.launch import Product, mosaic_kernel
 from pallas_spec.kernels.gemm.operands import (
+    checked_sizes,
     is_transposed,
     resolved_precision,
     result_dtype,
     wide_product,
 )
-from pallas_spec.kernels.gemm.product import Product, mosaic_kernel
-from pallas_spec.kernels.gemm.schedule import checked_sizes
-from pallas_spec.views import Operand, materialize
 
 
 @entry("out_dtype", "precision", "config")

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from pallas_spec.descriptors.scatter import ScatterDesc
 from pallas_spec.kernels.indexing import embedding, gather, scatter
 from pallas_spec.kernels.indexing.lookup import zipf_ids
-from pallas_spec.scatter_desc import ScatterDesc
 from pallas_spec.workload import Suite, Workload, normal
 
 

@@ -9,15 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from pallas_spec.cache_key import Static
+from pallas_spec.descriptors.scatter import Chunks, ScatterDesc
+from pallas_spec.descriptors.view import Operand, View, materialize, view
+from pallas_spec.dispatch.entry import entry
 from pallas_spec.dtypes import cast
-from pallas_spec.entry_point import entry
-from pallas_spec.kernels.indexing import mosaic, move, reference
-from pallas_spec.kernels.indexing.runs import live_lanes, survivors, write_runs
+from pallas_spec.kernels.indexing import reference
+from pallas_spec.kernels.indexing.mosaic_sm80 import copy, heuristics
+from pallas_spec.kernels.indexing.segments import live_lanes, survivors, write_runs
 from pallas_spec.notes import reshaped
 from pallas_spec.op import Config, Context, Kernel, Op, Problem
-from pallas_spec.scatter_desc import Chunks, ScatterDesc
-from pallas_spec.static import Static
-from pallas_spec.views import Operand, View, materialize, view
 
 
 def gather(
@@ -157,12 +158,12 @@ def _sample(problem: Problem, views: Any, rng: np.random.Generator) -> list[Any]
 
 def _run_gather(problem: Problem, config: Config, *views: View | None) -> Array:
     flat, offsets, mask = map(materialize, views)
-    return move.gather(_work(problem)[0], flat, offsets, mask, problem.options["fill"], **config)
+    return copy.gather(_work(problem)[0], flat, offsets, mask, problem.options["fill"], **config)
 
 
 def _run_scatter(problem: Problem, config: Config, *views: View | None) -> Array:
     flat, offsets, mask, values = map(materialize, views)
-    write = mosaic.writer(problem.options["mode"], config)
+    write = heuristics.writer(problem.options["mode"], config)
     return write_runs(write, flat, _work(problem)[0], offsets, mask, values)
 
 
@@ -194,7 +195,7 @@ def _scatter_backward(context: Context, residuals: Any, cotangent: Array) -> tup
 
 
 def _scatter_kernel(mode: str) -> Kernel:
-    kernel = mosaic.kernel(_run_scatter, _work, adds=mode == "add")
+    kernel = heuristics.kernel(_run_scatter, _work, adds=mode == "add")
 
     def unsupported(problem: Problem) -> str | None:
         return kernel.unsupported(problem) if problem.options["mode"] == mode else f"it is for mode={mode}"
@@ -206,7 +207,7 @@ gather_op = Op(
     name="gather",
     reference=reference.gather,
     axes="x: *_x, offsets: *lanes, mask: *lanes -> *lanes _chunk",
-    kernels=(mosaic.kernel(_run_gather, _work),),
+    kernels=(heuristics.kernel(_run_gather, _work),),
     bucketed=("lanes",),
     untuned=("fill",),
     forward=_forward,

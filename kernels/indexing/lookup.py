@@ -8,15 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from pallas_spec.cache_key import Static
 from pallas_spec.caches import cached
+from pallas_spec.descriptors.scatter import Chunks, ScatterDesc, as_array
+from pallas_spec.descriptors.view import Operand, View, materialize, view
+from pallas_spec.dispatch.entry import entry
 from pallas_spec.dtypes import require_floats, require_integers
-from pallas_spec.entry_point import entry
-from pallas_spec.kernels.indexing import mosaic, move, reference
-from pallas_spec.kernels.indexing.runs import write_runs
+from pallas_spec.kernels.indexing import reference
+from pallas_spec.kernels.indexing.mosaic_sm80 import copy, heuristics
+from pallas_spec.kernels.indexing.segments import write_runs
 from pallas_spec.op import Config, Context, Op, Problem
-from pallas_spec.scatter_desc import Chunks, ScatterDesc, as_array
-from pallas_spec.static import Static
-from pallas_spec.views import Operand, View, materialize, view
 
 
 def embedding(
@@ -82,7 +83,7 @@ def _run_lookup(problem: Problem, config: Config, table: View, ids: View, mask: 
     with Chunks(table.base.size, 1, 1).arithmetic():
         lanes = _lanes(table, ids.materialize(), materialize(mask))
         flat, offsets, flags = jax.tree.map(jnp.ravel, (lanes.x, lanes.offsets, lanes.mask))
-        return move.gather(lanes.chunks, flat, offsets, flags, 0, **config).reshape(ids.size, table.shape[1])
+        return copy.gather(lanes.chunks, flat, offsets, flags, 0, **config).reshape(ids.size, table.shape[1])
 
 
 def _across(
@@ -130,7 +131,7 @@ def _sum_work(problem: Problem) -> tuple[Chunks, int]:
 
 def _run_sum(problem: Problem, config: Config, *views: View) -> Array:
     (cotangent, ids, row_ids), (rows, _) = map(materialize, views), _sum_work(problem)
-    write, zeros = mosaic.writer("add", config, zeros=True), move.zeros(rows.size, cotangent.dtype)
+    write, zeros = heuristics.writer("add", config, zeros=True), copy.zeros(rows.size, cotangent.dtype)
     return write_runs(write, zeros, rows, _from_row(ids, row_ids[0]), None, cotangent).reshape(-1, rows.chunk)
 
 
@@ -153,7 +154,7 @@ embedding_op = Op(
     name="embedding",
     reference=_lookup,
     axes="table: vocabulary width, ids: *tokens, mask: *tokens -> *tokens width",
-    kernels=(mosaic.kernel(_run_lookup, _lookup_work),),
+    kernels=(heuristics.kernel(_run_lookup, _lookup_work),),
     bucketed=("tokens",),
     forward=_forward,
     backward=_backward,
@@ -164,7 +165,7 @@ embedding_backward_op = Op(
     name="embedding_backward",
     reference=_sum_rows,
     axes="dy: tokens width, ids: tokens, row_ids: vocabulary -> vocabulary width",
-    kernels=(mosaic.kernel(_run_sum, _sum_work, adds=True),),
+    kernels=(heuristics.kernel(_run_sum, _sum_work, adds=True),),
     bucketed=("tokens",),
     sample=_sample_sum,
 )

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pallas_spec.descriptors.scatter import Chunks
+from pallas_spec.descriptors.view import poison
 from pallas_spec.dtypes import wide
-from pallas_spec.kernels.indexing.runs import Runs, Writer, atomics_are_faster, live_lanes, write_runs
-from pallas_spec.scatter_desc import Chunks
+from pallas_spec.kernels.indexing.segments import Runs, Writer, atomics_are_faster, live_lanes, write_runs
 from pallas_spec.sizes import common_divisor, is_symbolic
-from pallas_spec.views import poison
 
 _READ = lax.GatherDimensionNumbers(offset_dims=(1, 2), collapsed_slice_dims=(), start_index_map=(0,))
 _WRITE = lax.ScatterDimensionNumbers(

@@ -6,8 +6,8 @@ import jax
 
 from pallas_spec import Op, Problem, settings, view
 from pallas_spec.device import DEVICES
-from pallas_spec.launch import Launch
-from pallas_spec.selection import Choice
+from pallas_spec.dispatch.launch import Launch
+from pallas_spec.dispatch.selection import Choice
 
 
 def served_by_xla(name: str, reason: str, result: jax.Array) -> jax.Array:

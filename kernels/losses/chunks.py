@@ -11,15 +11,15 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_spec import Op, View, view
-from pallas_spec.descriptor import round_up
+from pallas_spec.descriptors.tensor import round_up
+from pallas_spec.descriptors.view import Operand, materialize
+from pallas_spec.dispatch.sharding import vary, varying_axes
 from pallas_spec.dtypes import wide
 from pallas_spec.kernels.gemm import matmul
 from pallas_spec.kernels.losses.logits import FUSED, GRADIENT, STATISTICS
 from pallas_spec.kernels.losses.objective import Objective, Statistics
-from pallas_spec.kernels.rows.cut import floor_power_of_two
-from pallas_spec.launch import vary, varying_axes
+from pallas_spec.kernels.rows.mosaic_sm80.tiling import floor_power_of_two
 from pallas_spec.notes import copied
-from pallas_spec.views import Operand, materialize
 
 TOKEN_TILE = 128
 CLASS_TILE = 64  # The tensor cores' copies need rows that are a multiple of this.

@@ -11,11 +11,11 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero
 
 from pallas_spec import Composite, Config, Context, Op, Problem, View, entry, settings, view
+from pallas_spec.descriptors.view import Operand, materialize
 from pallas_spec.dtypes import promoted, wide
 from pallas_spec.kernels.losses.chunks import Projection
 from pallas_spec.kernels.losses.objective import Objective, axis_names, checked_labels, vocabulary
-from pallas_spec.kernels.rows.job import leading_dims, row_axes
-from pallas_spec.views import Operand, materialize
+from pallas_spec.kernels.rows.problem import leading_dims, row_axes
 
 NAME = "linear_cross_entropy"
 GRADIENTS_NAME = "linear_cross_entropy_gradients"

@@ -14,6 +14,7 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
 from pallas_spec import Context, Op, Problem, View, entry, view
+from pallas_spec.descriptors.view import Operand
 from pallas_spec.dtypes import require_floats, wide
 from pallas_spec.kernels.losses.objective import (
     Objective,
@@ -25,10 +26,9 @@ from pallas_spec.kernels.losses.objective import (
 )
 from pallas_spec.kernels.losses.soft_cap import Capped, capped
 from pallas_spec.kernels.rows.exponentials import LOWEST, exponential, is_precise, partial_sums
-from pallas_spec.kernels.rows.job import Job, leading_dims, present, row_axes
-from pallas_spec.kernels.rows.skeleton import row_kernel
-from pallas_spec.kernels.rows.sweeps import Arrays, Piece, Rows
-from pallas_spec.views import Operand
+from pallas_spec.kernels.rows.mosaic_sm80.kernel import row_kernel
+from pallas_spec.kernels.rows.mosaic_sm80.passes import Arrays, Chunk, Rows
+from pallas_spec.kernels.rows.problem import RowProblem, leading_dims, present, row_axes
 
 STATISTICS_NAME = "cross_entropy_statistics"
 IGNORED = Statistics(0.0, 0.0, 1.0, 0.0, 0.0)  # What an ignored token gets, whatever its logits hold.
@@ -141,10 +141,10 @@ def _fused_reference(logits: jax.Array, labels: jax.Array, weights: jax.Array, *
     return _gradient_reference(logits, labels, None, *slopes, **options), *statistics
 
 
-def _job(logits: View, numbers: View | None, objective: Objective, padding: int, **fields: Any) -> Job:
+def _job(logits: View, numbers: View | None, objective: Objective, padding: int, **fields: Any) -> RowProblem:
     extras = 2.5 * (objective.soft_cap is not None) + bool(objective.label_smoothing) + 1.5 * bool(padding)
     precise = logits.dtype == jnp.float32
-    return Job(
+    return RowProblem(
         inputs={"logits": logits},
         constants=present(first=numbers),
         live=0.5 + 0.5 * (extras + precise),
@@ -157,7 +157,7 @@ def _job(logits: View, numbers: View | None, objective: Objective, padding: int,
 
 def _describe_statistics(
     logits: View, labels: View, numbers: View | None, *, objective: Objective, padding: int, **_: Any
-) -> Job:
+) -> RowProblem:
     names = Statistics._fields[: None if objective.label_smoothing else -1]
     return _job(logits, numbers, objective, padding, row_inputs={"labels": labels}, row_outputs=names)
 
@@ -171,12 +171,12 @@ def _describe_gradient(
     padding: int,
     dtype: str,
     **_: Any,
-) -> Job:
+) -> RowProblem:
     row_inputs = present(labels=labels, **Slopes(*slopes)._asdict())
     return _job(logits, numbers, objective, padding, row_inputs=row_inputs, outputs={"gradient": dtype})
 
 
-def _describe_fused(logits: View, labels: View, weights: View, *, dtype: str, **options: Any) -> Job:
+def _describe_fused(logits: View, labels: View, weights: View, *, dtype: str, **options: Any) -> RowProblem:
     job = _describe_statistics(logits, labels, None, **options)
     row_inputs = {"labels": labels, "weights": weights}
     return dataclasses.replace(
@@ -188,11 +188,11 @@ def _label_columns(rows: Rows) -> jax.Array:
     return rows["labels"] - rows["first"] if rows.cut.job.constants else rows["labels"]
 
 
-def _hide_padding(rows: Rows, piece: Piece, values: jax.Array, padding: int) -> jax.Array:
+def _hide_padding(rows: Rows, piece: Chunk, values: jax.Array, padding: int) -> jax.Array:
     return jnp.where(piece.is_before(rows.width - padding), values, -jnp.inf) if padding else values
 
 
-def _exponentials(rows: Rows, piece: Piece, logits: Capped, top: jax.Array, padding: int) -> jax.Array:
+def _exponentials(rows: Rows, piece: Chunk, logits: Capped, top: jax.Array, padding: int) -> jax.Array:
     values = _hide_padding(rows, piece, logits.value, padding)
     return exponential(values, piece.spread(top), is_precise(rows), logits.rest)
 
@@ -202,7 +202,7 @@ def _find_statistics(rows: Rows, *, objective: Objective, padding: int, **_: Any
     alone, columns, precise = rows.cut.tile.rows == 1, _label_columns(rows), is_precise(rows)
     cap = lambda logits: capped(logits, objective.soft_cap, precise)
 
-    def step(so_far: tuple[Any, ...], piece: Piece) -> tuple[Any, ...]:
+    def step(so_far: tuple[Any, ...], piece: Chunk) -> tuple[Any, ...]:
         before, others, logit, plain = so_far
         highest = piece.max(_hide_padding(rows, piece, piece.load("logits"), padding))
         top = jnp.maximum(before, cap(highest).value)
@@ -232,7 +232,7 @@ def _find_statistics(rows: Rows, *, objective: Objective, padding: int, **_: Any
 
 
 def _write_gradient(rows: Rows, slopes: Slopes, *, objective: Objective, padding: int, **_: Any) -> None:
-    def results(piece: Piece) -> Arrays:
+    def results(piece: Chunk) -> Arrays:
         logits = capped(piece["logits"], objective.soft_cap, is_precise(rows))
         terms, is_label = (
             _exponentials(rows, piece, logits, slopes.top, padding),

@@ -11,11 +11,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import AxisType
 
-from pallas_spec import sharding
+from pallas_spec.descriptors.scatter import as_array
+from pallas_spec.descriptors.view import Operand
+from pallas_spec.dispatch import sharding
 from pallas_spec.dtypes import require_integers
-from pallas_spec.kernels.tanh import SOFT_CAPS
-from pallas_spec.scatter_desc import as_array
-from pallas_spec.views import Operand
+from pallas_spec.kernels.common.tanh import SOFT_CAPS
 
 INT32 = jnp.iinfo(jnp.int32)
 

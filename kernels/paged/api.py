@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from pallas_spec.descriptors.scatter import as_array
+from pallas_spec.descriptors.view import Operand, View, view
+from pallas_spec.dispatch.entry import entry
 from pallas_spec.dtypes import cast, require_floats, require_integers
-from pallas_spec.entry_point import entry
 from pallas_spec.kernels.flash.checks import logit_options, require_shape
 from pallas_spec.kernels.paged.append import append
 from pallas_spec.kernels.paged.ops import paged_attention_op
-from pallas_spec.scatter_desc import as_array
 from pallas_spec.sizes import INT32_MAX
-from pallas_spec.views import Operand, View, view
 
 _FAR = 2**30  # Past any sequence or page.
 

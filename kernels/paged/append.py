@@ -15,21 +15,22 @@ import numpy as np
 from jax import Array, lax
 
 from pallas_spec.caches import cached
-from pallas_spec.kernels.indexing import mosaic, reference
-from pallas_spec.kernels.indexing.runs import write_runs
+from pallas_spec.descriptors.scatter import Chunks, ScatterDesc
+from pallas_spec.descriptors.slicing import BaseSlice
+from pallas_spec.descriptors.view import DynamicIndex, View, contiguous_strides, materialize, view
+from pallas_spec.kernels.flash.split_kv import causal_bounds
+from pallas_spec.kernels.indexing import reference
+from pallas_spec.kernels.indexing.mosaic_sm80 import heuristics
+from pallas_spec.kernels.indexing.segments import write_runs
 from pallas_spec.kernels.paged.ops import reference_gradient, typical_sequences
-from pallas_spec.kernels.paged.splitting import causal_bounds
 from pallas_spec.op import Config, Op, Problem
-from pallas_spec.scatter_desc import Chunks, ScatterDesc
-from pallas_spec.views import Pick, View, contiguous_strides, materialize, view
-from pallas_spec.window import Window
 
 
 @dataclasses.dataclass(frozen=True)
 class Placement:
     """Where pages [P, S, K, H] lie in their base, whatever part of the heads a shard has."""
 
-    window: Window
+    window: BaseSlice
     pages: int
     page_size: int
     pick_extents: tuple[int, ...]
@@ -39,7 +40,7 @@ class Placement:
         steps = [0 if axis is None else strides[axis] for axis in self.window.axes]
         offset = sum(start * stride for start, stride in zip(self.window.starts, strides))
         indices = () if picks is None else jnp.unstack(picks)
-        chosen = tuple(map(Pick, indices, self.pick_extents, steps[4:]))
+        chosen = tuple(map(DynamicIndex, indices, self.pick_extents, steps[4:]))
         return View(base, (self.pages, self.page_size, *heads), tuple(steps[:4]), offset, chosen)
 
     def __str__(self) -> str:
@@ -105,7 +106,7 @@ def _append(
 
 
 def _run(problem: Problem, config: Config, *views: View | None) -> Array:
-    return _append(mosaic.writer("set", config), *map(materialize, views), **problem.options)
+    return _append(heuristics.writer("set", config), *map(materialize, views), **problem.options)
 
 
 @cached(maxsize=64)
@@ -128,7 +129,7 @@ append_op = Op(
     name="append_pages",
     reference=_reference,
     axes=_axes,
-    kernels=(mosaic.kernel(_run, _work),),
+    kernels=(heuristics.kernel(_run, _work),),
     bucketed=("_b", "_t", "_m"),
     backward=functools.partial(reference_gradient, _reference),
     sample=_sample,

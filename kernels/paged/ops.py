@@ -9,19 +9,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from pallas_spec.descriptors.view import View, materialize, view
 from pallas_spec.kernels.flash.checks import scaled_sinks
+from pallas_spec.kernels.flash.mosaic_sm90 import decode, decode_heuristics
 from pallas_spec.kernels.flash.operands import Scaling
-from pallas_spec.kernels.paged import decode, reference, seeds, triton_decode
-from pallas_spec.kernels.paged.splitting import causal_bounds
+from pallas_spec.kernels.flash.split_kv import causal_bounds
+from pallas_spec.kernels.paged import reference, triton_decode
 from pallas_spec.op import Config, Context, Op, Problem
-from pallas_spec.views import View, materialize, view
 
 _TYPICAL_WINDOW = 1024
 
 
-def _decoding(problem: Problem) -> seeds.Decoding:
+def _decoding(problem: Problem) -> decode_heuristics.Decoding:
     _, k, _, table, *_ = problem.operands
-    return seeds.Decoding(problem, table.shape[1] * k.shape[1], paged=True)
+    return decode_heuristics.Decoding(problem, table.shape[1] * k.shape[1], paged=True)
 
 
 def _run(problem: Problem, config: Config, q: View, k: View, v: View, *rest: View | None) -> Any:
@@ -72,7 +73,7 @@ paged_attention_op = Op(
     reference=reference.attend,
     axes="q: b _t n _h, k: _pages _s n _h, v: _pages _s n _v, table: b _m, lengths: b, counts: b, "
     "window: _one, sinks: n -> b _t n _v, b _t n",
-    kernels=(seeds.kernel(_run, _decoding), triton_decode.KERNEL),
+    kernels=(decode_heuristics.kernel(_run, _decoding), triton_decode.KERNEL),
     bucketed=("b", "_pages", "_m"),
     untuned=("scale",),
     switches=("soft_cap",),

@@ -18,7 +18,7 @@ from pallas_spec.dtypes import wide
 from pallas_spec.kernels.flash import reference as dense
 from pallas_spec.kernels.flash.checks import scaled_sinks
 from pallas_spec.kernels.flash.operands import Operands, Scaling
-from pallas_spec.kernels.paged.splitting import causal_bounds
+from pallas_spec.kernels.flash.split_kv import causal_bounds
 
 
 def attend(

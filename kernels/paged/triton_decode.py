@@ -5,25 +5,25 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_spec.kernels.flash import triton_seeds
+from pallas_spec.descriptors.view import View, materialize
 from pallas_spec.kernels.flash.checks import scaled_sinks
+from pallas_spec.kernels.flash.masks import Mask
 from pallas_spec.kernels.flash.operands import Scaling
-from pallas_spec.kernels.flash.plan import Visibility
-from pallas_spec.kernels.paged.splitting import causal_bounds
+from pallas_spec.kernels.flash.split_kv import causal_bounds
+from pallas_spec.kernels.flash.triton import heuristics
 from pallas_spec.op import Config, Problem
-from pallas_spec.views import View, materialize
 
 
 def _run(
     problem: Problem, config: Config, q: View, k: View, v: View, table: View, *rest: Any
 ) -> tuple[Array, Array]:
-    from pallas_spec.kernels.flash.triton_launch import attend
+    from pallas_spec.kernels.flash.triton.launch import attend
 
     *scalars, sinks = rest
     (batch, length), (pages, page_size) = q.shape[:2], k.shape[:2]
     capacity = table.shape[1] * page_size
     bounds, valid = causal_bounds(*map(materialize, scalars), max_queries=length, capacity=capacity)
-    visibility = Visibility(batch, length, capacity, jnp.stack(bounds[:4], axis=1))
+    visibility = Mask(batch, length, capacity, jnp.stack(bounds[:4], axis=1))
 
     lo, hi = (x[:, :, None] for x in visibility.intervals()[:2])
     entries, start = table.materialize()[:, None], page_size * jnp.arange(table.shape[1], dtype=jnp.int32)
@@ -38,11 +38,11 @@ def _run(
     return out, scaling.logsumexp(lse)
 
 
-def _describe(problem: Problem) -> triton_seeds.Pass:
+def _describe(problem: Problem) -> heuristics.Pass:
     """Lengths are unknown, so one sequence is taken to be full and the others to be half full."""
     _, k, _, table, *_ = problem.operands
     batch, capacity = table.shape[0], table.shape[1] * k.shape[1]
-    return triton_seeds.Pass(problem, "forward", capacity, capacity * (batch + 1) / (2 * batch), paged=True)
+    return heuristics.Pass(problem, "forward", capacity, capacity * (batch + 1) / (2 * batch), paged=True)
 
 
-KERNEL = triton_seeds.kernel(_run, _describe, poisons=True)
+KERNEL = heuristics.kernel(_run, _describe, poisons=True)

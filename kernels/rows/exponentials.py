@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from pallas_spec import Context, Op, View, entry, view
+from pallas_spec.descriptors.view import Operand
 from pallas_spec.dtypes import require_floats, wide
-from pallas_spec.kernels.rows.job import Job, leading_dims, row_axes
-from pallas_spec.kernels.rows.skeleton import row_kernel
-from pallas_spec.kernels.rows.sweeps import Piece, Rows
-from pallas_spec.views import Operand
+from pallas_spec.kernels.rows.mosaic_sm80.kernel import row_kernel
+from pallas_spec.kernels.rows.mosaic_sm80.passes import Chunk, Rows
+from pallas_spec.kernels.rows.problem import RowProblem, leading_dims, row_axes
 
 RESULT_NAME = "softmax_result"
 LOWEST = float(jnp.finfo(jnp.float32).min)  # Finite, so that a piece that is all -inf gives 0 and not NaN.
@@ -49,7 +49,7 @@ def exponential(x: jax.Array, top: jax.Array, precise: bool, rest: jax.Array | N
     return result + result * jnp.where(jnp.abs(error) < SLIGHT, error, 0.0)
 
 
-def partial_sums(piece: Piece, terms: jax.Array, precise: bool) -> list[jax.Array]:
+def partial_sums(piece: Chunk, terms: jax.Array, precise: bool) -> list[jax.Array]:
     """Each row's sum of terms up to 1. If `precise` it has two parts, so that a peak rounds nothing away."""
     if not precise:
         return [piece.sum(terms)]
@@ -66,9 +66,9 @@ def _reference(x: jax.Array, **_: Any) -> jax.Array:
     return jax.nn.softmax(x.astype(wide(x.dtype))).astype(x.dtype)
 
 
-def _describe(x: View, **_: Any) -> Job:
+def _describe(x: View, **_: Any) -> RowProblem:
     precise = x.dtype == jnp.float32
-    return Job(
+    return RowProblem(
         inputs={"x": x},
         outputs={"y": x.dtype},
         kept=("x",),
@@ -83,13 +83,13 @@ def _program(rows: Rows, **_: Any) -> None:
     raised = lambda top, piece: jnp.maximum(top, piece.max(piece.load("x")))
     terms = lambda piece, top: exponential(piece["x"], piece.spread(top), precise)
 
-    def step(so_far: tuple[Any, Any], piece: Piece) -> tuple[Any, Any]:
+    def step(so_far: tuple[Any, Any], piece: Chunk) -> tuple[Any, Any]:
         before, sums = so_far
         top = raised(before, piece)
         decay, added = exponential(before, top, precise), partial_sums(piece, terms(piece, top), precise)
         return top, [old * decay + new for old, new in zip(sums, added)]
 
-    def add(sums: list[jax.Array], piece: Piece) -> list[jax.Array]:
+    def add(sums: list[jax.Array], piece: Chunk) -> list[jax.Array]:
         return list(map(operator.add, sums, partial_sums(piece, terms(piece, top), precise)))
 
     zeros = [rows.full(0)] * (1 + precise)
@@ -108,8 +108,10 @@ def _gradient_reference(y: jax.Array, dy: jax.Array, **_: Any) -> jax.Array:
     return (p * (slope - mean)).astype(y.dtype)
 
 
-def _describe_gradient(y: View, dy: View, **_: Any) -> Job:
-    return Job(inputs={"y": y, "dy": dy}, outputs={"dx": y.dtype}, kept=("y", "dy"), live=0.75, work=12)
+def _describe_gradient(y: View, dy: View, **_: Any) -> RowProblem:
+    return RowProblem(
+        inputs={"y": y, "dy": dy}, outputs={"dx": y.dtype}, kept=("y", "dy"), live=0.75, work=12
+    )
 
 
 def _gradient_program(rows: Rows, **_: Any) -> None:

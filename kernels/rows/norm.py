@@ -10,11 +10,11 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
 from pallas_spec import Context, Op, View, entry
+from pallas_spec.descriptors.view import Operand
 from pallas_spec.dtypes import require_floats, wide
-from pallas_spec.kernels.rows.job import Job, leading_dims, present, row_axes
-from pallas_spec.kernels.rows.skeleton import row_kernel
-from pallas_spec.kernels.rows.sweeps import Arrays, Piece, Rows
-from pallas_spec.views import Operand
+from pallas_spec.kernels.rows.mosaic_sm80.kernel import row_kernel
+from pallas_spec.kernels.rows.mosaic_sm80.passes import Arrays, Chunk, Rows
+from pallas_spec.kernels.rows.problem import RowProblem, leading_dims, present, row_axes
 
 SUM_NAME = "norm_sum"
 
@@ -89,10 +89,12 @@ def _reference(x: Any, residual: Any, scale: Any, offset: Any, *, eps: float, ce
     return values.astype(x.dtype), None if residual is None else total
 
 
-def _describe(x: View, residual: View | None, scale: View | None, offset: View | None, **_: Any) -> Job:
+def _describe(
+    x: View, residual: View | None, scale: View | None, offset: View | None, **_: Any
+) -> RowProblem:
     inputs = present(x=x, residual=residual)
     total = residual and jnp.promote_types(x.dtype, residual.dtype)
-    return Job(
+    return RowProblem(
         inputs=inputs,
         outputs=present(normed=x.dtype, total=total),
         parameters=present(scale=scale, offset=offset),
@@ -102,13 +104,13 @@ def _describe(x: View, residual: View | None, scale: View | None, offset: View |
     )
 
 
-def _deviations(rows: Rows, values: Callable[[Piece], jax.Array], centred: bool) -> Callable[[Piece], Any]:
+def _deviations(rows: Rows, values: Callable[[Chunk], jax.Array], centred: bool) -> Callable[[Chunk], Any]:
     """The mean takes a sweep of its own: a variance from sums of squares would cancel.
 
     float32 results would show the mean's rounding, so for those a second sweep takes it out.
     """
 
-    def less_mean(values: Callable[[Piece], jax.Array]) -> Callable[[Piece], jax.Array]:
+    def less_mean(values: Callable[[Chunk], jax.Array]) -> Callable[[Chunk], jax.Array]:
         (mean,) = rows.means(lambda piece: [values(piece)], 1)
         return lambda piece: values(piece) - piece.spread(mean)
 
@@ -121,7 +123,7 @@ def _deviations(rows: Rows, values: Callable[[Piece], jax.Array], centred: bool)
 def _program(rows: Rows, *, eps: float, centred: bool) -> None:
     job = rows.cut.job
 
-    def total(piece: Piece) -> jax.Array:
+    def total(piece: Chunk) -> jax.Array:
         if "residual" not in job.inputs:
             return piece["x"]
         # The sum is normed as it is stored, which is what the backward kernel reads.
@@ -131,7 +133,7 @@ def _program(rows: Rows, *, eps: float, centred: bool) -> None:
     (variance,) = rows.means(lambda piece: [jnp.square(deviations(piece))], 1)
     gain = lax.rsqrt(variance + eps)
 
-    def results(piece: Piece) -> Arrays:
+    def results(piece: Chunk) -> Arrays:
         normed = _scaled(rows, piece, deviations(piece) * piece.spread(gain))
         return {
             "normed": normed + piece["offset"] if "offset" in job.parameters else normed,
@@ -141,7 +143,7 @@ def _program(rows: Rows, *, eps: float, centred: bool) -> None:
     rows.write(results)
 
 
-def _scaled(rows: Rows, piece: Piece, values: jax.Array) -> jax.Array:
+def _scaled(rows: Rows, piece: Chunk, values: jax.Array) -> jax.Array:
     return values * piece["scale"] if "scale" in rows.cut.job.parameters else values
 
 
@@ -163,8 +165,8 @@ def _gradient_reference(
 
 def _describe_gradient(
     x: View, scale: View | None, d_normed: View, d_total: View | None, *, sums: Sequence[str], **_: Any
-) -> Job:
-    return Job(
+) -> RowProblem:
+    return RowProblem(
         inputs=present(x=x, d_normed=d_normed, d_total=d_total),
         outputs={"dx": x.dtype},
         parameters=present(scale=scale),
@@ -179,14 +181,14 @@ def _gradient_program(rows: Rows, *, eps: float, centred: bool, sums: Sequence[s
     """Finds each row's statistics again, which is free beside the memory traffic."""
     deviations = _deviations(rows, lambda piece: piece["x"], centred)
 
-    def terms(piece: Piece) -> list[jax.Array]:
+    def terms(piece: Chunk) -> list[jax.Array]:
         deviation, slope = deviations(piece), _scaled(rows, piece, piece["d_normed"])
         return [deviation * deviation, deviation * slope, *[slope] * centred]
 
     variance, covariance, *mean_slope = rows.means(terms, 2 + centred)
     gain = lax.rsqrt(variance + eps)
 
-    def results(piece: Piece) -> Arrays:
+    def results(piece: Chunk) -> Arrays:
         unit = deviations(piece) * piece.spread(gain)
         dx = _scaled(rows, piece, piece["d_normed"]) - unit * piece.spread(covariance * gain)
         dx = (dx - piece.spread(*mean_slope) if centred else dx) * piece.spread(gain)

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_spec import Context, Op, View, entry, view
+from pallas_spec.descriptors.view import Operand, materialize
 from pallas_spec.dtypes import require_floats, wide
-from pallas_spec.kernels.rows import rotary_kernel
-from pallas_spec.kernels.rows.job import leading_dims, row_axes
-from pallas_spec.views import Operand, materialize
+from pallas_spec.kernels.rows.mosaic_sm80 import rope as rotary_kernel
+from pallas_spec.kernels.rows.problem import leading_dims, row_axes
 
 
 @entry("theta", "interleaved", "rotary_dim", "config")

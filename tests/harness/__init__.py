@@ -10,7 +10,7 @@ import pytest
 import pallas_spec as ps
 from harness import executor
 from pallas_spec.device import DEVICES, local_gpu
-from pallas_spec.tuning.accuracy import mismatch, widened
+from pallas_spec.tuning.measure.accuracy import mismatch, widened
 
 HAS_CUDA_PLUGIN = bool(importlib.util.find_spec("jax_cuda13_plugin"))
 HAS_TRITON = bool(importlib.util.find_spec("jax_triton"))

@@ -20,8 +20,8 @@ from jax.experimental.mosaic.gpu import core, utils
 import pallas_spec as ps
 from harness import is_left_to_cublas, mosaic_dump
 from pallas_spec.device import DEVICES
-from pallas_spec.launch import Launch
-from pallas_spec.workload import suites
+from pallas_spec.dispatch.launch import Launch
+from pallas_spec.kernels import suites
 
 _TARGET = """
 platform_name: "CUDA" device_description_str: "NVIDIA {d.name}"

@@ -2,7 +2,7 @@
 
 import jax
 
-from pallas_spec.tuning import hlo
+from pallas_spec.tuning.measure import hlo
 
 
 def make_mesh(axis_type, shape=(4, 2)):

@@ -11,8 +11,8 @@ import numpy as np
 
 import pallas_spec as ps
 from pallas_spec import kernels, store
+from pallas_spec.descriptors.view import materialize
 from pallas_spec.kernels.flash.ops import TILE_TOKENS
-from pallas_spec.views import materialize
 
 HALVES = (jnp.bfloat16, jnp.float16)
 FLOATS = (*HALVES, jnp.float32)

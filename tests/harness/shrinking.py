@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 import pallas_spec as ps
 from harness import small_gpu
-from pallas_spec.kernels.gemm.tiling import Tiling
+from pallas_spec.kernels.gemm.mosaic_sm90.heuristics import Tiling
 from pallas_spec.op import Problem
 
 SMS = 2

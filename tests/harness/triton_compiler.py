@@ -20,7 +20,7 @@ import pallas_spec as ps
 from harness import compiler
 from pallas_spec import triton_bridge
 from pallas_spec.device import DEVICES
-from pallas_spec.workload import suites
+from pallas_spec.kernels import suites
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,7 +13,7 @@ from jax._src.interpreters import mlir
 from jax._src.pallas import mpmd
 
 from harness import mosaic_dump
-from pallas_spec import portable
+from pallas_spec.dispatch import portable
 
 from . import mosaic
 

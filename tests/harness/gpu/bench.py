@@ -11,10 +11,13 @@ from pathlib import Path
 from absl import flags
 
 import pallas_spec as ps
-from pallas_spec.tuning import bench, bench_command, command, discovery, session
-from pallas_spec.tuning.bench_report import Report
-from pallas_spec.tuning.board import Row, call_row
-from pallas_spec.tuning.lab import Outcome
+from pallas_spec.tuning import bench, discovery
+from pallas_spec.tuning.benchmark.report import Report
+from pallas_spec.tuning.benchmark.rows import Row, call_row
+from pallas_spec.tuning.cli import bench as bench_command
+from pallas_spec.tuning.cli import flags as command
+from pallas_spec.tuning.measure import supervisor
+from pallas_spec.tuning.measure.runner import Outcome
 
 from .ledger import FAILED, PASSED, Assignment
 
@@ -49,7 +52,7 @@ def report_of(ledger, device, store, timer):
 
 def measure(values, assignment, **overrides):
     options = command.measuring_options(values) | overrides
-    device, rows = session.device_for(options["timer"]), bench_command.chosen_rows(values)
+    device, rows = supervisor.device_for(options["timer"]), bench_command.chosen_rows(values)
     if values.calls:
         tasks = discovery.find_tasks(device, [row.workload for row in rows])
         rows = [call_row(task, values.random_seed) for task in tasks]

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from harness import run
-from pallas_spec.workload import suites
+from pallas_spec.kernels import suites
 
 
 def main(name, backend):

@@ -7,7 +7,7 @@ import json
 import os
 from pathlib import Path
 
-from pallas_spec.tuning import text
+from pallas_spec.tuning import formatting
 
 PASSED, FAILED, SKIPPED = "passed", "failed", "skipped"
 NOT_REACHED, OUTDATED = "not reached", "outdated"
@@ -84,10 +84,12 @@ class Ledger:
                 else:
                     details[kind] += [f"{stage}: {item}" for item, _ in named[:LISTED]]
                     details[kind] += [f"{stage}: {len(named) - LISTED} more"] if named[LISTED:] else []
-        parts = [text.table(("Stage", *map(str.capitalize, kinds)), rows)]
+        parts = [formatting.table(("Stage", *map(str.capitalize, kinds)), rows)]
         for kind, lines in details.items():
             if lines:
-                parts.append("\n  ".join([f"{kind.capitalize()}:", *(text.one_line(x, 600) for x in lines)]))
+                parts.append(
+                    "\n  ".join([f"{kind.capitalize()}:", *(formatting.one_line(x, 600) for x in lines)])
+                )
         return "\n\n".join(parts) + "\n"
 
 

@@ -1,0 +1,211 @@
+"""Which tiles a kernel computes, and in what order.
+
+A schedule is a pytree whose tables become refs in the kernel. `count()` tiles are dealt to the clusters
+in turn, and `tile(index)` describes one; `limit` is a static bound on the count.
+"""
+
+import abc
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_spec.kernels.common.indices import divide
+from pallas_spec.kernels.gemm.mosaic_sm90.heuristics import Tiling
+from pallas_spec.kernels.gemm.operands import sums_before
+
+
+class Tile(NamedTuple):
+    """Flat indices into the operands' and the result's leading axes, the corner, and the contraction."""
+
+    batch: Any
+    out: Any
+    row: Any
+    column: Any
+    depth: Any
+    steps: Any
+    owned_rows: tuple[Any, Any] | None = None  # The only rows to store, if the tile holds others.
+    owned_depth: tuple[Any, Any] | None = None  # The only part of the contraction to add up.
+
+
+def _with_table[T: type](cls: T) -> T:
+    """Makes a pytree whose only leaf is the field `table`."""
+    static = [name for name in cls.__annotations__ if name != "table"]
+    return jax.tree_util.register_dataclass(cls, ["table"], static)
+
+
+def _banded(index: jax.Array, rows: Any, columns: int, tiling: Tiling) -> tuple[jax.Array, jax.Array]:
+    """Snakes through bands of tile rows, so that the tiles of one wave share operands in the L2 cache."""
+    band = 1 << (pl.cdiv(tiling.band, tiling.span[0]) - 1).bit_length()
+    return plgpu.planar_snake(index, (rows, columns), 0, band)
+
+
+class _Matrices(abc.ABC):
+    """Covers a result of `shape` [matrices, m, n] with tiles, one matrix after the other."""
+
+    tiling: Tiling
+
+    @property
+    @abc.abstractmethod
+    def shape(self) -> tuple[int, int, int]: ...
+
+    @property
+    def _grid(self) -> tuple[int, int]:
+        return pl.cdiv(self.shape[1], self.tiling.span[0]), pl.cdiv(self.shape[2], self.tiling.span[1])
+
+    @property
+    def limit(self) -> int:
+        return self.shape[0] * math.prod(self._grid)
+
+    def count(self) -> Any:
+        return self.limit
+
+    def corner(self, index: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        matrix, index = divide(index, math.prod(self._grid))
+        i, j = _banded(index, *self._grid, self.tiling)
+        return matrix, i * self.tiling.span[0], j * self.tiling.span[1]
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Dense(_Matrices):
+    """[batch, m, k] @ [batch, k, n]. Split s of batch b goes to result s * batch + b."""
+
+    batch: int
+    m: int
+    k: int
+    n: int
+    block_k: int
+    tiling: Tiling
+    owned_depth: tuple[int, int] | None  # Set if the last step would take in a slice's neighbours.
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.tiling.splits * self.batch, self.m, self.n
+
+    def tile(self, index: jax.Array) -> Tile:
+        out, row, column = self.corner(index)
+        batch = out
+        first: Any = 0
+        steps: Any = pl.cdiv(self.k, self.block_k)
+        if (splits := self.tiling.splits) > 1:
+            split, batch = divide(out, self.batch)
+            first, last = (divide(s * steps, splits)[0] for s in (split, split + 1))
+            steps = last - first
+        return Tile(batch, out, row, column, first * self.block_k, steps, owned_depth=self.owned_depth)
+
+
+@_with_table
+@dataclasses.dataclass(frozen=True)
+class RaggedRows:
+    """[m, k] @ [groups, k, n]. Each group's tiles start at its own first row, rounded down to `alignment`.
+
+    The rows after the last group are one more group, of no steps, which stores zeros.
+    """
+
+    table: Any  # For each strip of tiles: group, first row, the group's start and stop, and the strip count.
+    groups: int
+    m: int
+    steps: int
+    n: int
+    alignment: int
+    tiling: Tiling
+    owned_depth: tuple[int, int] | None
+
+    @classmethod
+    def of(
+        cls,
+        sizes: jax.Array,
+        m: int,
+        steps: int,
+        n: int,
+        alignment: int,
+        tiling: Tiling,
+        owned_depth: Any = None,
+    ) -> "RaggedRows":
+        """Masked sums stand in for cumsum and gather, so that XLA builds the table in a few small fusions."""
+        groups, height = sizes.shape[0], tiling.span[0]
+        starts = sums_before(sizes, groups + 1)
+        stops = jnp.append(starts[1:], jnp.int32(m))
+        firsts = starts - starts % alignment
+        counts = jnp.where(stops > starts, (stops - firsts + height - 1) // height, 0)
+        before = sums_before(counts, groups + 1)
+        most = (m + min(groups + 1, m) * (height + alignment - 2)) // height
+        strip = jnp.arange(most, dtype=jnp.int32)[:, None] - before
+        fields = (jnp.arange(groups + 1, dtype=jnp.int32), firsts + strip * height, starts, stops)
+        inside = (strip >= 0) & (strip < counts)
+        columns = [jnp.where(inside, field, 0) for field in fields] + [jnp.broadcast_to(counts, inside.shape)]
+        return cls(
+            jnp.stack(columns, axis=1).sum(-1, dtype=jnp.int32),
+            groups,
+            m,
+            steps,
+            n,
+            alignment,
+            tiling,
+            owned_depth,
+        )
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return 1, self.m, self.n
+
+    @property
+    def limit(self) -> int:
+        return self.table.shape[0] * pl.cdiv(self.n, self.tiling.span[1])
+
+    def count(self) -> Any:
+        return self.table[0, 4] * pl.cdiv(self.n, self.tiling.span[1])
+
+    def tile(self, index: jax.Array) -> Tile:
+        strip, j = _banded(index, self.table[0, 4], pl.cdiv(self.n, self.tiling.span[1]), self.tiling)
+        group, row, start, stop = (self.table[strip, field] for field in range(4))
+        steps = jnp.where(group < self.groups, jnp.int32(self.steps), 0)
+        group = jnp.minimum(group, self.groups - 1)
+        row = pl.multiple_of(row, self.alignment)
+        return Tile(group, 0, row, j * self.tiling.span[1], 0, steps, (start, stop), self.owned_depth)
+
+
+@_with_table
+@dataclasses.dataclass(frozen=True)
+class RaggedDepth(_Matrices):
+    """[m, k] @ [k, n] -> [groups, m, n], where each group contracts its own range of k.
+
+    The largest groups go first, so that dealing tiles in turn gives every SM about the same work.
+    """
+
+    table: Any  # Group, start and stop, by decreasing size.
+    m: int
+    n: int
+    block_k: int
+    alignment: int
+    tiling: Tiling
+
+    @classmethod
+    def of(
+        cls, sizes: jax.Array, m: int, n: int, block_k: int, alignment: int, tiling: Tiling
+    ) -> "RaggedDepth":
+        order = jnp.arange(sizes.shape[0], dtype=jnp.int32)
+        starts = sums_before(sizes, sizes.shape[0])
+        ahead = (sizes > sizes[:, None]) | ((sizes == sizes[:, None]) & (order < order[:, None]))
+        placed = ahead.sum(-1, dtype=jnp.int32) == order[:, None, None]
+        table = jnp.where(placed, jnp.stack([order, starts, starts + sizes]), 0).sum(-1, dtype=jnp.int32)
+        return cls(table, m, n, block_k, alignment, tiling)
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.table.shape[0], self.m, self.n
+
+    def tile(self, index: jax.Array) -> Tile:
+        place, row, column = self.corner(index)
+        group, start, stop = (self.table[place, field] for field in range(3))
+        first = divide(start, self.alignment)[0] * self.alignment
+        steps = jnp.where(stop > start, divide(stop - first + self.block_k - 1, self.block_k)[0], 0)
+        return Tile(0, group, row, column, first, steps, owned_depth=(start, stop))
+
+
+Schedule = Dense | RaggedRows | RaggedDepth

@@ -1,0 +1,1 @@
+"""Views of arrays, and the descriptors through which kernels read and write them."""

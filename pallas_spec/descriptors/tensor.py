@@ -1,0 +1,293 @@
+"""Block descriptors: a view, and how a kernel cuts it."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, Self
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+
+from pallas_spec.descriptors.slicing import BaseSlice
+from pallas_spec.descriptors.view import Operand, View, view
+from pallas_spec.notes import copied
+
+type Access = Literal["wgmma", "swizzled", "tma", "direct"]
+
+SWIZZLES = (128, 64, 32)  # Bytes in a swizzled row, fastest first.
+TILE_ROWS = 8
+TMA_ALIGNMENT = 16  # Bytes.
+TMA_BOX = 256  # Elements in one dimension of a copy.
+
+
+def _mosaic() -> Any:
+    """Imported at first use: it takes ten times as long as this package, which is often used without."""
+    return importlib.import_module("jax.experimental.pallas.mosaic_gpu")
+
+
+def round_up(n: int, multiple: int) -> int:
+    return -(-n // multiple) * multiple
+
+
+@jax.tree_util.register_pytree_node_class
+class TensorDesc:
+    """A view cut into blocks. Pass it to `plgpu.kernel`, and the body receives it holding refs.
+
+    Args:
+      x: An array or a view.
+      block: A block's extent in each dimension. None takes one index and drops the dimension.
+      access: "wgmma" for TMA copies in the tensor cores' swizzled tiling, "swizzled" for TMA copies
+        of blocks one swizzle wide, which start at any row and which registers read and write without bank
+        conflicts, "tma" for plain TMA copies, "direct" for loads straight from global memory, which the
+        kernel must keep in bounds. The default is "wgmma" for a two-dimensional block that allows it,
+        and otherwise "tma".
+      masked: Dimensions in which the kernel masks or discards whatever lies past the view's end.
+        In all others, TMA reads zeros there.
+      max_swizzle: A bound in bytes, for the operands of one wgmma, which need the same swizzle.
+    """
+
+    def __init__(
+        self,
+        x: Operand,
+        block: Sequence[int | None],
+        access: Access | None = None,
+        masked: Sequence[int] = (),
+        max_swizzle: int = SWIZZLES[0],
+    ) -> None:
+        self.view, self.block, self.max_swizzle = view(x), tuple(block), max_swizzle
+        if len(self.block) != self.view.ndim or any(n is not None and n < 1 for n in self.block):
+            raise ValueError(
+                f"A block needs a positive extent or None for each dimension of shape {self.view.shape}, "
+                f"but got {self.block}."
+            )
+        self.shape, self.dtype = self.view.shape, self.view.dtype
+        self.window: Any = self.view.window
+        self.masked = tuple(d % len(self.block) for d in masked)
+        self.dims = [d for d, n in enumerate(self.block) if n is not None]
+        if not self.dims:
+            raise ValueError(f"A block needs at least one dimension that is not None, but got {self.block}.")
+        tileable = len(self.dims) == 2 and all(n * self.dtype.itemsize % 32 == 0 for n in self.tile_shape)
+        self.access = access or ("wgmma" if tileable else "tma")
+        if self.access not in ("wgmma", "swizzled", "tma", "direct"):
+            raise ValueError(f'access is "wgmma", "swizzled", "tma" or "direct", but got {access!r}.')
+        if self.access == "wgmma" and len(self.dims) < 2:
+            raise ValueError(f"wgmma needs a block of two dimensions, but got {self.block}.")
+        self._leaves: tuple[Any, Any] | None = None
+
+    def __str__(self) -> str:
+        """The block, as in "bfloat16[128,64]/swizzle 128"."""
+        text = f"{self.dtype.name}[{','.join(map(str, self.tile_shape))}]"
+        return f"{text}/swizzle {self.swizzle}" if self.swizzle else text
+
+    @property
+    def tile_shape(self) -> tuple[int, ...]:
+        """The block without its dropped dimensions."""
+        return tuple(n for n in self.block if n is not None)
+
+    @property
+    def grid(self) -> tuple[int, ...]:
+        """The number of blocks in each dimension."""
+        return tuple(-(-extent // (n or 1)) for extent, n in zip(self.shape, self.block))
+
+    @property
+    def block_bytes(self) -> int:
+        """The shared memory that one block takes."""
+        return math.prod(self.tile_shape) * self.dtype.itemsize
+
+    @functools.cached_property
+    def order(self) -> list[int]:
+        """The block's dimensions as they lie in memory, outermost first."""
+        if self.window is None or any(self.window.axes[d] is None for d in self.dims):
+            return self.dims
+        return sorted(self.dims, key=self.window.axes.__getitem__)
+
+    @property
+    def transposed(self) -> bool:
+        """Whether a block lies in memory, and so in shared memory, in another order than its shape's."""
+        return self.order != self.dims
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        """The shape of a block in shared memory."""
+        return tuple(self.block[d] or 1 for d in self.order)
+
+    @functools.cached_property
+    def swizzle(self) -> int | None:
+        """The widest swizzle, in bytes, that divides the block's rows and the base's."""
+        if self.access == "swizzled":
+            return self.stored_shape[-1] * self.dtype.itemsize
+        if self.access != "wgmma" or self.window is None or self.window.axes[self.order[-1]] is None:
+            return None
+        axis = self.window.axes[self.order[-1]]
+        row = math.gcd(self.stored_shape[-1], self.window.storage[axis], self.window.starts[axis])
+        return next(
+            (s for s in SWIZZLES if math.gcd(row * self.dtype.itemsize, self.max_swizzle) % s == 0), None
+        )
+
+    @property
+    def transforms(self) -> tuple[Any, ...]:
+        if self.swizzle is None:
+            return ()
+        if self.access == "swizzled":
+            return (_mosaic().SwizzleTransform(self.swizzle),)
+        tiling = (TILE_ROWS, self.swizzle // self.dtype.itemsize)
+        return _mosaic().TilingTransform(tiling), _mosaic().SwizzleTransform(self.swizzle)
+
+    def overhangs(self, dim: int) -> bool:
+        """Whether the last block in `dim` reaches past the view's end into other elements of the base."""
+        axis = self.window.axes[dim % self.view.ndim]  # The axes of traced indices follow the dimensions'.
+        ragged = self.shape[dim] % (self.block[dim] or 1) != 0
+        return ragged and self.window.starts[axis] + self.shape[dim] < self.window.storage[axis]
+
+    @functools.cached_property
+    def obstacle(self) -> str | None:
+        """Why the kernel cannot address the view where it lies, or None if it can."""
+        window: BaseSlice | None = self.window
+        if window is None:
+            if not self.view.is_static:
+                return "its strides or offset are run-time values"
+            return f"its strides {self.view.strides} are no slice of a reshaped base"
+        if any(window.axes[d] is None for d in self.dims):
+            return "a block would repeat one element"
+        if window.axes[self.order[-1]] != len(window.storage) - 1:
+            return "no dimension of a block is contiguous"
+        if self.access == "direct":
+            return "its rows are not contiguous" if self.transposed else None
+        for d in self.dims:
+            if d not in self.masked and self.overhangs(d):
+                return (
+                    f"dimension {d} ends inside a block of {self.block[d]}, with more of the base behind it"
+                )
+        return self._misalignment(window)
+
+    def _misalignment(self, window: BaseSlice) -> str | None:
+        row = math.gcd(window.storage[-1] if len(window.storage) > 1 else 0, window.starts[-1])
+        if row * self.dtype.itemsize % TMA_ALIGNMENT:
+            return f"its rows do not start at multiples of {TMA_ALIGNMENT} bytes"
+        if self.access == "swizzled" and self.swizzle not in SWIZZLES:
+            return f"a block's contiguous dimension is {self.swizzle} bytes, which is no swizzle"
+        if self.access != "wgmma":
+            return None
+        if self.swizzle is None:
+            return f"its rows are no multiple of {SWIZZLES[-1]} bytes, the narrowest swizzle"
+        axis = self.window.axes[self.order[-2]]
+        rows, start = window.storage[axis], window.starts[axis]
+        if start % TILE_ROWS or (rows > TILE_ROWS and rows % TILE_ROWS):
+            return f"its rows do not come in whole tiles of {TILE_ROWS}"
+        return None
+
+    @property
+    def tma(self) -> bool:
+        """Whether TMA addresses the view in place. `obstacle` says why not."""
+        return self.access != "direct" and self.obstacle is None
+
+    def addressable(self) -> TensorDesc:
+        """This descriptor if it has no obstacle, or else one of a zero-padded copy that `explain` reports."""
+        if self.obstacle is None:
+            return self
+        source = self.view
+        # What is broadcast outside the block is copied once and broadcast again.
+        repeated = [n is None and isinstance(s, int) and s == 0 for n, s in zip(self.block, source.strides)]
+        source = source[tuple(slice(1 if r else None) for r in repeated)]
+        shape, last = list(source.shape), self.dims[-1]
+        if self.access != "direct":
+            widest = math.gcd(self.tile_shape[-1] * self.dtype.itemsize, self.max_swizzle)
+            width = widest if self.access == "wgmma" else TMA_ALIGNMENT
+            shape[last] = round_up(shape[last], max(width // self.dtype.itemsize, 1))
+        if self.access == "wgmma":
+            shape[self.dims[-2]] = round_up(shape[self.dims[-2]], TILE_ROWS)
+        order = [*(d for d in range(len(shape)) if d != last), last]
+        copy = copied(source.transpose(order), self.obstacle, [shape[d] for d in order])
+        copy = copy.transpose([order.index(d) for d in range(len(shape))])
+        copy = copy.broadcast_to([old if r else new for r, old, new in zip(repeated, self.shape, shape)])
+        return TensorDesc(copy, self.block, self.access, self.masked, self.max_swizzle)
+
+    def smem(self, *leading: int) -> Any:
+        """Shared memory for a `leading` array of blocks, each of `stored_shape`."""
+        return _mosaic().SMEM((*leading, *self.stored_shape), self.dtype, transforms=self.transforms)
+
+    def oriented(self, tile: Any) -> Any:
+        """A block in shared memory, with its dimensions in the view's order."""
+        return tile.transpose(tuple(self.order.index(d) for d in self.dims)) if self.transposed else tile
+
+    @property
+    def ref(self) -> Any:
+        """The operand that `block_spec` indexes: the reshaped base, which is a ref inside a kernel."""
+        return self.tree_flatten()[0][0]
+
+    @property
+    def valid(self) -> Any:
+        """Whether the view's traced indices are in range, or None if it has none. Addressing clamps them."""
+        picks = self.tree_flatten()[0][1]
+        return None if picks is None else picks[picks.shape[0] - 1] != 0
+
+    def at(self, *indices: Any) -> Any:
+        """Inside a kernel, the block with these block indices, as the source or target of a copy."""
+        return self.starting_at(*(i * (n or 1) for i, n in zip(indices, self.block, strict=True)))
+
+    def starting_at(self, *starts: Any) -> Any:
+        """Like `at`, from element positions. For wgmma they must be multiples of the tiling."""
+        sizes = self._per_axis(self.block, None)
+        where = self._positions(starts)
+        return self.ref.at[tuple(at if n is None else pl.ds(at, n) for at, n in zip(where, sizes))]
+
+    def block_spec(self, index_map: Callable[..., Any], **options: Any) -> pl.BlockSpec:
+        """The spec for a pipeline over `ref`. `index_map` gives a block index in each view dimension."""
+        self._require_addressable()
+        if self.access == "tma" and max(self.tile_shape) > TMA_BOX:
+            raise ValueError(
+                f"A TMA block has at most {TMA_BOX} elements in each dimension, but got {self.block}. "
+                f"Reshape the view to split the dimension."
+            )
+        picks = self._picks()
+
+        def positions(*grid: Any) -> tuple[Any, ...]:
+            indices = index_map(*grid)
+            indices = indices if isinstance(indices, tuple | list) else (indices,)
+            return self._positions([i * (n or 1) for i, n in zip(indices, self.block, strict=True)], picks)
+
+        block = [None if n is None else pl.Element(n) for n in self._per_axis(self.block, None)]
+        return _mosaic().BlockSpec(block, positions, transforms=self.transforms, **options)
+
+    def _per_axis(self, values: Sequence[Any], default: Any) -> list[Any]:
+        by_axis = dict(zip(self.window.axes, values))
+        return [by_axis.get(axis, default) for axis in range(len(self.window.storage))]
+
+    def _picks(self) -> list[Any]:
+        picks = self.tree_flatten()[0][1]
+        return [] if picks is None else [picks[i] for i in range(picks.shape[0] - 1)]
+
+    def _positions(self, starts: Sequence[Any], picks: Sequence[Any] | None = None) -> tuple[Any, ...]:
+        moves = self._per_axis([*starts, *(self._picks() if picks is None else picks)], 0)
+        return tuple(move + start if start else move for move, start in zip(moves, self.window.starts))
+
+    def _require_addressable(self) -> None:
+        if self.obstacle is not None:
+            raise ValueError(
+                f"Blocks of {self.block} cannot be addressed in this view of shape {self.shape}: "
+                f"{self.obstacle}. Use .addressable(), which copies where it must."
+            )
+
+    def tree_flatten(self) -> tuple[tuple[Any, Any], Any]:
+        self._require_addressable()
+        source = self.view
+        base = jax.ShapeDtypeStruct(source.base.shape, source.dtype)
+        static = jax.tree.structure(source), base, self.block, self.access, self.masked, self.max_swizzle
+        if self._leaves is not None:
+            return self._leaves, static
+        picks = None
+        if (valid := source.valid) is not None:
+            picks = jnp.stack([*(pick.clamped for pick in source.picks), valid.astype(jnp.int32)])
+        return (source.base.reshape(self.window.storage), picks), static
+
+    @classmethod
+    def tree_unflatten(cls, static: Any, leaves: Sequence[Any]) -> Self:
+        tree, base, *rest = static
+        abstract: View = tree.unflatten([base] + [0] * (tree.num_leaves - 1))
+        desc = cls(abstract, *rest)
+        desc._leaves = (leaves[0], leaves[1])
+        return desc

@@ -1,0 +1,1 @@
+"""From a call of an op to a launch: sharding, vmap, gradients and the choice of kernel."""

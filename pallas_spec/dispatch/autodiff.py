@@ -1,0 +1,119 @@
+"""First-order reverse-mode gradients for ops, taken through views to their bases."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from pallas_spec.cache_key import Static
+from pallas_spec.descriptors.view import View, materialize
+from pallas_spec.dispatch.sharding import vary, varying_axes
+from pallas_spec.op import Context, Op
+from pallas_spec.settings import Settings
+
+
+def _refuse(*_: Any, op: str) -> Any:
+    raise TypeError(
+        f"{op} has first-order reverse-mode gradients only. For jvp, jacfwd or higher orders, "
+        f'call it under `with ps.backend("xla"):`.'
+    )
+
+
+# Stands on tangents. Reverse mode transposes it away, so only forward mode ever evaluates it.
+_reverse_only_p = Primitive("reverse_mode_only")
+_reverse_only_p.def_impl(_refuse)
+_reverse_only_p.def_abstract_eval(lambda x, op: x)
+ad.deflinear2(_reverse_only_p, lambda cotangent, _, op: [cotangent])
+batching.defvectorized(_reverse_only_p)
+mlir.register_lowering(_reverse_only_p, _refuse)
+
+
+def _reverse_only(op: Op, x: Any) -> Any:
+    if not jnp.issubdtype(x.dtype, jnp.inexact):
+        return x
+    identity = jax.custom_jvp(lambda x: x)
+    identity.defjvp(lambda xs, ts: (xs[0], _reverse_only_p.bind(ts[0], op=op.name)))
+    return identity(x)
+
+
+def without_gradient(op: Op, launch: Callable[..., Any]) -> Callable[..., Any]:
+    """`launch`, with a clear error in place of an attempt to differentiate a kernel's body."""
+
+    def refuse(*_: Any) -> Any:
+        if op.backward is not None:
+            _refuse(op=op.name)
+        raise TypeError(
+            f"{op.name} has no `backward`, so it cannot be differentiated. If it is your op, give it one. "
+            f'Under `with ps.backend("xla"):`, JAX differentiates the references, to any order.'
+        )
+
+    guarded = jax.custom_jvp(launch)
+    guarded.defjvp(refuse)
+    return guarded
+
+
+def with_gradient(
+    op: Op,
+    launch: Callable[..., Any],
+    operands: Sequence[View | None],
+    options: Mapping[str, Any],
+    now: Settings,
+) -> Any:
+    """Calls `launch(*operands, **options)` with the op's own `forward` and `backward` as its gradient."""
+    if (backward := op.backward) is None:
+        return launch(*operands, **options)
+    leaves, tree = jax.tree.flatten(tuple(operands))
+    counts = [len(jax.tree.leaves(x)) for x in operands]  # A view's first leaf is its base.
+    bases = [sum(counts[:i]) if count else None for i, count in enumerate(counts)]
+    dtypes = [x and x.dtype for x in operands]
+    count, axes = len(leaves), varying_axes(leaves)
+
+    def context(wanted: tuple[bool, ...]) -> Context:
+        return Context(
+            options,
+            op.axes_for(options).named(wanted),
+            lambda *operands, **changes: launch(*operands, **{**options, **changes}),
+        )
+
+    @now.restored()
+    def fwd(*primals: CustomVJPPrimal) -> tuple[Any, Any]:
+        views = jax.tree.unflatten(tree, [primal.value for primal in primals])
+        wanted = tuple(
+            i is not None and primals[i].perturbed and jnp.issubdtype(x.dtype, jnp.inexact)
+            for i, x in zip(bases, views)
+        )
+        result, residuals = op.forward(context(wanted), *views)
+        return result, (
+            Static(wanted),
+            residuals,
+            [_to_base(x) if w else None for x, w in zip(views, wanted)],
+        )
+
+    @now.restored()
+    def bwd(saved: Any, cotangent: Any) -> tuple[Any, ...]:
+        wanted, residuals, pullbacks = saved
+        gradients = backward(context(wanted.value), residuals, jax.tree.map(_instantiate, cotangent))
+        out = [None] * count
+        for i, dtype, pullback, gradient in zip(bases, dtypes, pullbacks, gradients, strict=True):
+            if i is not None and pullback is not None and gradient is not None:
+                (out[i],) = pullback(vary(materialize(gradient).astype(dtype), axes))
+        return tuple(out)
+
+    call = jax.custom_vjp(lambda *leaves: launch(*jax.tree.unflatten(tree, leaves), **options))
+    call.defvjp(fwd, bwd, symbolic_zeros=True)
+    return call(*(_reverse_only(op, x) if i in bases else x for i, x in enumerate(leaves)))
+
+
+def _to_base(x: View) -> Callable[..., Any]:
+    return jax.vjp(lambda base: dataclasses.replace(x, base=base).materialize(), x.base)[1]
+
+
+def _instantiate(cotangent: Any) -> Any:
+    if not isinstance(cotangent, SymbolicZero):
+        return cotangent
+    return ad.zeros_like_aval(cotangent.aval)

@@ -1,0 +1,115 @@
+"""The innermost step of a call: one named jit that carries the key and runs the chosen kernel."""
+
+import dataclasses
+import functools
+import itertools
+import threading
+import weakref
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+from pallas_spec.caches import cached, cleared_with_jax
+from pallas_spec.descriptors.view import View, poison
+from pallas_spec.dispatch.portable import on_cuda_alone
+from pallas_spec.dispatch.selection import Choice
+from pallas_spec.dispatch.sharding import vary, varying_axes
+from pallas_spec.notes import after_kernel, named_jit
+from pallas_spec.op import Kernel, Problem
+
+
+@dataclasses.dataclass(frozen=True)
+class Launch:
+    """A problem with its choice. If `portable`, platforms other than CUDA get the reference."""
+
+    problem: Problem
+    choice: Choice
+    portable: bool = False
+
+    def __call__(self, *operands: View | None) -> Any:
+        return _jitted(self)(*operands)
+
+    @property
+    def name(self) -> str:
+        """The name of this launch's jit. It is the same in every process, for the compilation cache."""
+        digest = zlib.crc32(f"{self.problem.key} {self.choice.backend} {self.choice.config}".encode())
+        stem = f"{self.problem.op.name}_{self.choice.backend}_{digest:08x}"
+        with _LOCK:
+            names = (stem + "_" * n for n in itertools.count())
+            return next(
+                _Name(name, known) for name in names if (known := LAUNCHES.setdefault(name, self)) == self
+            )
+
+    def _run(self, *operands: View | None) -> Any:
+        if self.choice.kernel is None:
+            return self._reference(*operands)
+        if self.portable:
+            return on_cuda_alone(self._kernel, self._reference, operands)
+        return self._kernel(*operands)
+
+    def _reference(self, *operands: View | None) -> Any:
+        result = self.problem.reference(*operands)
+        self.problem.op.axes_for(self.problem.options).map_outputs(lambda *_: None, result)  # Counts them.
+        return vary(poisoned(result, operands), varying_axes(operands))
+
+    def _kernel(self, *operands: View | None) -> Any:
+        kernel = self.choice.kernel
+        assert kernel is not None
+        result = kernel.run(self.problem, self.choice.config, *_unvarying(operands))
+        if not kernel.poisons and any(x is not None and x.picks for x in operands):
+            result = after_kernel("NaN if a traced index is out of range", poisoned)(result, operands)
+        return vary(result, varying_axes(operands))
+
+
+class _Name(str):
+    """A jaxpr keeps only the name of a launch, so the name keeps the launch."""
+
+    launch: Launch | None
+
+    def __new__(cls, text: str, launch: Launch | None = None) -> "_Name":
+        name = super().__new__(cls, text)
+        name.launch = launch
+        return name
+
+
+class Shards(dict[Launch, None]):
+    """The launches on the shards of a problem under Auto mesh axes. They come when it is compiled."""
+
+
+# An entry lasts as long as a traced program refers to it.
+LAUNCHES = weakref.WeakValueDictionary[str, Launch]()
+SHARDS = weakref.WeakValueDictionary[Problem, Shards]()
+_LOCK = threading.Lock()
+cleared_with_jax(Kernel.ranked)
+
+
+@cached(maxsize=4096)
+def _jitted(launch: Launch) -> Callable[..., Any]:
+    return named_jit(launch.name, launch._run)
+
+
+def poisoned(result: Any, operands: Sequence[Any]) -> Any:
+    """`result`, or NaN if a view among the operands has a traced index that is out of range."""
+    checks: list[Any] = [x.valid for x in operands if isinstance(x, View) and x.picks]
+    if not checks:
+        return result
+    valid = functools.reduce(jnp.logical_and, checks)
+    return jax.tree.map(lambda x: jnp.where(valid, x, poison(x.dtype)), result)
+
+
+def _unvarying(tree: Any) -> Any:
+    """Undoes `vary` in the types alone: Pallas cannot update in place an array that is marked as varying."""
+    return jax.tree.map(lambda x: _unvary_p.bind(x) if varying_axes(x) else x, tree)
+
+
+_unvary_p = Primitive("unvary")
+_unvary_p.def_abstract_eval(
+    lambda x: x.update(manual_axis_type=x.manual_axis_type.update(varying=frozenset()))
+)
+_unvary_p.def_impl(lambda x: x)
+mlir.register_lowering(_unvary_p, lambda _, x: [x])

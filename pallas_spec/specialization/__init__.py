@@ -1,0 +1,1 @@
+"""`specialize`: which shapes, strides and constants make a new compiled variant."""

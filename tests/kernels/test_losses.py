@@ -1,0 +1,405 @@
+"""cross_entropy and linear_cross_entropy."""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import pallas_spec as ps
+from harness import assert_accurate, compiler, exact, is_left_to_cublas, run
+from harness.arrays import exact_products  # noqa: F401
+from harness.meshes import collectives, make_mesh
+from pallas_spec.kernels import cross_entropy, linear_cross_entropy
+from pallas_spec.kernels.losses.cases import EVERY_TERM, random_labels
+from pallas_spec.kernels.losses.chunks import Chunks
+from pallas_spec.tuning.measure.accuracy import widened
+from pallas_spec.workload import normal
+
+F32, BF16 = jnp.float32, jnp.bfloat16
+MESH_KINDS = [AxisType.Explicit, AxisType.Auto]
+
+
+def textbook(logits, labels, label_smoothing=0.0, z_loss=0.0, soft_cap=None):
+    logits = logits.astype(jnp.promote_types(logits.dtype, F32))
+    logits = logits if soft_cap is None else soft_cap * jnp.tanh(logits / soft_cap)
+    target = (1 - label_smoothing) * jax.nn.one_hot(
+        labels, logits.shape[-1]
+    ) + label_smoothing / logits.shape[-1]
+    loss = -(target * jax.nn.log_softmax(logits)).sum(-1) + z_loss * jax.nn.logsumexp(logits, -1) ** 2
+    return jnp.where(labels == -100, 0, loss)
+
+
+def textbook_linear(x, w, labels, weights, reduction="mean", **options):
+    losses = weights * textbook(x @ w, labels, **options)
+    return {"none": losses, "sum": losses.sum(), "mean": losses.sum() / (weights * (labels != -100)).sum()}[
+        reduction
+    ]
+
+
+def linear(x, w, labels, weights, **options):
+    return linear_cross_entropy(x, w, labels, weights=weights, **options)
+
+
+def with_gradients(fn, *argnums):
+    """The cotangent differs from token to token."""
+
+    def objective(*args):
+        result = fn(*args)
+        return jnp.sum(result * jnp.cos(jnp.arange(result.size)).reshape(result.shape)), result
+
+    return jax.grad(objective, argnums, has_aux=True)
+
+
+def problem(tokens=24, width=16, classes=40, dtype=F32):
+    labels = random_labels(tokens, classes).at[1].set(-100)
+    weights = 0.5 + jnp.abs(normal(2, (tokens,), F32))
+    return normal(0, (tokens, width), dtype), normal(1, (width, classes), dtype, 0.3), labels, weights
+
+
+def assert_close(got, want):
+    jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-5), got, want)
+
+
+@pytest.mark.parametrize("name", ["auto", "xla"])
+@pytest.mark.parametrize("options", [{}, EVERY_TERM], ids=["plain", "every-term"])
+def test_cross_entropy_is_the_textbooks(name, options):
+    args = normal(0, (2, 3, 11), F32, 3.0), random_labels(6, 11).at[2].set(-100).reshape(2, 3)
+    got = run(name, with_gradients(functools.partial(cross_entropy, **options), 0), *args)
+    assert_close(got, jax.jit(with_gradients(functools.partial(textbook, **options), 0))(*args))
+
+
+@pytest.mark.parametrize("name", ["auto", "xla"])
+@pytest.mark.parametrize(("reduction", "tokens"), [("mean", 24), ("none", 21)])
+def test_linear_is_the_textbooks_over_chunks_that_overlap(name, reduction, tokens):
+    args, options = problem(tokens), {"reduction": reduction, **EVERY_TERM}
+    got = run(
+        name, with_gradients(functools.partial(linear, chunk_bytes=16 * 40 * 8, **options), 0, 1, 3), *args
+    )
+    assert_close(got, jax.jit(with_gradients(functools.partial(textbook_linear, **options), 0, 1, 3))(*args))
+
+
+def with_peak(tokens, classes, height, dtype=F32):
+    """Logits that give their label about this height."""
+    labels = random_labels(tokens, classes)
+    logits = normal(0, (tokens, classes), F32, 2.0).at[jnp.arange(tokens), labels].add(height)
+    return logits.astype(dtype), labels
+
+
+@pytest.mark.numbers
+@pytest.mark.parametrize("dtype", [F32, BF16])
+@pytest.mark.parametrize(("classes", "config"), [(128, None), (4224, {"chunk": 16, "vector": 4})])
+def test_the_gradient_of_a_likely_label_does_not_cancel(backend, dtype, classes, config):
+    logits, labels = with_peak(8, classes, 30, dtype)
+    fn = jax.grad(lambda x: cross_entropy(x, labels, config=config).sum())
+    want = exact(jax.grad(lambda x: textbook(x, labels).sum()), logits)
+    np.testing.assert_allclose(
+        run(backend, fn, logits).astype(F32), want, rtol=max(float(jnp.finfo(dtype).eps), 1e-4)
+    )
+
+
+@pytest.mark.numbers
+def test_the_gradient_of_a_likely_label_does_not_cancel_in_linear(backend):
+    (x, labels), w = with_peak(64, 64, 25, BF16), jnp.eye(64, dtype=BF16)
+    got = run(backend, jax.grad(lambda x: linear_cross_entropy(x, w, labels, reduction="sum")), x)
+    want = exact(jax.grad(lambda x: textbook(x, labels).sum()), x)
+    np.testing.assert_allclose(got.astype(F32), want, rtol=2**-7)
+
+
+FLOAT32_ROWS = {
+    "a likely label": (lambda x, labels: (x, labels), None),
+    "a likely wrong class": (lambda x, labels: (x, 127 - labels), None),
+    "a likely label under a cap": (lambda x, labels: (x, labels), 30.0),
+    "logits beyond the cap": (lambda x, labels: (5 * x, 127 - labels), 5.0),
+}
+
+
+@pytest.mark.numbers
+@pytest.mark.parametrize(("change", "cap"), FLOAT32_ROWS.values(), ids=list(FLOAT32_ROWS))
+def test_every_row_of_a_float32_gradient_is_accurate(change, cap):
+    fn = with_gradients(functools.partial(cross_entropy, soft_cap=cap), 0)
+    assert_accurate("mosaic", fn, *change(*with_peak(256, 128, 12)))
+
+
+@pytest.mark.numbers
+@pytest.mark.parametrize("dtype", [F32, BF16])
+@pytest.mark.parametrize("cap", [None, 1e30])
+def test_huge_tied_logits_share_the_gradient(backend, dtype, cap):
+    logits = jnp.zeros((2, 128), dtype).at[:, :4].set(jnp.array([[1e7], [7e29]], dtype))
+    fn = jax.grad(lambda x: cross_entropy(x, jnp.array([0, 1]), soft_cap=cap).sum())
+    x = np.asarray(logits, np.float64)
+    want = ((x > 0) / 4 - np.eye(2, 128)) / np.cosh(x / (cap or np.inf)) ** 2
+    np.testing.assert_allclose(
+        run(backend, fn, logits).astype(F32), want, rtol=4 * float(jnp.finfo(dtype).eps)
+    )
+
+
+def test_one_finite_logit_among_100000(backend):
+    logits = jnp.full((1, 100_000), -jnp.inf, BF16).at[0, 77_777].set(-3)
+    (gradient,), loss = run(backend, with_gradients(cross_entropy, 0), logits, jnp.array([77_777]))
+    assert loss == 0
+    assert not gradient.any()
+
+
+def test_ignored_tokens_hide_nan_and_bad_labels_give_it(backend):
+    logits = jnp.zeros((8, 16)).at[0].set(jnp.nan).at[1].set(1e30)
+    labels = jnp.array([-100, 3, 16, -1, 2**31 - 1, 0, 15, 7])
+    fn = functools.partial(cross_entropy, config={"lanes": 4})
+    (gradient,), losses = run(backend, with_gradients(fn, 0), logits, labels)
+    np.testing.assert_allclose(
+        losses, np.log(16) * np.array([0, 1, np.nan, np.nan, np.nan, 1, 1, 1]), rtol=1e-6
+    )
+    assert not gradient[0].any()
+    np.testing.assert_array_equal(np.isnan(gradient).all(1), np.isnan(losses))
+
+
+def test_wide_labels_do_not_wrap_into_the_vocabulary():
+    with jax.enable_x64(True):
+        assert np.isnan(cross_entropy(jnp.zeros((2, 4), F32), jnp.array([2**32 + 1, -(2**32) - 100]))).all()
+    assert np.isnan(cross_entropy(jnp.zeros((1, 4)), jnp.array([2**32 - 100], jnp.uint32))).all()
+    assert_close(cross_entropy(jnp.zeros((1, 200)), jnp.array([156], jnp.uint8)), math.log(200))
+
+
+def test_shifted_logits_are_read_in_place():
+    fn = lambda logits, labels: cross_entropy(ps.view(logits)[:, :-1, :50], labels[:, 1:])
+    logits = normal(0, (2, 4, 64)).at[:, -1].set(jnp.nan).at[..., 50:].set(jnp.nan)
+    args = logits, random_labels(8, 50).reshape(2, 4)
+    assert np.isfinite(assert_accurate("mosaic", fn, *args)).all()
+    with ps.assume_device("h100"):
+        assert [call.copies for call in ps.explain(fn, *args)] == [()]
+
+
+def test_tokens_that_do_not_count_add_nothing(backend):
+    x, w, labels, weights = problem(8, 64, 64, BF16)
+    weights, fn = weights.at[2].set(0), jax.value_and_grad(linear, (0, 1))
+    dirty = x.at[1:3].set(jnp.nan), w, labels.at[2].set(999), weights
+    inputs = jax.tree.map(
+        lambda *xs: jnp.stack(xs), (x, w, labels, weights), dirty, (x, w, labels * 0 - 100, weights)
+    )
+    results = run(backend, lambda inputs: jax.lax.map(lambda args: fn(*args), inputs), inputs)
+    for clean, hidden, all_ignored in jax.tree.leaves(results):
+        np.testing.assert_array_equal(clean, hidden)
+        assert clean.any()
+        assert not all_ignored.any()
+    assert not results[1][0][0, 1:3].any()
+
+
+def test_a_bad_label_makes_only_its_own_loss_nan():
+    x, w, labels, _ = problem()
+    losses = linear_cross_entropy(x, w, labels.at[5].set(40), reduction="none")
+    np.testing.assert_array_equal(np.isnan(losses), np.arange(24) == 5)
+
+
+def test_small_cotangents_survive_float16():
+    x, w, labels, _ = problem(dtype=jnp.float16)
+    gradient = jax.grad(lambda x, w: 2.0**-22 * linear_cross_entropy(x, w, labels, reduction="none").sum(), 1)
+    x, w = x * 1024, w / 1024
+    got, want = gradient(x, w).astype(F32), gradient(x.astype(F32), w.astype(F32))
+    assert jnp.linalg.norm(got - want) < 0.01 * jnp.linalg.norm(want)
+
+
+@pytest.mark.parametrize("name", ["auto", "xla"])
+@pytest.mark.parametrize("reduction", ["sum", "none"])
+def test_the_weight_gradient_adds_up_in_float32(name, reduction):
+    """512 chunks each add 1/2, and a bfloat16 sum would stop at 128."""
+    x, w, labels = jnp.ones((512, 1), BF16), jnp.zeros((1, 2), BF16), jnp.zeros(512, int)
+    loss = lambda w: linear_cross_entropy(x, w, labels, reduction=reduction, chunk_bytes=1).sum()
+    np.testing.assert_array_equal(run(name, jax.grad(loss), w).astype(F32), [[-256, 256]])
+
+
+def test_float32_logits_are_not_rounded():
+    x, w, labels, _ = problem(dtype=BF16)
+    got = linear_cross_entropy(x, w, labels, reduction="none", logits_dtype=F32)
+    assert_close(got, textbook(x.astype(F32) @ w.astype(F32), labels))
+
+
+def test_the_gradients_reference_runs_in_float64_with_the_same_options():
+    """The tuner checks a kernel that way."""
+    with ps.assume_device("h100"):
+        call = ps.explain(jax.grad(linear, (0, 1)), *problem(dtype=BF16))[0].problem
+    with jax.enable_x64(True):
+        reference = functools.partial(call.op.reference, **call.options)
+        results = jax.eval_shape(reference, *widened(problem()), None)
+    assert [x.dtype for x in results] == [jnp.float64] * 3
+
+
+def test_xla_has_forward_mode_and_higher_orders():
+    x, w, labels, weights = problem(8, 3, 5)
+    hessian = lambda fn: jax.hessian(lambda w: fn(x, w, labels, weights, z_loss=0.1))
+    assert_close(run("xla", hessian(linear), w), jax.jit(hessian(textbook_linear))(w))
+
+
+def test_no_tokens(backend):
+    x, w, labels, _ = problem()
+    loss, dw = run(backend, jax.value_and_grad(lambda w: linear_cross_entropy(x[:0], w, labels[:0])), w)
+    assert loss == 0
+    assert not dw.any()
+    assert run(backend, cross_entropy, jnp.zeros((0, 5)), labels[:0]).shape == (0,)
+
+
+@pytest.mark.parametrize("tokens", [1, 100, 2048, 2049, 16384, 1_000_003])
+def test_chunks_cover_the_tokens_within_the_limit(tokens):
+    chunks = Chunks.of(tokens, 2066)
+    size = chunks.groups * chunks.step
+    assert size <= min(2066, tokens) and (chunks.count - 1) * size < tokens <= chunks.count * size
+
+
+def large(tokens, width=4096, classes=128256):
+    shapes = [((tokens, width), BF16), ((classes, width), BF16), ((tokens,), jnp.int32)]
+    return [jax.ShapeDtypeStruct(*shape) for shape in shapes]
+
+
+def tied(x, table, labels, **options):
+    return linear_cross_entropy(x, ps.view(table).T, labels, **options).sum()
+
+
+@pytest.mark.parametrize(
+    ("reduction", "argnums", "count"), [("mean", (0, 1), 3), ("sum", 0, 2), ("none", (0, 1), 4)]
+)
+def test_matmuls_for_each_chunk(reduction, argnums, count):
+    fn = jax.value_and_grad(functools.partial(tied, reduction=reduction), argnums)
+    with ps.assume_device("h100"):
+        calls = ps.explain(fn, *large(16384))
+    assert sum(call.count for call in calls if call.op == "matmul") == 8 * count
+    assert all((call.backend == "mosaic" or is_left_to_cublas(call)) and not call.copies for call in calls)
+    with ps.backend("xla"):
+        assert jax.jit(fn).lower(*large(16384)).as_text().count("dot_general") == count
+
+
+@pytest.mark.compiling
+def test_temporary_memory_is_the_weight_gradient_and_one_chunk():
+    executable = compiler.compile_for(jax.value_and_grad(tied, (0, 1)), *large(262144))
+    assert executable.memory_analysis().temp_size_in_bytes <= 4 * 4096 * 128256 + 1.1e9
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_xla_is_bounded_in_memory_too(reduction):
+    fn = jax.grad(functools.partial(tied, reduction=reduction, chunk_bytes=2**24), (0, 1))
+    with ps.backend("xla"):
+        memory = jax.jit(fn).lower(*large(65536, 16, 32768)).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 2**27  # All the logits take 2**32.
+
+
+def sharded(axis_type, fn, args, specs, name="auto"):
+    """The results, and the collectives that they take."""
+    mesh = make_mesh(axis_type)
+    with jax.set_mesh(mesh), ps.assume_device("h100"), ps.backend(name):
+        args = [jax.device_put(x, NamedSharding(mesh, spec)) for x, spec in zip(args, specs)]
+        compiled = jax.jit(fn).lower(*args).compile()
+        return jax.device_get(compiled(*args)), collectives(compiled)
+
+
+@pytest.mark.parametrize("axis_type", MESH_KINDS)
+def test_a_label_at_the_start_of_the_second_shard(axis_type):
+    args = jnp.ones((4, 8)), jnp.zeros((8, 2002)), jnp.full(4, 1001)
+    fn = jax.value_and_grad(linear_cross_entropy, 1)
+    (loss, dw), _ = sharded(axis_type, fn, args, [P(), P(None, "model"), P()])
+    assert_close(loss, math.log(2002))
+    np.testing.assert_array_equal(dw[0] < 0, np.arange(2002) == 1001)
+
+
+@pytest.mark.parametrize(
+    ("name", "axis_type", "reduction"),
+    [
+        ("auto", AxisType.Explicit, "mean"),
+        ("auto", AxisType.Auto, "none"),
+        ("xla", AxisType.Explicit, "none"),
+        ("xla", AxisType.Auto, "mean"),
+    ],
+)
+def test_tokens_and_a_tied_vocabulary_sharded(name, axis_type, reduction):
+    x, w, labels, weights = problem(64)
+    options = {"reduction": reduction, **EVERY_TERM}
+    fn = lambda x, table, *rest: linear(x, ps.view(table).T, *rest, chunk_bytes=8 * 40 * 8, **options)
+    args, specs = (x, w.T, labels, weights), [P("data"), P("model"), P("data"), P("data")]
+    got, found = sharded(axis_type, with_gradients(fn, 0, 1, 3), args, specs, name)
+    plain = lambda x, table, *rest: textbook_linear(x, table.T, *rest, **options)
+    assert_close(got, jax.jit(with_gradients(plain, 0, 1, 3))(*args))
+    assert set(found) == {"all-reduce"}
+
+
+def test_batch_and_sequence_sharded():
+    x, w, labels, weights = problem(32)
+    args = x.reshape(4, 8, -1), w, labels.reshape(4, 8), weights.reshape(4, 8)
+    both = P("data", "model")
+    got, found = sharded(AxisType.Auto, with_gradients(linear, 0, 1), args, [both, P(), both, both])
+    assert_close(got, jax.jit(with_gradients(textbook_linear, 0, 1))(*args))
+    assert set(found) == {"all-reduce"}
+
+
+@pytest.mark.parametrize("axis_type", MESH_KINDS)
+def test_logits_sharded_both_ways(axis_type):
+    args = normal(0, (8, 22), F32, 3.0), random_labels(8, 22).at[1].set(-100)
+    fn, plain = (with_gradients(functools.partial(f, **EVERY_TERM), 0) for f in (cross_entropy, textbook))
+    got, found = sharded(axis_type, fn, args, [P("data", "model"), P("data")])
+    assert_close(got, jax.jit(plain)(*args))
+    assert set(found) == {"all-reduce"}
+
+
+def test_a_vocabulary_split_by_the_callers_shard_map():
+    def local(x, w, labels, weights):
+        direct = cross_entropy(x @ w, labels, axis_name="model", **EVERY_TERM).sum()
+        return direct + linear(x, w, labels, weights, axis_name="model", **EVERY_TERM)
+
+    def plain(x, w, labels, weights):
+        return textbook(x @ w, labels, **EVERY_TERM).sum() + textbook_linear(
+            x, w, labels, weights, **EVERY_TERM
+        )
+
+    specs = (P(), P(None, "model"), P(), P())
+    fn = with_gradients(jax.shard_map(local, in_specs=specs, out_specs=P()), 0, 1, 3)
+    assert_close(
+        sharded(AxisType.Explicit, fn, problem(), specs)[0],
+        jax.jit(with_gradients(plain, 0, 1, 3))(*problem()),
+    )
+
+
+def test_the_kernels_find_a_label_in_their_own_shard():
+    """A shard of 150 classes from number 150 on, with labels before, inside and after it."""
+    logits, labels = normal(0, (4, 150)), jnp.array([149, 150, 299, 300])
+    with ps.assume_device("h100"):
+        calls = ps.explain(jax.grad(lambda x: cross_entropy(x, labels).sum()), logits)
+    forward, backward = (call.problem for call in calls)
+
+    def both(logits, numbers):
+        top, others, own, picked, _ = forward.op(
+            logits, labels, numbers, config={"lanes": 128}, **forward.options
+        )
+        return (
+            own,
+            picked,
+            backward.op(logits, labels, numbers, top, 1 / others, top * 0 - 1, None, **backward.options),
+        )
+
+    own, picked, gradient = run("mosaic", both, logits, 150 + jnp.arange(150))
+    np.testing.assert_array_equal(own > 0, [False, True, True, False])
+    np.testing.assert_array_equal(picked, np.array([0, logits[1, 0], logits[2, 149], 0], np.float32))
+    np.testing.assert_array_equal(np.argwhere(gradient < 0), [[1, 0], [2, 149]])
+
+
+X, W, Y = jnp.ones((3, 4)), jnp.ones((4, 5)), jnp.arange(3)
+REFUSALS = [
+    (TypeError, "`logits` must be bfloat16", lambda: cross_entropy(Y, Y[0])),
+    (TypeError, "must hold integers", lambda: cross_entropy(X, Y * 1.0)),
+    (ValueError, "one class index for each token", lambda: cross_entropy(X, Y[:, None])),
+    (TypeError, "`ignore_index`", lambda: cross_entropy(X, Y, ignore_index=None)),
+    (ValueError, "`label_smoothing`", lambda: cross_entropy(X, Y, label_smoothing=1.5)),
+    (ValueError, "`z_loss`", lambda: cross_entropy(X, Y, z_loss=-1.0)),
+    (ValueError, "`soft_cap`", lambda: cross_entropy(X, Y, soft_cap=0.0)),
+    (ValueError, "`soft_cap`", lambda: cross_entropy(X, Y, soft_cap=3e38)),
+    (ValueError, r"view\(table\).T", lambda: linear_cross_entropy(X, W.T, Y)),
+    (ValueError, "`weights`", lambda: linear_cross_entropy(X, W, Y, weights=W[0])),
+    (ValueError, "`reduction`", lambda: linear_cross_entropy(X, W, Y, reduction="average")),
+    (TypeError, "`logits_dtype`", lambda: linear_cross_entropy(X, W, Y, logits_dtype=BF16)),
+    (ValueError, "`chunk_bytes`", lambda: linear_cross_entropy(X, W, Y, chunk_bytes=0)),
+]
+
+
+@pytest.mark.parametrize(("error", "text", "call"), REFUSALS, ids=[text for _, text, _ in REFUSALS])
+def test_refusals(error, text, call):
+    with pytest.raises(error, match=text):
+        call()

@@ -1,0 +1,1 @@
+"""Searches the configs of each key, and stores the winners."""

@@ -1,0 +1,43 @@
+"""The trials of unfinished keys, kept beside the store so that an interrupted search goes on where it was."""
+
+import contextlib
+from collections.abc import Mapping
+from pathlib import Path
+
+from pallas_spec import store
+from pallas_spec.store import Entry, Store, StoreError
+from pallas_spec.store_migration import TRIAL
+from pallas_spec.tuning.autotune import search
+from pallas_spec.tuning.measure.runner import Outcome
+
+
+class Checkpoint:
+    """A file in the store's format with one entry for each trial. It only steers: finalists are rechecked."""
+
+    def __init__(self, store_path: Path) -> None:
+        self.path = store_path.with_name(f"{store_path.name}.unfinished")
+        self.entries: Mapping[str, Entry] = {}
+        with contextlib.suppress(StoreError):
+            self.entries = Store.read(self.path).entries
+
+    def recall(self, key: str) -> dict[Entry, Outcome]:
+        """Trials that faulted are not kept, since the machine may have been to blame."""
+        return {
+            entry.with_details(): Outcome(seconds=seconds)
+            for name, entry in self.entries.items()
+            if name.startswith(key + TRIAL) and (seconds := entry.seconds())
+        }
+
+    def keep(self, trials: Mapping[str, Mapping[Entry, Outcome]]) -> None:
+        """Replaces what is kept of these keys."""
+        changes: dict[str, Entry | None] = {
+            name: None for name in self.entries if name.rpartition(TRIAL)[0] in trials
+        }
+        for key, outcomes in trials.items():
+            for entry, outcome in outcomes.items():
+                if outcome.seconds:
+                    timed = entry.with_details(us=outcome.seconds * 1e6)
+                    changes[key + TRIAL + search.name(entry)] = timed
+        with contextlib.suppress(StoreError):
+            if changes and not store.update(self.path, changes).entries:
+                self.path.unlink(missing_ok=True)

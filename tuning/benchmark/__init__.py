@@ -1,0 +1,1 @@
+"""Times workloads beside their peers."""

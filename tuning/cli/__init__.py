@@ -1,0 +1,1 @@
+"""The commands `pallas-tune` and `pallas-bench`."""

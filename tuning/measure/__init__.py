@@ -1,0 +1,1 @@
+"""Compiles, checks and times programs in a worker process."""
