@@ -13,7 +13,6 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 import pallas_spec as ps
 from pallas_spec.dtypes import wide
-from pallas_spec.notes import copied
 from pallas_spec.workload import normal
 
 COLUMNS = 128
@@ -31,7 +30,9 @@ def describe(x: ps.View, config: ps.Config) -> ps.TensorDesc:
 
 def run(problem: ps.Problem, config: ps.Config, *given: ps.View) -> jax.Array:
     """Each thread block streams one band of rows through shared memory."""
-    views = [copied(x, "its rows are not contiguous") if describe(x, config).transposed else x for x in given]
+    views = [
+        ps.copied(x, "its rows are not contiguous") if describe(x, config).transposed else x for x in given
+    ]
     descs = [describe(x, config).addressable() for x in views]
     bands, steps = descs[0].grid
 

@@ -2,11 +2,13 @@
 
 from pallas_spec.descriptors.accessor import accessor
 from pallas_spec.descriptors.scatter import ScatterDesc
+from pallas_spec.descriptors.shared_memory import smem_bytes
 from pallas_spec.descriptors.tensor import TensorDesc
 from pallas_spec.descriptors.view import View, as_strided, view
 from pallas_spec.device import Device
 from pallas_spec.dispatch.entry import entry
 from pallas_spec.explanation import explain
+from pallas_spec.notes import copied
 from pallas_spec.op import Composite, Config, Context, Heuristics, Kernel, Op, Problem
 from pallas_spec.settings import assume_device, backend, reload_store, use_store
 from pallas_spec.specialization.function import specialize
@@ -33,9 +35,11 @@ __all__ = [
     "as_strided",
     "assume_device",
     "backend",
+    "copied",
     "entry",
     "explain",
     "reload_store",
+    "smem_bytes",
     "specialize",
     "triton_call",
     "triton_kernel",

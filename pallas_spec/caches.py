@@ -2,16 +2,16 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 from jax.extend.backend import register_backend_cache
 
 
 def cached[R](maxsize: int) -> Callable[[Callable[..., R]], Callable[..., R]]:
     """An `lru_cache` that `jax.clear_caches()` empties."""
-    return lambda fn: cleared_with_jax(functools.lru_cache(maxsize)(fn))
 
+    def decorate(fn: Callable[..., R]) -> Callable[..., R]:
+        cache = functools.lru_cache(maxsize)(fn)
+        register_backend_cache(cache, fn.__qualname__)
+        return cache
 
-def cleared_with_jax(cache: Any) -> Any:
-    register_backend_cache(cache, cache.__qualname__)
-    return cache
+    return decorate

@@ -34,8 +34,13 @@ def after_kernel(reason: str, fn: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def copied(x: Operand, reason: str, shape: Sequence[int] | None = None) -> View:
-    """A contiguous copy of `x`, padded with zeros at the end of each dimension to `shape`."""
+    """A contiguous copy of `x`, padded with zeros at the end of each dimension to `shape`.
+
+    The copy of an abstract view is abstract, so heuristics can describe what a kernel will really read.
+    """
     x = view(x)
+    if isinstance(x.base, jax.ShapeDtypeStruct):
+        return view(jax.ShapeDtypeStruct(tuple(shape or x.shape), x.dtype))
     padding = [(0, new - old) for old, new in zip(x.shape, shape or x.shape)]
     text = f"copy of {x.dtype.name}{list(x.shape)}, because {reason}"
     return view(before_kernel(text, lambda x: jnp.pad(x.materialize(), padding))(x))

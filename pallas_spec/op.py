@@ -13,6 +13,7 @@ import jax.numpy as jnp
 
 from pallas_spec.axes import Axes
 from pallas_spec.cache_key import describe, tag
+from pallas_spec.caches import cached
 from pallas_spec.descriptors.tensor import TensorDesc
 from pallas_spec.descriptors.view import DynamicStride, Operand, View, materialize
 from pallas_spec.device import Device
@@ -214,8 +215,8 @@ class Kernel:
     @classmethod
     def of(cls, heuristics: Callable[[Problem], Heuristics], **fields: Any) -> Self:
         """A kernel whose configs, legality and ranking come from the methods of `heuristics(problem)`."""
-        cached = functools.lru_cache(maxsize=256)(heuristics)
-        method = lambda name: lambda problem, *config: getattr(cached(problem), name)(*config)
+        of_problem = cached(maxsize=256)(lambda problem: heuristics(problem))
+        method = lambda name: lambda problem, *config: getattr(of_problem(problem), name)(*config)
         names = ("space", "blocks", "illegal", "cost", "unsupported", "slower")
         fields.update({name: method(name) for name in names})
         return cls(**fields)
@@ -252,7 +253,7 @@ class Kernel:
         space = self.space(problem)
         return [Config(zip(space, values)) for values in itertools.product(*space.values())]
 
-    @functools.lru_cache(maxsize=1024)  # noqa: B019 (kernels live as long as the process)
+    @cached(maxsize=1024)
     def ranked(self, problem: Problem) -> tuple[Config, ...]:
         """The legal configs, most promising first."""
         legal = [config for config in self.configs(problem) if self.illegal(problem, config) is None]

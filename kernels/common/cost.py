@@ -1,6 +1,8 @@
-"""What Triton makes of a `tl.dot` on each GPU, for the rules and cost models of kernels."""
+"""What the cost models share: occupancy, overlap, and what Triton makes of a `tl.dot` on each GPU."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -37,3 +39,21 @@ def resident(device: Device, smem_bytes: int, warps: int, registers: int) -> int
     """How many programs an SM runs at once."""
     by_registers = device.registers // (32 * warps * min(registers, 256))
     return max(min((device.smem_bytes + 1024) // (smem_bytes + 1024), by_registers), 1)
+
+
+def smooth_max(*times: float, power: float = 4) -> float:
+    """The longest of concurrent activities, lengthened by those that come close to it."""
+    return sum(time**power for time in times) ** (1 / power)
+
+
+def memoized[**P, T](method: Callable[P, T]) -> Callable[P, T]:
+    """Caches a method of a `Heuristics`. Ranking visits every config, and many share their blocks."""
+
+    @functools.wraps(method)
+    def cached(self: Any, *args: Any) -> Any:
+        results = vars(self).setdefault(f"{method.__name__}_results", {})
+        if args not in results:
+            results[args] = method(self, *args)  # type: ignore[call-arg]
+        return results[args]
+
+    return cached  # type: ignore[return-value]

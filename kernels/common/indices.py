@@ -21,3 +21,8 @@ def unravel(index: Any, shape: Sequence[int]) -> list[Any]:
         part = divide(index, math.prod(shape[dim + 1 :]))[0]
         position.append(0 if extent == 1 else divide(part, extent)[1])
     return position
+
+
+def broadcast_index(array: Any, *indices: Any) -> tuple[Any, ...]:
+    """Leading indices into an array whose dimensions of size 1 are broadcast."""
+    return tuple(0 if size == 1 else index for size, index in zip(array.shape, indices, strict=False))

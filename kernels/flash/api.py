@@ -15,7 +15,7 @@ from pallas_spec.descriptors.view import Operand, View, materialize, view
 from pallas_spec.dispatch.entry import entry
 from pallas_spec.dtypes import require_floats, require_integers, wide
 from pallas_spec.kernels.flash.checks import logit_options, require_shape, scaled_sinks
-from pallas_spec.kernels.flash.operands import Scaling
+from pallas_spec.kernels.flash.operands import Pattern, Scaling
 from pallas_spec.kernels.flash.ops import attention_forward
 from pallas_spec.notes import after_kernel
 
@@ -131,7 +131,6 @@ def _attention(
             f"as `bias`."
         )
 
-    parts = {"causal": is_causal, "window": window, "offset": q_offset}
     options = logit_options("attention", q, k, scale, soft_cap, sinks)
     scaling = Scaling.of(options, bias is not None)
     out, lse = attention_forward(
@@ -145,7 +144,7 @@ def _attention(
         scaled_sinks(sinks, q, scaling),
         **options,
         deterministic=bool(deterministic),
-        pattern="+".join(name for name, part in parts.items() if part is not None) or "plain",
+        pattern=Pattern(is_causal is not None, window is not None, q_offset is not None),
         diagonals=diagonals,
         causal=causal,
         config=config,

@@ -3,17 +3,41 @@
 B is the batch, T and S count queries and keys, N and K their heads, and H and V are head sizes.
 """
 
+import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_spec.descriptors.view import materialize
+from pallas_spec.descriptors.view import View, materialize
 from pallas_spec.kernels.flash import remainder
 from pallas_spec.kernels.flash.masks import Mask
 
+LOG2E = math.log2(math.e)
+# A fused multiply-add leaves in the top score's exponent the rounding of `top * gain`, which from here on
+# could overflow. Such rows take a gain whose products are exact. Their logits are whole numbers apart anyway.
+EXACT_BELOW = 2.0**24
+MAX_HEAD_SIZE = 256
+TYPICAL_SPAN = 512  # Of a window or a document, whose real size is known only at run time.
 LEAST_UNIT = 1e-20  # A sink divided by less could overflow.
+
+
+@dataclasses.dataclass(frozen=True)
+class Pattern:
+    """Which positional masks a call was given. The cost models and the tuner's samples go by it."""
+
+    causal: bool
+    window: bool
+    offset: bool
+
+    def __str__(self) -> str:
+        return "+".join(name for name, given in vars(self).items() if given) or "plain"
+
+    @property
+    def triangular(self) -> bool:
+        return self.causal and not self.offset
 
 
 class Scaling(NamedTuple):
@@ -66,7 +90,13 @@ class Operands(NamedTuple):
     dlse: Any = None  # [B, N, T]
     correction: Any = None  # [B, N, T]: the result of `attention_delta`.
 
-    def visibility(self) -> Mask:
+    @property
+    def group(self) -> int:
+        """The query heads for each key head, under GQA."""
+        return self.q.shape[2] // self.k.shape[2]
+
+    def full_mask(self) -> Mask:
+        """All the masks together."""
         arrays = map(materialize, (self.bounds, self.q_ids, self.kv_ids, self.mask))
         return Mask(self.q.shape[0], self.q.shape[1], self.k.shape[1], *arrays)
 
@@ -79,3 +109,11 @@ class Operands(NamedTuple):
         if self.correction is not None:
             delta += materialize(self.correction).astype(delta.dtype)
         return delta - materialize(self.dlse)
+
+
+def nearest_power_of_two(x: float) -> float:
+    return 2.0 ** round(math.log2(x))
+
+
+def is_matrix(bias: View | None) -> bool:
+    return bias is not None and min(bias.shape[2:]) > 1

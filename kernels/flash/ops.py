@@ -12,8 +12,8 @@ from jax.ad_checkpoint import checkpoint_name
 
 from pallas_spec.descriptors.view import materialize, view
 from pallas_spec.kernels.flash import reference
-from pallas_spec.kernels.flash.mosaic_sm90 import backward, few_queries, heuristics, tiles
-from pallas_spec.kernels.flash.operands import Operands
+from pallas_spec.kernels.flash.mosaic_sm90 import few_queries, heuristics
+from pallas_spec.kernels.flash.operands import TYPICAL_SPAN, Operands, is_matrix
 from pallas_spec.kernels.flash.triton import heuristics as triton_seeds
 from pallas_spec.op import Context, Kernel, Op, Problem
 from pallas_spec.triton_bridge import late
@@ -76,7 +76,7 @@ def _needs_exact_delta(x: Operands, wanted: Operands) -> bool:
     """The weights' rounding is lost in a gradient of their own dtype, but not in a wider one or in a sum."""
     if x.q.dtype.itemsize > 2:
         return False
-    return wanted.sinks or (wanted.bias and not (tiles.is_matrix(x.bias) and x.bias.dtype == x.q.dtype))
+    return wanted.sinks or (wanted.bias and not (is_matrix(x.bias) and x.bias.dtype == x.q.dtype))
 
 
 def _sample(problem: Problem, views: Any, rng: np.random.Generator) -> list[Any]:
@@ -84,19 +84,19 @@ def _sample(problem: Problem, views: Any, rng: np.random.Generator) -> list[Any]
     x = Operands(*views)
     q, k, v, bias, mask, bounds, q_ids, kv_ids, sinks = x[:9]
     (batch, length), keys = q.shape[:2], k.shape[1]
-    pattern = problem.options["pattern"].split("+")
+    pattern = problem.options["pattern"]
     if mask is not None:
         mask = view(
             jnp.broadcast_to(jnp.tri(mask.shape[2], mask.shape[3], max(keys - length, 0), bool), mask.shape)
         )
     if bounds is not None:
-        offset = max(keys - length, 0) if "offset" in pattern else 0
-        reach = heuristics.TYPICAL_SPAN if "window" in pattern else length + keys
-        row = [length, keys, offset - reach, offset + (0 if "causal" in pattern else reach)]
+        offset = max(keys - length, 0) if pattern.offset else 0
+        reach = TYPICAL_SPAN if pattern.window else length + keys
+        row = [length, keys, offset - reach, offset + (0 if pattern.causal else reach)]
         row[2:] = problem.options["diagonals"] or row[2:]
         bounds = view(jnp.asarray([row] * batch, jnp.int32))
     if q_ids is not None:
-        ids = np.cumsum(rng.random((batch, max(length, keys))) < 1 / heuristics.TYPICAL_SPAN, axis=1)
+        ids = np.cumsum(rng.random((batch, max(length, keys))) < 1 / TYPICAL_SPAN, axis=1)
         q_ids, kv_ids = (view(jnp.asarray(ids[:, -n:], jnp.int32)) for n in (length, keys))
     operands = [q, k, v, bias, mask, bounds, q_ids, kv_ids, sinks]
     if x.dout is None:
@@ -203,7 +203,7 @@ attention_delta = _op(
     f"{_GRADIENT_OPERANDS} -> b n _t",
     reference=_delta_reference,
     kernels=_unless_tiny(
-        _delta_kernel(heuristics.BIAS_BACKWARD, backward.row_sums),
+        _delta_kernel(heuristics.ROW_SUMS, heuristics.ROW_SUMS.run),
         _delta_kernel(triton_seeds.BACKWARD, late("pallas_spec.kernels.flash.triton.delta:row_sums")),
     ),
 )

@@ -24,7 +24,7 @@ def forward(*operands: Array | None, keep_remainder: bool = False, **options: An
     x = Operands(*operands)
     q, k, v, bias, sinks = x.q, x.k, x.v, x.bias, x.sinks
     dtype, wide = q.dtype, jnp.promote_types(q.dtype, jnp.float32)
-    visibility, scaling = x.visibility(), x.scaling(options)
+    visibility, scaling = x.full_mask(), x.scaling(options)
     (q, bad_q), (k, bad_k), (v, bad_v) = map(_scrubbed, (q, k, v))
     bad_keys = jnp.repeat(bad_k | bad_v, q.shape[2] // k.shape[2], axis=1)
     # Widened here and narrowed again per chunk, so that their gradients are summed wide.
@@ -70,7 +70,7 @@ def gradients(*operands: Array | None, **options: Any) -> tuple[Array, Array, Ar
     """
     x = Operands(*operands)
     bias, dtype, kv_heads = x.bias, x.q.dtype, x.k.shape[2]
-    visibility, scaling = x.visibility(), x.scaling(options)
+    visibility, scaling = x.full_mask(), x.scaling(options)
     q, k, v, dout = (_scrubbed(array)[0] for array in (x.q, x.k, x.v, x.dout))
     lse = usable_logsumexp(x.lse, x._replace(remainder=None, correction=None).delta())
 

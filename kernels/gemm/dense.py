@@ -12,8 +12,7 @@ from pallas_spec.descriptors.view import Operand, materialize
 from pallas_spec.dispatch.launch import poisoned
 from pallas_spec.dtypes import common_dtype, promoted, require_floats, wide
 from pallas_spec.kernels.gemm.activation import Activation, Function, NotFusable, fuse
-from pallas_spec.kernels.gemm.mosaic_sm90.epilogue import Epilogue
-from pallas_spec.kernels.gemm.mosaic_sm90.launch import Product, mosaic_kernel
+from pallas_spec.kernels.gemm.mosaic_sm90.heuristics import mosaic_kernel
 from pallas_spec.kernels.gemm.operands import (
     Layout,
     batch_names,
@@ -23,6 +22,7 @@ from pallas_spec.kernels.gemm.operands import (
     result_dtype,
     wide_product,
 )
+from pallas_spec.kernels.gemm.problem import Epilogue, Product
 from pallas_spec.kernels.gemm.triton.launch import strided_kernel
 from pallas_spec.notes import after_kernel
 from pallas_spec.settings import standard_promotion

@@ -14,8 +14,7 @@ from pallas_spec.dispatch.launch import poisoned
 from pallas_spec.dtypes import promoted, wide
 from pallas_spec.kernels.gemm.activation import Activation, Function, NotFusable, fuse
 from pallas_spec.kernels.gemm.dense import gradient_of, matmul
-from pallas_spec.kernels.gemm.mosaic_sm90.epilogue import Epilogue
-from pallas_spec.kernels.gemm.mosaic_sm90.launch import Product, mosaic_kernel
+from pallas_spec.kernels.gemm.mosaic_sm90.heuristics import mosaic_kernel
 from pallas_spec.kernels.gemm.operands import (
     Layout,
     batch_names,
@@ -25,6 +24,7 @@ from pallas_spec.kernels.gemm.operands import (
     result_dtype,
     wide_product,
 )
+from pallas_spec.kernels.gemm.problem import Epilogue, Product
 from pallas_spec.notes import after_kernel
 
 # Up to this width, multiplying again costs less than the 14 bytes an element that saving the derivatives

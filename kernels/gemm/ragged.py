@@ -12,8 +12,7 @@ from jax import lax
 from pallas_spec import Context, Op, Problem, View, entry, view
 from pallas_spec.descriptors.view import Operand, materialize
 from pallas_spec.dtypes import promoted, require_integers, wide
-from pallas_spec.kernels.gemm.mosaic_sm90.epilogue import Epilogue
-from pallas_spec.kernels.gemm.mosaic_sm90.launch import Product, mosaic_kernel
+from pallas_spec.kernels.gemm.mosaic_sm90.heuristics import mosaic_kernel
 from pallas_spec.kernels.gemm.operands import (
     checked_sizes,
     is_transposed,
@@ -21,6 +20,7 @@ from pallas_spec.kernels.gemm.operands import (
     result_dtype,
     wide_product,
 )
+from pallas_spec.kernels.gemm.problem import Epilogue, Product
 
 
 @entry("out_dtype", "precision", "config")
@@ -104,7 +104,7 @@ def _describe(lhs: View, rhs: View, sizes: View, *, out_dtype: Any, **_: Any) ->
 
 
 def _outer_describe(lhs: View, rhs: View, sizes: View, *, out_dtype: Any, **_: Any) -> Product:
-    return Product(((lhs.T, rhs),), Epilogue.plain(out_dtype or lhs.dtype), sizes=sizes, ragged="depth")
+    return Product(((lhs.T, rhs),), Epilogue.plain(out_dtype or lhs.dtype), sizes=sizes, ragged="k")
 
 
 def _across(

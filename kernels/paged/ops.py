@@ -20,23 +20,18 @@ from pallas_spec.op import Config, Context, Op, Problem
 _TYPICAL_WINDOW = 1024
 
 
-def _decoding(problem: Problem) -> decode_heuristics.Decoding:
-    _, k, _, table, *_ = problem.operands
-    return decode_heuristics.Decoding(problem, table.shape[1] * k.shape[1], paged=True)
-
-
 def _run(problem: Problem, config: Config, q: View, k: View, v: View, *rest: View | None) -> Any:
     table, *scalars, sinks = map(materialize, rest)
-    limits = {"max_queries": q.shape[1], "capacity": _decoding(problem).capacity}
+    limits = {"max_queries": q.shape[1], "capacity": decode_heuristics.Decoding(problem).capacity}
 
-    def sight(sequence: Array, refs: Any) -> decode.Sight:
+    def mask_of(sequence: Array, refs: Any) -> decode.SequenceMask:
         lengths, counts, window = refs
         queries, window = (None if ref is None else ref[i] for ref, i in ((counts, sequence), (window, 0)))
-        return decode.Sight(*causal_bounds(lengths[sequence], queries, window, **limits))
+        return decode.SequenceMask(*causal_bounds(lengths[sequence], queries, window, **limits))
 
     scaling = Scaling.of(problem.options)
     out, lse = decode.attend(
-        q, k, v, scaled_sinks(sinks, q, scaling), sight, scalars, config, scaling, table=table
+        q, k, v, scaled_sinks(sinks, q, scaling), mask_of, scalars, config, scaling, table=table
     )
     return out, scaling.logsumexp(lse)
 
@@ -73,7 +68,7 @@ paged_attention_op = Op(
     reference=reference.attend,
     axes="q: b _t n _h, k: _pages _s n _h, v: _pages _s n _v, table: b _m, lengths: b, counts: b, "
     "window: _one, sinks: n -> b _t n _v, b _t n",
-    kernels=(decode_heuristics.kernel(_run, _decoding), triton_decode.KERNEL),
+    kernels=(decode_heuristics.kernel(decode_heuristics.Decoding, run=_run), triton_decode.KERNEL),
     bucketed=("b", "_pages", "_m"),
     untuned=("scale",),
     switches=("soft_cap",),

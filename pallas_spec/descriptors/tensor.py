@@ -1,7 +1,8 @@
-"""Block descriptors: a view, and how a kernel cuts it."""
+"""Tensor descriptors: a view, and the BlockSpec through which a kernel reads or writes it."""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import importlib
 import math
@@ -33,12 +34,30 @@ def round_up(n: int, multiple: int) -> int:
     return -(-n // multiple) * multiple
 
 
+@dataclasses.dataclass(frozen=True)
+class Blocks:
+    """A ref in global memory and the BlockSpec that cuts it, inside a kernel."""
+
+    ref: Any
+    spec: Any  # From `TensorDesc.block_spec`.
+
+    def at(self, *grid: Any) -> Any:
+        """The block that the spec's index map gives for this point, as the source or target of a copy."""
+        starts, sizes = self.spec.index_map(*grid), self.spec.block_shape
+        return self.ref.at[
+            tuple(at if n is None else pl.ds(at, n.block_size) for at, n in zip(starts, sizes))
+        ]
+
+
 @jax.tree_util.register_pytree_node_class
 class TensorDesc:
     """A view cut into blocks. Pass it to `plgpu.kernel`, and the body receives it holding refs.
 
+    For a result, describe a `jax.ShapeDtypeStruct` and pass that as `out_type`. The kernel then returns the
+    descriptor, holding its `array`.
+
     Args:
-      x: An array or a view.
+      x: An array, a view or a `jax.ShapeDtypeStruct`.
       block: A block's extent in each dimension. None takes one index and drops the dimension.
       access: "wgmma" for TMA copies in the tensor cores' swizzled tiling, "swizzled" for TMA copies
         of blocks one swizzle wide, which start at any row and which registers read and write without bank
@@ -52,7 +71,7 @@ class TensorDesc:
 
     def __init__(
         self,
-        x: Operand,
+        x: Operand | jax.ShapeDtypeStruct,
         block: Sequence[int | None],
         access: Access | None = None,
         masked: Sequence[int] = (),
@@ -65,18 +84,26 @@ class TensorDesc:
                 f"but got {self.block}."
             )
         self.shape, self.dtype = self.view.shape, self.view.dtype
+        self.bits = jax.dtypes.itemsize_bits(self.dtype)  # Of an element.
         self.window: Any = self.view.window
         self.masked = tuple(d % len(self.block) for d in masked)
         self.dims = [d for d, n in enumerate(self.block) if n is not None]
         if not self.dims:
             raise ValueError(f"A block needs at least one dimension that is not None, but got {self.block}.")
-        tileable = len(self.dims) == 2 and all(n * self.dtype.itemsize % 32 == 0 for n in self.tile_shape)
+        tileable = len(self.dims) == 2 and all(
+            n * self.bits % (8 * SWIZZLES[-1]) == 0 for n in self.tile_shape
+        )
         self.access = access or ("wgmma" if tileable else "tma")
         if self.access not in ("wgmma", "swizzled", "tma", "direct"):
             raise ValueError(f'access is "wgmma", "swizzled", "tma" or "direct", but got {access!r}.')
         if self.access == "wgmma" and len(self.dims) < 2:
             raise ValueError(f"wgmma needs a block of two dimensions, but got {self.block}.")
         self._leaves: tuple[Any, Any] | None = None
+
+    def replace(self, **changes: Any) -> TensorDesc:
+        """A descriptor with some of the constructor's arguments changed."""
+        given = {"block": self.block, "access": self.access, "masked": self.masked}
+        return TensorDesc(**{"x": self.view, **given, "max_swizzle": self.max_swizzle, **changes})
 
     def __str__(self) -> str:
         """The block, as in "bfloat16[128,64]/swizzle 128"."""
@@ -95,8 +122,8 @@ class TensorDesc:
 
     @property
     def block_bytes(self) -> int:
-        """The shared memory that one block takes."""
-        return math.prod(self.tile_shape) * self.dtype.itemsize
+        """The bytes that a copy of one block moves."""
+        return -(-math.prod(self.tile_shape) * self.bits // 8)
 
     @functools.cached_property
     def order(self) -> list[int]:
@@ -119,14 +146,20 @@ class TensorDesc:
     def swizzle(self) -> int | None:
         """The widest swizzle, in bytes, that divides the block's rows and the base's."""
         if self.access == "swizzled":
-            return self.stored_shape[-1] * self.dtype.itemsize
+            return self.stored_shape[-1] * self.bits // 8
         if self.access != "wgmma" or self.window is None or self.window.axes[self.order[-1]] is None:
             return None
         axis = self.window.axes[self.order[-1]]
         row = math.gcd(self.stored_shape[-1], self.window.storage[axis], self.window.starts[axis])
         return next(
-            (s for s in SWIZZLES if math.gcd(row * self.dtype.itemsize, self.max_swizzle) % s == 0), None
+            (s for s in SWIZZLES if math.gcd(row * self.bits, 8 * self.max_swizzle) % (8 * s) == 0), None
         )
+
+    @property
+    def swizzle_width(self) -> int:
+        """The elements in a swizzled row."""
+        assert self.swizzle is not None
+        return 8 * self.swizzle // self.bits
 
     @property
     def transforms(self) -> tuple[Any, ...]:
@@ -134,7 +167,7 @@ class TensorDesc:
             return ()
         if self.access == "swizzled":
             return (_mosaic().SwizzleTransform(self.swizzle),)
-        tiling = (TILE_ROWS, self.swizzle // self.dtype.itemsize)
+        tiling = (TILE_ROWS, self.swizzle_width)
         return _mosaic().TilingTransform(tiling), _mosaic().SwizzleTransform(self.swizzle)
 
     def overhangs(self, dim: int) -> bool:
@@ -166,7 +199,7 @@ class TensorDesc:
 
     def _misalignment(self, window: BaseSlice) -> str | None:
         row = math.gcd(window.storage[-1] if len(window.storage) > 1 else 0, window.starts[-1])
-        if row * self.dtype.itemsize % TMA_ALIGNMENT:
+        if row * self.bits % (8 * TMA_ALIGNMENT):
             return f"its rows do not start at multiples of {TMA_ALIGNMENT} bytes"
         if self.access == "swizzled" and self.swizzle not in SWIZZLES:
             return f"a block's contiguous dimension is {self.swizzle} bytes, which is no swizzle"
@@ -195,16 +228,16 @@ class TensorDesc:
         source = source[tuple(slice(1 if r else None) for r in repeated)]
         shape, last = list(source.shape), self.dims[-1]
         if self.access != "direct":
-            widest = math.gcd(self.tile_shape[-1] * self.dtype.itemsize, self.max_swizzle)
-            width = widest if self.access == "wgmma" else TMA_ALIGNMENT
-            shape[last] = round_up(shape[last], max(width // self.dtype.itemsize, 1))
+            widest = math.gcd(self.tile_shape[-1] * self.bits, 8 * self.max_swizzle)
+            bits = widest if self.access == "wgmma" else 8 * TMA_ALIGNMENT
+            shape[last] = round_up(shape[last], max(bits // self.bits, 1))
         if self.access == "wgmma":
             shape[self.dims[-2]] = round_up(shape[self.dims[-2]], TILE_ROWS)
         order = [*(d for d in range(len(shape)) if d != last), last]
         copy = copied(source.transpose(order), self.obstacle, [shape[d] for d in order])
         copy = copy.transpose([order.index(d) for d in range(len(shape))])
         copy = copy.broadcast_to([old if r else new for r, old, new in zip(repeated, self.shape, shape)])
-        return TensorDesc(copy, self.block, self.access, self.masked, self.max_swizzle)
+        return self.replace(x=copy)
 
     def smem(self, *leading: int) -> Any:
         """Shared memory for a `leading` array of blocks, each of `stored_shape`."""
@@ -225,20 +258,24 @@ class TensorDesc:
         picks = self.tree_flatten()[0][1]
         return None if picks is None else picks[picks.shape[0] - 1] != 0
 
-    def at(self, *indices: Any) -> Any:
-        """Inside a kernel, the block with these block indices, as the source or target of a copy."""
-        return self.starting_at(*(i * (n or 1) for i, n in zip(indices, self.block, strict=True)))
+    @property
+    def array(self) -> jax.Array:
+        """Of a descriptor that a kernel has returned, the result."""
+        return self.ref.reshape(self.view.base.shape)
 
-    def starting_at(self, *starts: Any) -> Any:
-        """Like `at`, from element positions. For wgmma they must be multiples of the tiling."""
-        sizes = self._per_axis(self.block, None)
-        where = self._positions(starts)
-        return self.ref.at[tuple(at if n is None else pl.ds(at, n) for at, n in zip(where, sizes))]
+    def holding(self, ref: Any) -> TensorDesc:
+        """This descriptor of a whole array, over a ref of that shape which a kernel updates in place."""
+        return self.tree_unflatten(self.tree_flatten()[1], (ref, None))
 
-    def block_spec(self, index_map: Callable[..., Any], **options: Any) -> pl.BlockSpec:
-        """The spec for a pipeline over `ref`. `index_map` gives a block index in each view dimension."""
+    def block_spec(
+        self, index_map: Callable[..., Any], *, elements: bool = False, **options: Any
+    ) -> pl.BlockSpec:
+        """The BlockSpec over `ref`. `index_map` gives a block index in each dimension of the view.
+
+        With `elements` it gives element positions, which for wgmma must be multiples of the tiling.
+        """
         self._require_addressable()
-        if self.access == "tma" and max(self.tile_shape) > TMA_BOX:
+        if self.access == "tma" and not elements and max(self.tile_shape) > TMA_BOX:
             raise ValueError(
                 f"A TMA block has at most {TMA_BOX} elements in each dimension, but got {self.block}. "
                 f"Reshape the view to split the dimension."
@@ -248,10 +285,26 @@ class TensorDesc:
         def positions(*grid: Any) -> tuple[Any, ...]:
             indices = index_map(*grid)
             indices = indices if isinstance(indices, tuple | list) else (indices,)
-            return self._positions([i * (n or 1) for i, n in zip(indices, self.block, strict=True)], picks)
+            starts = [i if elements or n is None else i * n for i, n in zip(indices, self.block, strict=True)]
+            moves = self._per_axis([*starts, *picks], 0)
+            return tuple(move + start if start else move for move, start in zip(moves, self.window.starts))
 
         block = [None if n is None else pl.Element(n) for n in self._per_axis(self.block, None)]
         return _mosaic().BlockSpec(block, positions, transforms=self.transforms, **options)
+
+    def blocks(self, index_map: Callable[..., Any], *, elements: bool = False) -> Blocks:
+        """Inside a kernel, `ref` with its `block_spec`, for the copies and loads that it issues itself."""
+        return Blocks(self.ref, self.block_spec(index_map, elements=elements))
+
+    def at(self, *indices: Any) -> Any:
+        """Inside a kernel, the block with these block indices."""
+        return self.starting_at(
+            *(i if n is None else i * n for i, n in zip(indices, self.block, strict=True))
+        )
+
+    def starting_at(self, *starts: Any) -> Any:
+        """Inside a kernel, the block that starts at these element positions."""
+        return self.blocks(lambda: starts, elements=True).at()
 
     def _per_axis(self, values: Sequence[Any], default: Any) -> list[Any]:
         by_axis = dict(zip(self.window.axes, values))
@@ -260,10 +313,6 @@ class TensorDesc:
     def _picks(self) -> list[Any]:
         picks = self.tree_flatten()[0][1]
         return [] if picks is None else [picks[i] for i in range(picks.shape[0] - 1)]
-
-    def _positions(self, starts: Sequence[Any], picks: Sequence[Any] | None = None) -> tuple[Any, ...]:
-        moves = self._per_axis([*starts, *(self._picks() if picks is None else picks)], 0)
-        return tuple(move + start if start else move for move, start in zip(moves, self.window.starts))
 
     def _require_addressable(self) -> None:
         if self.obstacle is not None:
@@ -279,6 +328,8 @@ class TensorDesc:
         static = jax.tree.structure(source), base, self.block, self.access, self.masked, self.max_swizzle
         if self._leaves is not None:
             return self._leaves, static
+        if isinstance(source.base, jax.ShapeDtypeStruct) and not source.picks:
+            return (jax.ShapeDtypeStruct(self.window.storage, self.dtype), None), static
         picks = None
         if (valid := source.valid) is not None:
             picks = jnp.stack([*(pick.clamped for pick in source.picks), valid.astype(jnp.int32)])
@@ -291,3 +342,9 @@ class TensorDesc:
         desc = cls(abstract, *rest)
         desc._leaves = (leaves[0], leaves[1])
         return desc
+
+
+def with_common_swizzle(*descs: TensorDesc) -> tuple[TensorDesc, ...]:
+    """These addressable descriptors with the widest swizzle that all allow, as a wgmma's operands need."""
+    swizzle = min(desc.swizzle or SWIZZLES[0] for desc in descs)
+    return tuple(desc if desc.swizzle == swizzle else desc.replace(max_swizzle=swizzle) for desc in descs)

@@ -129,7 +129,7 @@ class View:
 
     @property
     def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
+        return -(-self.size * jax.dtypes.itemsize_bits(self.dtype) // 8)
 
     @property
     def is_static(self) -> bool:

@@ -14,13 +14,13 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from pallas_spec.caches import cached, cleared_with_jax
+from pallas_spec.caches import cached
 from pallas_spec.descriptors.view import View, poison
 from pallas_spec.dispatch.portable import on_cuda_alone
 from pallas_spec.dispatch.selection import Choice
 from pallas_spec.dispatch.sharding import vary, varying_axes
 from pallas_spec.notes import after_kernel, named_jit
-from pallas_spec.op import Kernel, Problem
+from pallas_spec.op import Problem
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,7 +85,6 @@ class Shards(dict[Launch, None]):
 LAUNCHES = weakref.WeakValueDictionary[str, Launch]()
 SHARDS = weakref.WeakValueDictionary[Problem, Shards]()
 _LOCK = threading.Lock()
-cleared_with_jax(Kernel.ranked)
 
 
 @cached(maxsize=4096)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 import pallas_spec as ps
 from harness import small_gpu
-from pallas_spec.kernels.gemm.mosaic_sm90.heuristics import Tiling
+from pallas_spec.kernels.gemm.mosaic_sm90.scheduler import Tiling
 from pallas_spec.op import Problem
 
 SMS = 2
@@ -74,8 +74,8 @@ def _product(problem, config, axes):
     steps = tiling.stages + 1 if tiling.splits == 1 else 3 * tiling.splits + 1
     return {
         "groups": 3,
-        rows: 2 * tiling.span[0] + 72,
-        columns: tiling.span[1] + 64,
+        rows: 2 * tiling.cluster_tile[0] + 72,
+        columns: tiling.cluster_tile[1] + 64,
         contraction: 64 * steps * (3 if "ragged_dot_weight" in problem.op.name else 1),
     }
 

@@ -15,8 +15,8 @@ from harness.meshes import collectives, make_mesh
 from pallas_spec.kernels.flash import RESIDUAL_NAMES, api, attention, reference
 from pallas_spec.kernels.flash import masks as plan
 from pallas_spec.kernels.flash.masks import Mask
-from pallas_spec.kernels.flash.mosaic_sm90 import tile_order
-from pallas_spec.kernels.flash.mosaic_sm90.scheduler import TileScheduler, balanced
+from pallas_spec.kernels.flash.mosaic_sm90.masking import TileMask
+from pallas_spec.kernels.flash.mosaic_sm90.scheduler import TileScheduler, longest_first
 from pallas_spec.kernels.flash.ops import TILE_TOKENS
 from pallas_spec.workload import normal
 
@@ -234,9 +234,7 @@ def test_only_live_blocks_are_visited():
 @pytest.mark.parametrize(("batch", "tiles", "heads", "share", "band"), [(4, 32, 32, 4, 2), (3, 45, 9, 3, 4)])
 def test_the_schedule_takes_each_item_once_and_is_balanced(batch, tiles, heads, share, band):
     steps = np.tile(np.arange(1, tiles + 1, dtype=np.int32), (batch, 1))
-    order = np.stack(
-        jax.jit(lambda steps: tile_order.longest_first(steps, heads, share, band, 132))(steps), 1
-    )
+    order = np.stack(jax.jit(lambda steps: longest_first(heads, share, band, 132)(steps)[0])(steps), 1)
     assert sorted(map(tuple, order)) == list(np.ndindex(batch, heads, tiles))
     loads = np.bincount(np.arange(len(order)) % 132, steps[order[:, 0], order[:, 2]])
     assert loads.max() < 1.06 * loads.mean()
@@ -559,7 +557,8 @@ def test_a_plan_made_on_the_host_equals_the_traced_one(masks):
     on_host = traced.on_host(call.problem.options["diagonals"])
     assert on_host.xp is np
     for turn in (lambda x: x, Mask.transposed):
-        walk = lambda x: TileScheduler.plan(turn(x), 128, 64, balanced(2, 2, 2, 5))  # noqa: B023
+        order = longest_first(2, 2, 2, 5)
+        walk = lambda x: (TileScheduler.plan(turn(x), 128, 64, order), TileMask.plan(turn(x), 128, 64))  # noqa: B023
         jax.tree.map(np.testing.assert_array_equal, walk(on_host), jax.jit(lambda: walk(traced))())  # noqa: B023
 
 

@@ -14,8 +14,7 @@ import pallas_spec as ps
 from harness import run
 from harness.meshes import collectives, make_mesh
 from pallas_spec.kernels import ragged_dot
-from pallas_spec.kernels.gemm.mosaic_sm90.heuristics import Tiling
-from pallas_spec.kernels.gemm.mosaic_sm90.scheduler import RaggedRows
+from pallas_spec.kernels.gemm.mosaic_sm90.scheduler import RaggedRows, Tiling
 from pallas_spec.kernels.gemm.ragged import RAGGED_OUTER
 
 

@@ -10,7 +10,7 @@ from llama import targets
 from pallas_spec.device import local_gpu
 from pallas_spec.dispatch.launch import Launch
 from pallas_spec.kernels import suites
-from pallas_spec.kernels.flash.mosaic_sm90 import heuristics
+from pallas_spec.kernels.flash import ops
 from pallas_spec.tuning import discovery
 
 SOURCES = {
@@ -44,7 +44,7 @@ def check(call):
     problem = shrinking.shrunken(call)
     assert call.choice.kernel.illegal(problem, call.config) is None, problem.key
     with pytest.MonkeyPatch.context() as patch, ps.backend("xla"):
-        patch.setattr(heuristics, "TYPICAL_SPAN", 150)  # Of documents and windows.
+        patch.setattr(ops, "TYPICAL_SPAN", 150)  # Of documents and windows.
         operands = discovery.sampled(problem, 0, discovery.random_operands(problem, 0))
     pipelined = "stages" in call.config or "num_stages" in call.config  # Else nothing is early or late.
     try:

@@ -1,167 +1,203 @@
-"""Attention's gradients on Hopper, as passes of `sweep`.
+"""Attention's gradients on Hopper: which passes of `backward_kernel` a config makes, and their descriptors.
 
-Usually one pass by key gives all three: it computes each score once and adds dq into a float32 buffer.
-For a fixed order of summation, or for wide heads, dq takes a pass of its own by query.
+Usually one pass by key gives all three: it computes each score once and adds dQ into a float32 buffer.
+For a fixed order of summation, or for wide heads, dQ takes a pass of its own by query.
 """
 
-import dataclasses
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_spec.descriptors.tensor import round_up
-from pallas_spec.descriptors.view import View
+from pallas_spec.descriptors.tensor import TensorDesc, round_up, with_common_swizzle
+from pallas_spec.descriptors.view import View, view
+from pallas_spec.kernels.common.in_place import from_zeros
+from pallas_spec.kernels.common.layouts import WARPGROUP_ROWS
+from pallas_spec.kernels.common.tma_store import chunk_width
 from pallas_spec.kernels.flash.masks import pad_to
-from pallas_spec.kernels.flash.mosaic_sm90 import backward_kernel, nan_guard, tile_order, tiles
-from pallas_spec.kernels.flash.mosaic_sm90.backward_kernel import Results
-from pallas_spec.kernels.flash.mosaic_sm90.backward_step import BackwardPass, Want
-from pallas_spec.kernels.flash.mosaic_sm90.scheduler import TileScheduler, balanced
-from pallas_spec.kernels.flash.mosaic_sm90.softmax import LOG2E
-from pallas_spec.kernels.flash.operands import Operands
+from pallas_spec.kernels.flash.mosaic_sm90 import backward_kernel, nan_guard, tiles
+from pallas_spec.kernels.flash.mosaic_sm90.backward_kernel import (
+    BackwardPass,
+    Inputs,
+    Output,
+    Params,
+    Results,
+    dq_width,
+)
+from pallas_spec.kernels.flash.mosaic_sm90.masking import Bias, TileMask
+from pallas_spec.kernels.flash.mosaic_sm90.scheduler import Order, TileScheduler, by_owner, longest_first
+from pallas_spec.kernels.flash.operands import LOG2E, Operands, is_matrix
 from pallas_spec.kernels.flash.reference import non_finite_rows, sum_to, usable_logsumexp
 from pallas_spec.op import Config, Problem
 
-WIDEST_PAIR = 256  # dk and dv together, that one warpgroup's registers hold.
+WIDEST_PAIR = 256  # dK and dV together, that one warpgroup's registers hold.
 
 
-def is_wide(q: View, v: View) -> bool:
-    return tiles.width_of(q) + tiles.width_of(v) > WIDEST_PAIR
+def is_wide(x: Operands) -> bool:
+    return tiles.width_of(x.q) + tiles.width_of(x.v) > WIDEST_PAIR
 
 
-def gradients(problem: Problem, config: Config, *operands: Any) -> tuple[Array, Array, Array]:
-    x = Operands(*operands)
-    call, (q, k, v) = _Call(problem, x, x.delta()), x[:3]
-    batch, length, heads, _ = q.shape
-    fan = call.group // config.splits
-
-    def shaped(x: View, heads: int, dtype: Any) -> Any:
-        return jax.ShapeDtypeStruct((batch, x.shape[1], heads, tiles.width_of(x)), dtype)
-
-    roles: tuple[Want, ...] = (Want.SECOND, Want.FIRST) if is_wide(q, v) else (Want.FIRST | Want.SECOND,)
-    dq_total = None
+def gradient_passes(x: Operands, config: Config) -> list[BackwardPass]:
+    """The pass by key, and unless that gives dQ too, the pass by query."""
+    roles = (Output.DV, Output.DQ_OR_DK) if is_wide(x) else (Output.DQ_OR_DK | Output.DV,)
     if config.one_pass:
-        roles = (roles[0] | Want.CROSS,)
-        shape = (batch, round_up(length, config.block_q), heads, tiles.width_of(q))
-        dq_total = jax.ShapeDtypeStruct(shape, jnp.float32)
-    dtype = q.dtype if config.splits == 1 else jnp.float32
-    lanes = problem.device.sms if config.persistent else None
-    dk, dv, _, dq_total = call.run(
-        call.sweep(True, roles, config.stages, fan),
-        (config.block_k, config.block_q),
-        balanced(heads // fan, 1, config.band, lanes),
-        Results(shaped(k, heads // fan, dtype), shaped(v, heads // fan, dtype), total=dq_total),
+        roles = (roles[0] | Output.DQ_ATOMIC,)
+    by_key = BackwardPass(
+        True, roles, config.block_k, config.block_q, config.stages, x.group // config.splits
     )
-    if config.splits > 1:
-        dk, dv = (x.reshape(*k.shape[:3], config.splits, -1).sum(axis=3) for x in (dk, dv))
+    by_query = BackwardPass(False, (Output.DQ_OR_DK,), config.dq_block_q, config.dq_block_k, config.stages)
+    return [by_key] if config.one_pass else [by_key, by_query]
 
-    if dq_total is not None:
-        dq = dq_total[:, :length] * problem.options["scale"]
+
+def row_sums_pass(config: Config, by_key: bool = False) -> BackwardPass:
+    return BackwardPass(by_key, (Output.ROW_SUMS,), config.block_rows, config.block_columns, config.stages)
+
+
+def bias_pass(x: Operands, config: Config, ordered: bool = False) -> BackwardPass:
+    """The gradient of a bias that is a vector is row sums, with the dimension that it has as the rows."""
+    if not is_matrix(x.bias):
+        return row_sums_pass(config, by_key=x.bias.shape[3] > 1)
+    return BackwardPass(
+        False, (Output.DBIAS,), config.block_rows, config.block_columns, config.stages, 1, ordered
+    )
+
+
+def describe(x: Operands, plan: BackwardPass, statistics: View | None = None) -> tuple[Inputs, Results]:
+    """The descriptors of a pass. For abstract operands, leave `statistics` out."""
+    (batch, length, heads, _), rows, columns = x.q.shape, plan.tile_rows, plan.block_columns
+    views = (x.k, x.v, x.q, x.dout) if plan.by_key else (x.q, x.dout, x.k, x.v)
+    descs = with_common_swizzle(*map(tiles.head_tiles, views, (rows, rows, columns, columns)))
+    shape = (batch, heads, 3, round_up(length, columns if plan.by_key else rows))
+    given: Any = statistics or jax.ShapeDtypeStruct(shape, jnp.float32)
+    inputs = Inputs(
+        descs[:2],
+        descs[2:],
+        tiles.bias_tiles(_oriented_bias(x, plan), rows, columns),
+        TensorDesc(given, (None, None, 3, columns), "tma") if plan.by_key else tiles.row_values(given),
+    )
+
+    results: dict[str, TensorDesc] = {}
+    summed = {name: v for name, v in zip(("dq_or_dk", "dv"), views) if Output[name.upper()] in plan.outputs}
+    dtype = jnp.float32 if plan.by_key and plan.fan < x.group else x.q.dtype  # Partial sums over the group.
+    for name, operand in summed.items():
+        shape = (batch, operand.shape[1], heads // plan.fan, tiles.width_of(operand))
+        results[name] = tiles.result_tiles(
+            shape, dtype, chunk_width([*map(tiles.width_of, summed.values())], dtype)
+        )
+    if Output.DQ_ATOMIC in plan.outputs:
+        shape = (batch, round_up(length, columns), heads, tiles.width_of(x.q))
+        chunk = chunk_width([shape[3], dq_width(descs[0], columns)], jnp.float32)
+        results["dq_atomic"] = tiles.result_tiles(shape, jnp.float32, chunk)
+    if Output.DBIAS in plan.outputs:
+        dtype = jnp.float32 if any(_shared(x)) else x.bias.dtype
+        total = jax.ShapeDtypeStruct(
+            (*x.bias.shape[:2], *map(round_up, x.bias.shape[2:], (rows, columns))), dtype
+        )
+        results["dbias"] = TensorDesc(
+            total, (None, None, WARPGROUP_ROWS, chunk_width([columns], dtype)), "swizzled"
+        )
+    if Output.ROW_SUMS in plan.outputs:
+        vector = jax.ShapeDtypeStruct((batch, heads, round_up(views[0].shape[1], rows)), jnp.float32)
+        results["row_sums"] = tiles.row_values(vector)
+    return inputs, Results(**results)
+
+
+def gradients(problem: Problem, config: Config, *operands: View | None) -> tuple[Array, Array, Array]:
+    """Returns dQ, dK and dV."""
+    x = Operands(*operands)
+    delta, (length, heads), sms = x.delta(), x.q.shape[1:3], problem.device.sms
+    by_key, *by_query = gradient_passes(x, config)
+    order = longest_first(heads // by_key.fan, 1, config.band, sms if config.persistent else None)
+    dk, dv, dq, *_ = _run(problem, x, delta, by_key, order)
+    if config.splits > 1:
+        dk, dv = (part.reshape(*x.k.shape[:3], config.splits, -1).sum(axis=3) for part in (dk, dv))
+    if by_query:
+        order = longest_first(heads, x.group, -(-config.band // x.group), sms)
+        dq = _run(problem, x, delta, by_query[0], order).dq_or_dk
     else:
-        dq = call.run(
-            call.sweep(False, (Want.FIRST,), config.stages),
-            (config.dq_block_q, config.dq_block_k),
-            balanced(heads, call.group, -(-config.band // call.group), problem.device.sms),
-            Results(shaped(q, heads, q.dtype)),
-        ).first
-    dq, dk, dv = (dx[..., : x.shape[3]].astype(x.dtype) for dx, x in ((dq, q), (dk, k), (dv, v)))
+        dq = dq[:, :length] * problem.options["scale"]
+    dq, dk, dv = (dx[..., : of.shape[3]].astype(of.dtype) for dx, of in zip((dq, dk, dv), x))
     return dq, dk, dv
 
 
 def row_sums(problem: Problem, config: Config, x: Operands, delta: Array, by_key: bool = False) -> Array:
     """The logits' gradient, summed for each query or for each key: float32 [B, N, rows]."""
-    call, q, k = _Call(problem, x, delta), x.q, x.k
-    batch, heads, rows = q.shape[0], q.shape[2], (k if by_key else q).shape[1]
-    vector = jax.ShapeDtypeStruct((batch, heads, round_up(rows, config.block_rows)), jnp.float32)
-    return call.run(
-        call.sweep(by_key, (Want.ROW_SUMS,), config.stages),
-        (config.block_rows, config.block_columns),
-        balanced(heads, call.group, 1, problem.device.sms),
-        Results(row_sums=vector),
-    ).row_sums[..., :rows]
+    order = longest_first(x.q.shape[2], x.group, 1, problem.device.sms)
+    sums = _run(problem, x, delta, row_sums_pass(config, by_key), order).row_sums
+    return sums[..., : (x.k if by_key else x.q).shape[1]]
 
 
-def bias_gradient(problem: Problem, config: Config, *operands: Any) -> Array:
+def bias_gradient(problem: Problem, config: Config, *operands: View | None) -> Array:
     x = Operands(*operands)
-    q, k, bias = x.q, x.k, x.bias
-    if not tiles.is_matrix(bias):  # The dimension that the bias has becomes the rows.
-        by_key = bias.shape[3] > 1
-        sums = row_sums(problem, config, x, x.delta(), by_key)
-        return sum_to(jnp.expand_dims(sums, 2 if by_key else 3), bias.shape).astype(bias.dtype)
+    (length, heads), shared = x.q.shape[1:3], _shared(x)
+    plan = bias_pass(x, config, problem.options["deterministic"] and any(shared))
+    if Output.ROW_SUMS in plan.outputs:
+        sums = row_sums(problem, config, x, x.delta(), plan.by_key)
+        return sum_to(jnp.expand_dims(sums, 2 if plan.by_key else 3), x.bias.shape).astype(x.bias.dtype)
+    order = by_owner(heads, shared) if plan.ordered else longest_first(heads, x.group, 1, problem.device.sms)
+    return _run(problem, x, x.delta(), plan, order).dbias[..., :length, : x.k.shape[1]].astype(x.bias.dtype)
 
-    call = _Call(problem, x, x.delta())
-    batch, length, heads, _ = q.shape
-    blocks = (config.block_rows, config.block_columns)
-    order = balanced(heads, call.group, 1, problem.device.sms)
-    shared = (bias.shape[0] < batch, bias.shape[1] < heads)
-    ordered = problem.options["deterministic"] and any(shared)
-    if ordered:
-        order = lambda steps: tile_order.by_owner((batch, heads, steps.shape[1]), shared)
-    shape = (*bias.shape[:2], *map(round_up, bias.shape[2:], blocks))
-    total = jax.ShapeDtypeStruct(shape, jnp.float32 if any(shared) else bias.dtype)
-    how = dataclasses.replace(call.sweep(False, (Want.BIAS,), config.stages), ordered=ordered)
-    return (
-        call.run(how, blocks, order, Results(total=total))
-        .total[..., :length, : k.shape[1]]
-        .astype(bias.dtype)
+
+def _shared(x: Operands) -> tuple[bool, bool]:
+    """Whether the bias is shared by the batch, and by the heads."""
+    return x.bias.shape[0] < x.q.shape[0], x.bias.shape[1] < x.q.shape[2]
+
+
+def _oriented_bias(x: Operands, plan: BackwardPass) -> View | None:
+    return x.bias.mT if plan.by_key and x.bias is not None else x.bias
+
+
+def _run(problem: Problem, x: Operands, delta: Array, plan: BackwardPass, order: Order) -> Results:
+    """Launches a pass, and returns its results as arrays."""
+    blocks, scaling, lse = (
+        (plan.tile_rows, plan.block_columns),
+        x.scaling(problem.options),
+        x.lse.materialize(),
+    )
+    mask = x.full_mask().on_host(problem.options["diagonals"])
+    mask = mask.transposed() if plan.by_key else mask
+    top, rest = jnp.unstack(usable_logsumexp(lse, delta), axis=2)
+    statistics = pad_to(jnp.stack([top, rest * LOG2E, delta], axis=2), 3, blocks[plan.by_key])
+    inputs, results = describe(x, plan, view(statistics))
+
+    def suspect_keys() -> Array:
+        return non_finite_rows(x.k.materialize())
+
+    def suspect_queries() -> Array:
+        """A query that is not finite shows in its logsumexp, unless a sink or a soft cap covers for it."""
+        suspects = ~(jnp.isfinite(lse).all(axis=2) & jnp.isfinite(delta))
+        return suspects | non_finite_rows(x.q.materialize()) if x.sinks or scaling.soft_cap else suspects
+
+    # Only what a wgmma sums over needs cleaning.
+    resident_dirty = streamed_dirty = None
+    if Output.DQ_ATOMIC in plan.outputs:
+        resident_dirty = nan_guard.dirty_blocks(mask, suspect_keys, inputs.resident[0])
+    if Output.DQ_OR_DK in plan.outputs:
+        streamed_dirty = nan_guard.dirty_blocks(
+            mask, suspect_queries if plan.by_key else suspect_keys, *inputs.streamed
+        )
+    scheduler, bias = TileScheduler.plan(mask, *blocks, order, plan.fan), _oriented_bias(x, plan)
+    params = Params(
+        scheduler,
+        TileMask.plan(mask, *blocks),
+        inputs,
+        Bias.of(bias, mask.rows, *blocks),
+        resident_dirty,
+        streamed_dirty,
     )
 
+    def launch(totals: Results) -> Results:
+        fresh = results._replace(dq_atomic=None, dbias=None)
+        written = backward_kernel.launch(plan, x.group, scaling, params, fresh, totals)
+        return Results(*(None if desc is None else desc.array for desc in written))
 
-class _Call:
-    """The operands of a gradient op, and what every pass derives from them."""
+    def in_place(refs: Results) -> None:
+        held = Results(*(None if desc is None else desc.holding(ref) for desc, ref in zip(results, refs)))
+        for ref, array in zip(refs, launch(Results(dq_atomic=held.dq_atomic, dbias=held.dbias))):
+            if array is not None:
+                ref.set(array)
 
-    def __init__(self, problem: Problem, x: Operands, delta: Array) -> None:
-        self.queries, self.keys, self.bias, self.sinks = (x.q, x.dout), (x.k, x.v), x.bias, x.sinks
-        self.lse, self.delta = x.lse.materialize(), delta
-        self.visibility = x.visibility().on_host(problem.options["diagonals"])
-        self.group = x.q.shape[2] // x.k.shape[2]
-        self.scaling = x.scaling(problem.options)
-
-    def sweep(self, by_key: bool, roles: tuple[Want, ...], stages: int, fan: int = 1) -> BackwardPass:
-        return BackwardPass(by_key, roles, self.group, fan, stages, self.scaling)
-
-    def run(
-        self, how: BackwardPass, blocks: tuple[int, int], order: Callable[..., Any], results: Results
-    ) -> Results:
-        rows, columns = blocks
-        visibility, bias, kept, streamed = self.visibility, self.bias, self.queries, self.keys
-        if how.by_key:
-            visibility, bias, kept, streamed = visibility.transposed(), bias and bias.mT, streamed, kept
-        kept_tiles = (tiles.head_tiles(kept[0], rows), tiles.head_tiles(kept[1], rows))
-        streamed_tiles = (tiles.head_tiles(streamed[0], columns), tiles.head_tiles(streamed[1], columns))
-
-        # Only what a matmul sums over needs cleaning.
-        kept_dirty = streamed_dirty = None
-        if Want.CROSS in how.wants:
-            kept_dirty = nan_guard.dirty_blocks(visibility, self._suspect_keys, kept_tiles[0])
-        if Want.FIRST in how.wants:
-            suspects = self._suspect_queries if how.by_key else self._suspect_keys
-            streamed_dirty = nan_guard.dirty_blocks(visibility, suspects, *streamed_tiles)
-        operands = backward_kernel.Operands(
-            TileScheduler.plan(visibility, rows, columns, order, how.fan),
-            kept_tiles,
-            streamed_tiles,
-            pad_to(self._statistics, 3, columns if how.by_key else rows),
-            tiles.Bias.of(bias, visibility.rows, rows, columns),
-            kept_dirty,
-            streamed_dirty,
-        )
-        return backward_kernel.run(how, operands, results)
-
-    @functools.cached_property
-    def _statistics(self) -> Array:
-        top, rest = jnp.unstack(usable_logsumexp(self.lse, self.delta), axis=2)
-        return jnp.stack([top, rest * LOG2E, self.delta], axis=2)
-
-    def _suspect_keys(self) -> Array:
-        return non_finite_rows(self.keys[0].materialize())
-
-    def _suspect_queries(self) -> Array:
-        """A query that is not finite shows in its logsumexp, unless a sink or a soft cap covers for it."""
-        suspects = ~(jnp.isfinite(self.lse).all(axis=2) & jnp.isfinite(self.delta))
-        if self.sinks is not None or self.scaling.soft_cap:
-            suspects |= non_finite_rows(self.queries[0].materialize())
-        return suspects
+    if results.dq_atomic is None and results.dbias is None:
+        return launch(Results())
+    return from_zeros(in_place, Results(*(None if desc is None else desc.ref for desc in results)))

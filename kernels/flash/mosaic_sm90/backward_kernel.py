@@ -1,6 +1,19 @@
-"""The kernel for one pass of attention's backward. `step` says what a pass computes."""
+"""The kernel for one pass of attention's backward on Hopper.
 
+A pass keeps a tile of two operands resident in shared memory, and streams blocks of the other two past it.
+A pass by key works on the transpose of what a pass by query does:
+
+               resident   streamed   S, dP           from dS       from P
+    by query   Q, dO      K, V       Q Kᵀ, dO Vᵀ     dQ += dS K
+    by key     K, V       Q, dO      K Qᵀ, V dOᵀ     dK += dSᵀ Q   dV += Pᵀ dO
+
+with P = exp(S - lse) and dS = P (dP - delta). A pass by key can also add dQ into global memory.
+"""
+
+import dataclasses
+import enum
 import functools
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,209 +22,382 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_spec.descriptors.tensor import TensorDesc
-from pallas_spec.kernels.common import layouts
-from pallas_spec.kernels.common.in_place import from_zeros
+from pallas_spec.descriptors.tensor import TensorDesc, round_up
+from pallas_spec.kernels.common import layouts, tma_store, warp_specialized
+from pallas_spec.kernels.common.indices import broadcast_index
+from pallas_spec.kernels.common.layouts import COLUMN, ROW, WARPGROUP_ROWS, along_columns, along_rows, load
 from pallas_spec.kernels.common.pipeline import Pipeline
-from pallas_spec.kernels.common.warp_specialized import accumulator, launch, product
+from pallas_spec.kernels.common.types import Accumulator, Barrier, Ref
+from pallas_spec.kernels.common.warp_specialized import Progress, accumulator, wait_for
 from pallas_spec.kernels.flash.mosaic_sm90 import nan_guard, softmax, tiles
-from pallas_spec.kernels.flash.mosaic_sm90.backward_step import BackwardPass, SharedDq, Step, Want
-from pallas_spec.kernels.flash.mosaic_sm90.scheduler import (
-    WARPGROUP_ROWS,
-    TileScheduler,
-    WorkTile,
-    broadcast_index,
-    load,
-)
+from pallas_spec.kernels.flash.mosaic_sm90.masking import Bias, Columns, Rows, Select, TileMask
+from pallas_spec.kernels.flash.mosaic_sm90.scheduler import TileScheduler, WorkTile
+from pallas_spec.kernels.flash.mosaic_sm90.tiles import REGISTERS, Position
+from pallas_spec.kernels.flash.operands import LOG2E, Scaling
 
-STAGING_BYTES = 8192  # For each warpgroup's results.
+STAGING_BYTES, DQ_STAGING_BYTES = 8192, 16384  # For each warpgroup.
 
 
-class Operands(NamedTuple):
-    walk: TileScheduler
-    kept: tuple[TensorDesc, TensorDesc]
-    streamed: tuple[TensorDesc, TensorDesc]
-    statistics: Any  # [B, N, 3, T]: the largest logit, the rest of the logsumexp in base 2, and delta.
-    bias: tiles.Bias
-    kept_dirty: Any
-    streamed_dirty: Any
+class Output(enum.Flag):
+    DQ_OR_DK = enum.auto()  # That of the resident operand.
+    DV = enum.auto()
+    DQ_ATOMIC = enum.auto()  # In a pass by key, added into global memory.
+    DBIAS = enum.auto()  # dS before the soft cap's slope, stored or added into global memory.
+    ROW_SUMS = enum.auto()  # The same, summed over each row.
+
+
+@dataclasses.dataclass(frozen=True)
+class BackwardPass:
+    """What a pass computes, and in which blocks.
+
+    Attributes:
+        by_key: Whether the rows are keys.
+        roles: The outputs of the consumers. With several roles, each has one warpgroup and they share
+            64 rows, for heads whose dK and dV do not both fit in one's registers.
+        fan: The query heads that one work tile sums over, under GQA.
+        ordered: Whether a thread block's additions to global memory must land in order.
+    """
+
+    by_key: bool
+    roles: tuple[Output, ...]
+    tile_rows: int
+    block_columns: int
+    stages: int
+    fan: int = 1
+    ordered: bool = False
+
+    @property
+    def outputs(self) -> Output:
+        return functools.reduce(Output.__or__, self.roles)
+
+    @property
+    def consumers(self) -> int:
+        return len(self.roles) * self.tile_rows // WARPGROUP_ROWS
+
+
+class Inputs(NamedTuple):
+    resident: Sequence[TensorDesc]
+    streamed: Sequence[TensorDesc]
+    bias: Sequence[TensorDesc]  # One if it is a matrix.
+    statistics: TensorDesc  # [B, N, 3, T]: the largest logit, the rest of the logsumexp in base 2, and delta.
 
 
 class Results(NamedTuple):
-    first: Any = None  # [B, rows, items of a tile, H]
-    second: Any = None
+    """One for each `Output`, or None."""
+
+    dq_or_dk: Any = None  # [B, rows, work tiles of a tile, H]
+    dv: Any = None
+    dq_atomic: Any = None
+    dbias: Any = None
     row_sums: Any = None  # [B, N, rows]
-    total: Any = None  # What CROSS or BIAS adds into.
 
 
-class Scratch(NamedTuple):
-    kept: Pipeline
-    streamed: Pipeline  # Then the bias, then the statistics if they go by column.
-    staging: Any
-    pool: SharedDq | None
+class Params(NamedTuple):
+    """All that the kernel reads."""
+
+    scheduler: TileScheduler
+    mask: TileMask
+    inputs: Inputs
+    bias: Bias | None
+    resident_dirty: Array | Ref | None
+    streamed_dirty: Array | Ref | None
 
 
-def run(sweep: BackwardPass, x: Operands, shapes: Results) -> Results:
-    if shapes.total is None:
-        return _launch(sweep, x, shapes, None)
+class SharedDq(NamedTuple):
+    """For `DQ_ATOMIC`: two warpgroups share their dS, and each computes a part of dQ over all their keys."""
 
-    def in_place(refs: Any) -> None:
-        total, others = refs
-        results = _launch(sweep, x, shapes._replace(total=None), total)
-        jax.tree.map(lambda ref, result: ref.set(result), others, results)
-
-    total, results = from_zeros(in_place, (shapes.total, shapes._replace(total=None)))
-    return results._replace(total=total)
+    ds: Ref
+    ready: Barrier
+    staging: Ref
 
 
-def _launch(sweep: BackwardPass, x: Operands, results: Results, total: Any) -> Results:
-    warpgroups = len(sweep.roles) * x.walk.tile_rows // WARPGROUP_ROWS
-    swizzle = tiles.shared_swizzle(*x.kept, *x.streamed)
-    dtype, block = x.kept[0].dtype, x.walk.block_columns
-
-    def ring(descs: tuple[TensorDesc, ...], stages: int, *more: Any) -> Pipeline:
-        buffers = [tiles.wgmma_smem((stages, *desc.tile_shape), dtype, swizzle) for desc in descs]
-        return Pipeline.scratch([*buffers, *more], stages, readers=warpgroups, teams=nan_guard.TEAMS)
-
-    extras = x.bias.buffers(sweep.stages)
-    if sweep.by_key:
-        extras.append(plgpu.SMEM((sweep.stages, x.statistics.shape[2], block), jnp.float32))
-    stored = [(r.shape[3], r.dtype) for r in results[:2] if r is not None]
-    if Want.BIAS in sweep.wants:
-        stored = [(block, total.dtype)]
-    staging = None
-    if stored:
-        staging = tiles.staging_smem(warpgroups, [w for w, _ in stored], stored[0][1], STAGING_BYTES)
-    pool = None
-    if Want.CROSS in sweep.wants:
-        pool = SharedDq.scratch(x.kept[0].tile_shape, block, dtype, swizzle)
-
-    def consume(warpgroup: Array, x: Operands, results: Results, smem: Scratch) -> None:
-        tile = functools.partial(_consume, sweep, warpgroup, x, results._replace(total=total), smem)
-        roles = [functools.partial(x.walk.run, functools.partial(tile, role)) for role in sweep.roles]
-        lax.switch(warpgroup, roles)
-
-    return launch(
-        f"attention_backward_by_{'key' if sweep.by_key else 'query'}",
-        functools.partial(_produce, sweep, swizzle),
-        consume,
-        x,
-        results,
-        Scratch(ring(x.kept, 1), ring(x.streamed, sweep.stages, *extras), staging, pool),
-        warpgroups=warpgroups,
-        lanes=x.walk.lanes,
+def dq_width(k: TensorDesc, block_q: int) -> int:
+    """The columns of a block's dQ that each of two warpgroups computes. They split its rows if they can."""
+    return (
+        k.tile_shape[1] if block_q == 2 * WARPGROUP_ROWS else round_up(k.tile_shape[1] // 2, k.swizzle_width)
     )
 
 
-def _visit(
-    sweep: BackwardPass, walk: TileScheduler, item: WorkTile, step: Array
-) -> tuple[Array, Array, Array]:
-    """The query head and block of a step, and whether it needs masking.
+class Scratch(NamedTuple):
+    resident: Pipeline
+    streamed: Pipeline  # Then the bias, then the statistics if they go by column.
+    staging: Ref | None
+    shared_dq: SharedDq | None
 
-    Keys go through their queries from the last, which is where neighbouring tiles have them in common.
-    """
-    position, member = lax.div(step, jnp.int32(sweep.fan)), lax.rem(step, jnp.int32(sweep.fan))
-    position = item.steps - 1 - position if sweep.by_key else position
-    return item.head * sweep.fan + member, *walk.block(item, position)
+    @classmethod
+    def of(cls, plan: BackwardPass, x: Inputs, results: Results) -> "Scratch":
+        streamed = [*x.streamed, *x.bias, *([x.statistics] if plan.by_key else [])]
+        staging = shared_dq = None
+        if stored := [desc for desc in (results.dq_or_dk, results.dv, results.dbias) if desc is not None]:
+            width = max(desc.shape[3] for desc in stored) if results.dbias is None else plan.block_columns
+            staging = tma_store.staging(stored[0], plan.consumers, width, STAGING_BYTES)
+        if results.dq_atomic is not None:
+            k, shape = x.resident[0], (plan.tile_rows, plan.block_columns)
+            ds = TensorDesc(jax.ShapeDtypeStruct(shape, k.dtype), shape, "wgmma", max_swizzle=k.swizzle or 0)
+            dq = tma_store.staging(results.dq_atomic, 2, dq_width(k, plan.block_columns), DQ_STAGING_BYTES)
+            shared_dq = SharedDq._make([ds.smem(2), plgpu.Barrier(num_arrivals=2), dq])
+        return cls(
+            nan_guard.guarded_pipeline(x.resident, 1, plan.consumers),
+            nan_guard.guarded_pipeline(streamed, plan.stages, plan.consumers),
+            staging,
+            shared_dq,
+        )
 
 
-def _produce(sweep: BackwardPass, swizzle: int, x: Operands, smem: Scratch) -> None:
-    def repair_keys(k: Any, v: Any, *_: Any) -> None:
-        nan_guard.scrub(k, swizzle, witness=v)
+def launch(
+    plan: BackwardPass, group: int, scaling: Scaling, p: Params, fresh: Results, totals: Results
+) -> Results:
+    """Returns the `fresh` results. `totals` hold refs, which it adds into."""
+    merged = lambda fresh: Results(*(x if x is not None else y for x, y in zip(fresh, totals)))
 
-    def repair_queries(q: Any, dout: Any, *_: Any) -> None:  # The statistics are their witness.
-        nan_guard.scrub(q, swizzle)
-        nan_guard.scrub(dout, swizzle)
+    def consume(warpgroup: Array, p: Params, fresh: Results, smem: Scratch) -> None:
+        tile = functools.partial(_consume, plan, scaling, warpgroup, p, merged(fresh), smem)
+        roles = [
+            functools.partial(p.scheduler.for_each, functools.partial(tile, role)) for role in plan.roles
+        ]
+        lax.switch(warpgroup, roles)
 
-    def tile(item: WorkTile, items_done: Array, steps_done: Array) -> Array:
-        kv_head = lax.div(item.head * sweep.fan, jnp.int32(sweep.group))
-        head = kv_head if sweep.by_key else item.head
-        sources = [desc.at(item.batch, item.tile, head, 0) for desc in x.kept]
-        dirty = None if x.kept_dirty is None else x.kept_dirty[item.batch, head, item.tile]
-        nan_guard.fill([(smem.kept, sources)], items_done, dirty, repair_keys)
+    return warp_specialized.launch(
+        f"attention_backward_by_{'key' if plan.by_key else 'query'}",
+        functools.partial(_produce, plan, group),
+        consume,
+        p,
+        fresh,
+        Scratch.of(plan, p.inputs, merged(fresh)),
+        consumers=plan.consumers,
+        registers=REGISTERS[plan.consumers],
+        grid=p.scheduler.grid,
+    )
 
-        @pl.loop(0, item.steps * sweep.fan)
+
+def _columns(plan: BackwardPass, scheduler: TileScheduler, work: WorkTile, step: Array) -> Columns:
+    """What a step visits. Keys take their queries from the last, which neighbouring tiles have in common."""
+    position, member = lax.div(step, jnp.int32(plan.fan)), lax.rem(step, jnp.int32(plan.fan))
+    block, needs_masking = scheduler.block(work, work.steps - 1 - position if plan.by_key else position)
+    return Columns(work.head * plan.fan + member, block, plan.block_columns, needs_masking)
+
+
+def _produce(plan: BackwardPass, group: int, p: Params, smem: Scratch) -> None:
+    x, width = p.inputs, p.inputs.resident[0].swizzle_width
+    resident_head = lambda at: at.kv_head if plan.by_key else at.head
+    streamed_head = lambda at: at.head if plan.by_key else at.kv_head
+    resident = [desc.blocks(lambda at: (at.batch, at.tile, resident_head(at), 0)) for desc in x.resident]
+    streamed = [desc.blocks(lambda at: (at.batch, at.block, streamed_head(at), 0)) for desc in x.streamed]
+    streamed += map(tiles.bias_blocks, x.bias)
+    if plan.by_key:
+        streamed.append(x.statistics.blocks(lambda at: (at.batch, at.head, 0, at.block)))
+
+    def clean_keys(k: Ref, v: Ref, *_: Ref) -> None:
+        nan_guard.zero_non_finite(k, width, marked=v)
+
+    def clean_queries(q: Ref, dout: Ref, *_: Ref) -> None:
+        """A NaN in Q or dO already shows in the logsumexp and delta, so zeroing it loses nothing."""
+        nan_guard.zero_non_finite(q, width)
+        nan_guard.zero_non_finite(dout, width)
+
+    def load_tile(work: WorkTile, done: Progress) -> Array:
+        tile = Position(work.batch, work.head, lax.div(work.head * plan.fan, jnp.int32(group)), work.tile)
+        dirty = (
+            None if p.resident_dirty is None else p.resident_dirty[tile.batch, resident_head(tile), tile.tile]
+        )
+        nan_guard.load_clean([(smem.resident, resident)], done.tiles, tile, dirty, clean_keys)
+
+        @pl.loop(0, work.steps * plan.fan)
         def _(step: Array) -> None:
-            q_head, block, _ = _visit(sweep, x.walk, item, step)
-            head = q_head if sweep.by_key else kv_head
-            sources = [desc.at(item.batch, block, head, 0) for desc in x.streamed]
-            sources += x.bias.sources(item.batch, q_head, item.tile, block)
-            if sweep.by_key:
-                sources.append(x.statistics.at[item.batch, head, :, x.walk.columns(block)])
-            dirty = None if x.streamed_dirty is None else x.streamed_dirty[item.batch, head, block]
-            repair = repair_queries if sweep.by_key else repair_keys
-            nan_guard.fill([(smem.streamed, sources)], steps_done + step, dirty, repair)
+            columns = _columns(plan, p.scheduler, work, step)
+            at = tile._replace(head=columns.head, block=columns.block)
+            dirty = (
+                None if p.streamed_dirty is None else p.streamed_dirty[at.batch, streamed_head(at), at.block]
+            )
+            clean = clean_queries if plan.by_key else clean_keys
+            nan_guard.load_clean([(smem.streamed, streamed)], done.steps + step, at, dirty, clean)
 
-        return item.steps * sweep.fan
+        return work.steps * plan.fan
 
-    items, steps = x.walk.run(tile)
-    smem.kept.drain(items)
-    smem.streamed.drain(steps)
+    done = p.scheduler.for_each(load_tile)
+    smem.resident.drain(done.tiles)
+    smem.streamed.drain(done.steps)
 
 
 def _consume(
-    sweep: BackwardPass,
+    plan: BackwardPass,
+    scaling: Scaling,
     warpgroup: Array,
-    x: Operands,
+    p: Params,
     results: Results,
     smem: Scratch,
-    wants: Want,
-    item: WorkTile,
-    items_done: Array,
-    steps_done: Array,
+    role: Output,
+    work: WorkTile,
+    done: Progress,
 ) -> Array:
-    offset = lambda warpgroup: lax.div(warpgroup, jnp.int32(len(sweep.roles))) * WARPGROUP_ROWS
-    rows = x.walk.rows(item, offset(warpgroup))
-    by_row = []
-    if not sweep.by_key:
-        statistics = x.statistics.at[item.batch, item.head]
-        by_row = [load(statistics.at[i, rows.slice], softmax.ROW) for i in range(statistics.shape[0])]
-    kept = smem.kept.wait(items_done)
-    summed = {want: ref for want, ref in zip((Want.FIRST, Want.SECOND), results) if want in wants}
+    offset = lambda warpgroup: lax.div(warpgroup, jnp.int32(len(plan.roles))) * WARPGROUP_ROWS
+    rows, by_row = p.mask.rows(work, offset(warpgroup)), []
+    if not plan.by_key:
+        by_row = [
+            load(p.inputs.statistics.starting_at(work.batch, work.head, i, rows.start), ROW) for i in range(3)
+        ]
+    resident = smem.resident.wait(done.tiles)
+    summed = {
+        x: desc for x, desc in ((Output.DQ_OR_DK, results.dq_or_dk), (Output.DV, results.dv)) if x in role
+    }
 
-    def one_step(accumulators: dict[Want, Any], i: Array, row_sums: Any) -> Any:
+    def store(value: Array, warpgroup: Array, desc: TensorDesc, index_map: Any, add: bool = False) -> None:
+        assert smem.staging is not None
+        tma_store.store(value, smem.staging.at[warpgroup], desc.blocks(index_map, elements=True), add=add)
+
+    def one_step(accumulators: dict[Output, Accumulator], i: Array, row_sums: Any) -> Any:
         # Addresses that were worked out before the loop would take registers that the tiles need.
-        me, batch = (lax.optimization_barrier(n) for n in (warpgroup, item.batch))
-        mine = rows._replace(item=item._replace(batch=batch), offset=offset(me))
-        head, block, needs_masking = _visit(sweep, x.walk, item, i)
-        streamed = smem.streamed.wait(steps_done + i)
-        step = Step(sweep, wants, x.walk, x.bias, mine, head, block, needs_masking, kept, streamed, by_row)
-        if smem.pool is not None:
-            smem.pool.run(step, me, steps_done + i, accumulators, results.total)
+        me, batch = (lax.optimization_barrier(n) for n in (warpgroup, work.batch))
+        mine = rows._replace(work=work._replace(batch=batch), offset=offset(me))
+        columns = _columns(plan, p.scheduler, work, i)
+        # Wait for the streamed block.
+        streamed = smem.streamed.wait(done.steps + i)
+        step = _Step(p, scaling, role, mine, columns, resident, streamed, by_row)
+        if smem.shared_dq is not None:
+            _step_with_dq(step, smem.shared_dq, me, done.steps + i, accumulators, results.dq_atomic)
         else:
-            left = step.left_operands()
-            for want in accumulators:
-                step.accumulate(accumulators, left, want)
-            if Want.BIAS in wants:
-                target = results.total.at[*broadcast_index(results.total, batch, head), rows.slice]
-                add = target.dtype == jnp.float32  # A narrower total has just this term.
-                tiles.store(
-                    left[Want.FIRST], smem.staging.at[me], target, block * x.walk.block_columns, add=add
-                )
-            if Want.ROW_SUMS in wants:
-                row_sums += left[Want.FIRST].sum(axis=1)
+            left = step.p_and_ds()
+            for output in accumulators:
+                step.accumulate(accumulators, left, output)
+            if Output.DBIAS in role:
+                corner = (*broadcast_index(results.dbias, batch, columns.head), rows.start)
+                index_map = lambda column: (*corner, columns.block * columns.width + column)
+                add = results.dbias.dtype == jnp.float32  # A narrower total has just this term.
+                store(left[Output.DQ_OR_DK], me, results.dbias, index_map, add)
+            if Output.ROW_SUMS in role:
+                row_sums += left[Output.DQ_OR_DK].sum(axis=1)
             if len(streamed) > 2:
-                plgpu.commit_smem()  # Orders our reads of the slot before the next copy into it.
+                plgpu.commit_smem()  # Orders our reads of the stage before the next copy into it.
         plgpu.wgmma_wait(0)
-        smem.streamed.release(steps_done + i)
+        smem.streamed.release(done.steps + i)
         return row_sums
 
-    def all_steps(*refs: Any) -> None:
+    def mainloop(*refs: Accumulator) -> None:
         accumulators = dict(zip(summed, refs))
-        zeros = softmax.start(WARPGROUP_ROWS).total if Want.ROW_SUMS in wants else None
-        row_sums = lax.fori_loop(0, item.steps * sweep.fan, functools.partial(one_step, accumulators), zeros)
-        smem.kept.release(items_done)
-        for want, ref in summed.items():
-            value = product(accumulators[want], 0)
-            value = value * sweep.scaling.scale if want is Want.FIRST else value
-            tiles.store(value, smem.staging.at[warpgroup], ref.at[item.batch, rows.slice, item.head])
+        zeros = softmax.start(WARPGROUP_ROWS).total if Output.ROW_SUMS in role else None
+        row_sums = lax.fori_loop(0, work.steps * plan.fan, functools.partial(one_step, accumulators), zeros)
+        smem.resident.release(done.tiles)
+        # The epilogue.
+        for output, desc in summed.items():
+            value = softmax.times(
+                wait_for(accumulators[output]), scaling.scale if output is Output.DQ_OR_DK else 1
+            )
+            store(value, warpgroup, desc, lambda column: (work.batch, rows.start, work.head, column))
         if row_sums is not None:
-            layouts.store(results.row_sums.at[item.batch, item.head, rows.slice], row_sums)
+            layouts.store(results.row_sums.starting_at(work.batch, work.head, rows.start), row_sums)
 
     if summed:
-        pl.run_scoped(all_steps, *(accumulator(ref.shape[3]) for ref in summed.values()))
+        pl.run_scoped(mainloop, *(accumulator(desc.shape[3]) for desc in summed.values()))
     else:
-        all_steps()
-    if sweep.ordered:
+        mainloop()
+    if plan.ordered:
         plgpu.wait_smem_to_gmem(0)
-    return item.steps * sweep.fan
+    return work.steps * plan.fan
+
+
+@dataclasses.dataclass(frozen=True)
+class _Step:
+    """One warpgroup's rows against one block of columns."""
+
+    p: Params
+    scaling: Scaling
+    role: Output
+    rows: Rows
+    columns: Columns
+    resident: list[Ref]
+    streamed: list[Ref]  # The two operands, then any bias, then the statistics if they go by column.
+    by_row: list[Array]  # The statistics otherwise.
+
+    def p_and_ds(self) -> dict[Output, Array]:
+        """Computes P and dS as far as the role needs them: the left operands for `DV` and `DQ_OR_DK`."""
+        scaling, needs_p, needs_ds = self.scaling, Output.DV in self.role, self.role != Output.DV
+        for_wgmma = bool(self.role & (Output.DQ_OR_DK | Output.DV))
+
+        def multiply(*products: Accumulator) -> list[Array]:
+            for acc, left, right in zip(products, self.resident, self.streamed):
+                plgpu.wgmma(acc, left.at[self.rows.within_tile], right.transpose((1, 0)))
+            return [wait_for(acc) for acc in products]
+
+        # S and dP.
+        s, *dp = pl.run_scoped(multiply, *[accumulator(self.columns.width)] * (2 if needs_ds else 1))
+
+        def compute(select: Select) -> list[Array]:
+            # P = exp(S - lse).
+            capped = softmax.capped(s, scaling)
+            logits = softmax.times(capped, scaling.factor)
+            if self.p.bias is not None:
+                logits += self.p.bias.read(self.rows, self.columns, *self.streamed[2:])
+            probs = jnp.exp2((logits - self._statistic(0)) * (scaling.unit * LOG2E) - self._statistic(1))
+            values = [probs] if needs_p else []
+            # dS = P (dP - delta).
+            if needs_ds:
+                ds = probs * (dp[0] - self._statistic(2))
+                values.append(ds * (1.0 - capped * capped) if scaling.soft_cap and for_wgmma else ds)
+            return [select(x).astype(self.resident[0].dtype if for_wgmma else jnp.float32) for x in values]
+
+        outputs = [x for x, needed in ((Output.DV, needs_p), (Output.DQ_OR_DK, needs_ds)) if needed]
+        return dict(zip(outputs, self.p.mask.apply(self.rows, self.columns, 0.0, compute)))
+
+    def accumulate(
+        self, sums: Mapping[Output, Accumulator], left: Mapping[Output, Array], output: Output
+    ) -> None:
+        """Starts dV += Pᵀ dO, or dK += dSᵀ Q, or dQ += dS K."""
+        plgpu.wgmma(sums[output], left[output], self.streamed[1 if output is Output.DV else 0])
+
+    def squares(self) -> Iterator["_Step"]:
+        """The same work in blocks of 64 columns, whose tiles take fewer registers."""
+        count = self.columns.width // WARPGROUP_ROWS
+        for i in range(count):
+            part = pl.ds(i * WARPGROUP_ROWS, WARPGROUP_ROWS)
+            streamed = [ref.at[part] if j < 2 else ref.at[:, part] for j, ref in enumerate(self.streamed)]
+            columns = self.columns._replace(block=self.columns.block * count + i, width=WARPGROUP_ROWS)
+            yield dataclasses.replace(self, columns=columns, streamed=streamed)
+
+    def _statistic(self, i: int) -> Array:
+        if self.by_row:
+            return along_rows(self.by_row[i], self.columns.shape)
+        return along_columns(load(self.streamed[-1].at[i], COLUMN), self.columns.shape)
+
+
+def _step_with_dq(
+    step: _Step,
+    smem: SharedDq,
+    warpgroup: Array,
+    count: Array,
+    sums: Mapping[Output, Accumulator],
+    dq: TensorDesc,
+) -> None:
+    """A whole step with `DQ_ATOMIC`, the `count`th of this thread block. Returns with a wgmma in flight."""
+    k, block_q = step.resident[0], step.columns.width
+    width = dq_width(step.p.inputs.resident[0], block_q)
+    # Share dS. Two buffers suffice: past a step's barrier, both have finished the step before.
+    ds = smem.ds.at[count & 1]
+    for i, square in enumerate(step.squares()):
+        left = square.p_and_ds()
+        ds[step.rows.within_tile, pl.ds(i * WARPGROUP_ROWS, WARPGROUP_ROWS)] = left[Output.DQ_OR_DK]
+        if (i + 1) * WARPGROUP_ROWS < block_q:
+            square.accumulate(sums, left, Output.DV)
+            square.accumulate(sums, left, Output.DQ_OR_DK)
+    plgpu.commit_smem()
+    plgpu.barrier_arrive(smem.ready)
+
+    by_rows, overlap = block_q > WARPGROUP_ROWS, 2 * width - k.shape[1]
+    query = warpgroup * WARPGROUP_ROWS if by_rows else 0
+    first = 0 if by_rows else warpgroup * (k.shape[1] - width)
+
+    def multiply(acc: Accumulator) -> Array:
+        # dV, then dQ = dS K over both warpgroups' keys, then dK.
+        square.accumulate(sums, left, Output.DV)
+        plgpu.barrier_wait(smem.ready)
+        plgpu.wgmma(
+            acc, ds.at[:, pl.ds(query, WARPGROUP_ROWS)].transpose((1, 0)), k.at[:, pl.ds(first, width)]
+        )
+        square.accumulate(sums, left, Output.DQ_OR_DK)
+        return wait_for(acc, 1)
+
+    # Add dQ into global memory while dK runs.
+    value = pl.run_scoped(multiply, accumulator(width))
+    corner = step.rows.work.batch, step.columns.block * block_q + query, step.columns.head
+    target = dq.blocks(lambda column: (*corner, first + column), elements=True)
+    skip = warpgroup * overlap if overlap and not by_rows else None
+    tma_store.store(value, smem.staging.at[warpgroup], target, add=True, skip=skip)

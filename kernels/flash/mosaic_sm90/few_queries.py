@@ -6,10 +6,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_spec.descriptors.view import View, materialize
+from pallas_spec.kernels.common.indices import broadcast_index
+from pallas_spec.kernels.common.layouts import WARPGROUP_ROWS
 from pallas_spec.kernels.flash import masks
 from pallas_spec.kernels.flash.masks import Mask, pad_to
 from pallas_spec.kernels.flash.mosaic_sm90 import decode, decode_heuristics
-from pallas_spec.kernels.flash.mosaic_sm90.scheduler import WARPGROUP_ROWS, broadcast_index
 from pallas_spec.kernels.flash.operands import Scaling
 from pallas_spec.kernels.flash.split_kv import Bounds
 from pallas_spec.op import Config, Problem
@@ -17,13 +18,13 @@ from pallas_spec.op import Config, Problem
 MAX_QUERIES = 16
 
 
-def _unsupported(problem: Problem) -> str | None:
-    q, _, _, bias, *_ = problem.operands
-    if q.shape[1] > MAX_QUERIES:
-        return f"split decoding is for at most {MAX_QUERIES} queries"
-    if problem.options.get("keep_remainder"):
-        return "split decoding keeps nothing for the gradients"
-    return None if bias is None else "split decoding takes no bias"
+class _Heuristics(decode_heuristics.Decoding):
+    def unsupported(self) -> str | None:
+        if self.problem.operands.q.shape[1] > MAX_QUERIES:
+            return f"it is for at most {MAX_QUERIES} queries"
+        if self.problem.options.get("keep_remainder"):
+            return "it keeps nothing for the gradients"
+        return super().unsupported() if self.problem.operands.bias is None else "it takes no bias"
 
 
 def _run(problem: Problem, config: Config, q: View, k: View, v: View, _: None, *rest: View | None) -> Any:
@@ -35,21 +36,21 @@ def _run(problem: Problem, config: Config, q: View, k: View, v: View, _: None, *
         visible = jnp.broadcast_to(visible, (*visible.shape[:2], queries, keys))
         words, hull = _words(visible, q.shape[2], k.shape[2], config.block_k), _hull(visible)
 
-    def sight(sequence: Array, refs: Any) -> decode.Sight:
+    def mask_of(sequence: Array, refs: Any) -> decode.SequenceMask:
         bounds, hull = refs
         seen = Bounds(queries, keys, -queries, keys)
         if bounds is not None:
             query_limit, key_limit, lowest, highest = (bounds[sequence, i] for i in range(4))
             seen = Bounds(jnp.minimum(query_limit, queries), jnp.minimum(key_limit, keys), lowest, highest)
         if hull is None:
-            return decode.Sight(seen)
+            return decode.SequenceMask(seen)
         first, end, holes = (hull[*broadcast_index(hull, sequence), i] for i in range(3))
-        return decode.Sight(
+        return decode.SequenceMask(
             seen._replace(first_key=first, keys=jnp.minimum(seen.keys, end)), holes=holes != 0
         )
 
     return decode.attend(
-        q, k, v, sinks, sight, (bounds, hull), config, Scaling.of(problem.options), words=words
+        q, k, v, sinks, mask_of, (bounds, hull), config, Scaling.of(problem.options), words=words
     )
 
 
@@ -70,8 +71,4 @@ def _words(visible: Array, heads: int, kv_heads: int, block: int) -> Array:
     return pad_to(words, 3, WARPGROUP_ROWS)
 
 
-def _decoding(problem: Problem) -> decode_heuristics.Decoding:
-    return decode_heuristics.Decoding(problem, problem.operands[1].shape[1], paged=False)
-
-
-KERNEL = decode_heuristics.kernel(_run, _decoding, _unsupported)
+KERNEL = decode_heuristics.kernel(_Heuristics, run=_run)

@@ -1,8 +1,8 @@
 """The attention forward kernel for Hopper, after FlashAttention-3.
 
-Persistent thread blocks take tiles of queries, 64 to a warpgroup. Each step starts two matmuls, this
-block's scores and the previous block's weights times its values, and computes the softmax while the
-second runs. Warpgroups also take turns to start their matmuls, so one's softmax covers another's.
+Persistent thread blocks take tiles of queries, 64 to a consumer warpgroup. Each step starts two wgmmas, this
+block's S = Q Kᵀ and the previous block's O += P V, and computes the softmax while the second runs.
+With ping-pong (`take_turns`), one warpgroup's softmax also overlaps another's wgmmas.
 """
 
 import functools
@@ -14,119 +14,150 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_spec.descriptors.tensor import TensorDesc, round_up
+from pallas_spec.descriptors.tensor import TensorDesc, round_up, with_common_swizzle
 from pallas_spec.descriptors.view import View, materialize
-from pallas_spec.kernels.common import layouts
+from pallas_spec.kernels.common import layouts, tma_store, warp_specialized
+from pallas_spec.kernels.common.layouts import WARPGROUP_ROWS, along_rows
 from pallas_spec.kernels.common.pipeline import Pipeline
-from pallas_spec.kernels.common.warp_specialized import accumulator, launch, product
-from pallas_spec.kernels.flash import operands as op
+from pallas_spec.kernels.common.types import Accumulator, Barrier, Ref
+from pallas_spec.kernels.common.warp_specialized import Progress, accumulator, wait_for
 from pallas_spec.kernels.flash import remainder
 from pallas_spec.kernels.flash.mosaic_sm90 import nan_guard, softmax, tiles
-from pallas_spec.kernels.flash.mosaic_sm90.scheduler import WARPGROUP_ROWS, TileScheduler, WorkTile, balanced
+from pallas_spec.kernels.flash.mosaic_sm90.masking import Bias, Columns, Rows, TileMask
+from pallas_spec.kernels.flash.mosaic_sm90.scheduler import TileScheduler, WorkTile, longest_first
+from pallas_spec.kernels.flash.mosaic_sm90.tiles import REGISTERS, Position
+from pallas_spec.kernels.flash.operands import Operands, Scaling
 from pallas_spec.kernels.flash.reference import non_finite_rows
 from pallas_spec.op import Config, Problem
 
 STAGING_BYTES = 16384  # For each warpgroup's output.
 
+type Softmax = tuple[softmax.State, Array]  # The state, and the last block's P.
 
-class Operands(NamedTuple):
-    walk: TileScheduler
+
+class Inputs(NamedTuple):
     q: TensorDesc
     k: TensorDesc
     v: TensorDesc
-    bias: tiles.Bias
-    sinks: Any
-    dirty: Any
+    bias: list[TensorDesc]  # One if it is a matrix.
+
+    @classmethod
+    def describe(cls, x: Operands, block_q: int, block_k: int) -> "Inputs":
+        q, k, v = with_common_swizzle(*map(tiles.head_tiles, x[:3], (block_q, block_k, block_k)))
+        return cls(q, k, v, tiles.bias_tiles(x.bias, block_q, block_k))
+
+
+class Results(NamedTuple):
+    out: TensorDesc
+    lse: TensorDesc
+    remainder: TensorDesc | None
+
+    @classmethod
+    def describe(cls, x: Operands, block_q: int, keep_remainder: bool = False) -> "Results":
+        (batch, length, heads, _), width, words = x.q.shape, tiles.width_of(x.v), None
+        chunk = tma_store.chunk_width([width], x.q.dtype)
+        lse = jax.ShapeDtypeStruct((batch, heads, 2, round_up(length, block_q)), jnp.float32)
+        if keep_remainder:
+            shape = (batch, round_up(length, WARPGROUP_ROWS), heads, remainder.words(x.v.shape[3]))
+            block = (None, WARPGROUP_ROWS, None, remainder.WORDS)
+            words = TensorDesc(jax.ShapeDtypeStruct(shape, jnp.int32), block, "direct")
+        return cls(
+            tiles.result_tiles((batch, length, heads, width), x.q.dtype, chunk), tiles.row_values(lse), words
+        )
 
 
 class Scratch(NamedTuple):
-    queries: Pipeline
-    keys: Pipeline  # And the bias.
-    values: Pipeline
-    staging: Any
-    turns: Any
+    q: Pipeline
+    k: Pipeline  # And the bias.
+    v: Pipeline
+    staging: Ref
+    turns: Barrier | None
 
-
-def run(problem: Problem, config: Config, *views: View | None) -> Any:
-    x = op.Operands(*views)
-    q, k, v = x[:3]
-    batch, length, heads, _ = q.shape
-    group, warpgroups = heads // k.shape[2], config.block_q // WARPGROUP_ROWS
-    visibility = x.visibility().on_host(problem.options["diagonals"])
-    order = balanced(heads, group, config.band, problem.device.sms if config.persistent else None)
-    v_tiles = tiles.head_tiles(v, config.block_k)
-    operands = Operands(
-        TileScheduler.plan(visibility, config.block_q, config.block_k, order),
-        tiles.head_tiles(q, config.block_q),
-        tiles.head_tiles(k, config.block_k),
-        v_tiles,
-        tiles.Bias.of(x.bias, length, config.block_q, config.block_k),
-        materialize(x.sinks),
-        nan_guard.dirty_blocks(visibility, lambda: non_finite_rows(v.materialize()), v_tiles),
-    )
-    swizzle = tiles.shared_swizzle(operands.q, operands.k, operands.v)
-
-    def ring(desc: TensorDesc, stages: int, *more: Any) -> Pipeline:
-        buffer = tiles.wgmma_smem((stages, *desc.tile_shape), desc.dtype, swizzle)
-        return Pipeline.scratch([buffer, *more], stages, readers=warpgroups, teams=nan_guard.TEAMS)
-
-    scratch = Scratch(
-        ring(operands.q, config.q_stages),
-        ring(operands.k, config.stages, *operands.bias.buffers(config.stages)),
-        ring(operands.v, config.stages),
-        tiles.staging_smem(warpgroups, [tiles.width_of(v)], q.dtype, STAGING_BYTES),
-        plgpu.Barrier(num_barriers=warpgroups) if config.take_turns else None,
-    )
-    results = [
-        jax.ShapeDtypeStruct((batch, length, heads, tiles.width_of(v)), q.dtype),
-        jax.ShapeDtypeStruct((batch, heads, 2, round_up(length, config.block_q)), jnp.float32),
-    ]
-    if problem.options.get("keep_remainder"):
-        shape = (batch, round_up(length, WARPGROUP_ROWS), heads, remainder.words(v.shape[3]))
-        results.append(jax.ShapeDtypeStruct(shape, jnp.int32))
-    out, lse, *words = launch(
-        "attention_forward",
-        functools.partial(_produce, group, swizzle),
-        functools.partial(_consume, x.scaling(problem.options)),
-        operands,
-        results,
-        scratch,
-        warpgroups=warpgroups,
-        lanes=operands.walk.lanes,
-    )
-    return out[..., : v.shape[3]], lse[..., :length], *(x[:, :length] for x in words)
-
-
-def _produce(group: int, swizzle: int, x: Operands, smem: Scratch) -> None:
-    def repair(k: Any, *rest: Any) -> None:
-        nan_guard.scrub(rest[-1], swizzle, witness=k)
-
-    def tile(item: WorkTile, items_done: Array, steps_done: Array) -> Array:
-        kv_head = lax.div(item.head, jnp.int32(group))
-        nan_guard.fill(
-            [(smem.queries, [x.q.at(item.batch, item.tile, item.head, 0)])], items_done, None, repair
+    @classmethod
+    def of(cls, x: Inputs, results: Results, stages: int, q_stages: int, take_turns: bool) -> "Scratch":
+        consumers = x.q.tile_shape[0] // WARPGROUP_ROWS
+        return cls(
+            nan_guard.guarded_pipeline([x.q], q_stages, consumers),
+            nan_guard.guarded_pipeline([x.k, *x.bias], stages, consumers),
+            nan_guard.guarded_pipeline([x.v], stages, consumers),
+            tma_store.staging(results.out, consumers, results.out.shape[3], STAGING_BYTES),
+            plgpu.Barrier(num_barriers=consumers) if take_turns else None,  # type: ignore[arg-type]
         )
 
-        @pl.loop(0, item.steps)
+
+class Params(NamedTuple):
+    """All that the kernel reads."""
+
+    scheduler: TileScheduler
+    mask: TileMask
+    inputs: Inputs
+    bias: Bias | None
+    sinks: Array | Ref | None
+    dirty: Array | Ref | None  # Of the blocks of v.
+
+
+def run(problem: Problem, config: Config, *views: View | None) -> tuple[Array, ...]:
+    """Plans the tiles on the host or in XLA, and launches the kernel."""
+    x, blocks = Operands(*views), (config.block_q, config.block_k)
+    length, heads = x.q.shape[1:3]
+    mask = x.full_mask().on_host(problem.options["diagonals"])
+    order = longest_first(heads, x.group, config.band, problem.device.sms if config.persistent else None)
+    inputs = Inputs.describe(x, *blocks)
+    results = Results.describe(x, config.block_q, problem.options.get("keep_remainder", False))
+    params = Params(
+        TileScheduler.plan(mask, *blocks, order),
+        TileMask.plan(mask, *blocks),
+        inputs,
+        Bias.of(x.bias, length, *blocks),
+        materialize(x.sinks),
+        nan_guard.dirty_blocks(mask, lambda: non_finite_rows(x.v.materialize()), inputs.v),
+    )
+    consumers = config.block_q // WARPGROUP_ROWS
+    out, lse, words = warp_specialized.launch(
+        "attention_forward",
+        functools.partial(_produce, x.group),
+        functools.partial(_consume, x.scaling(problem.options)),
+        params,
+        results,
+        Scratch.of(inputs, results, config.stages, config.q_stages, config.take_turns),
+        consumers=consumers,
+        registers=REGISTERS[consumers],
+        grid=params.scheduler.grid,
+    )
+    kept = [] if words is None else [words.array[:, :length]]
+    return out.array[..., : x.v.shape[3]], lse.array[..., :length], *kept
+
+
+def _produce(group: int, p: Params, smem: Scratch) -> None:
+    x = p.inputs
+    q = x.q.blocks(lambda at: (at.batch, at.tile, at.head, 0))
+    k, v = (desc.blocks(lambda at: (at.batch, at.block, at.kv_head, 0)) for desc in (x.k, x.v))
+    bias = [tiles.bias_blocks(desc) for desc in x.bias]
+
+    def clean(k: Ref, *rest: Ref) -> None:
+        nan_guard.zero_non_finite(rest[-1], x.v.swizzle_width, marked=k)
+
+    def load_tile(work: WorkTile, done: Progress) -> Array:
+        at = Position(work.batch, work.head, lax.div(work.head, jnp.int32(group)), work.tile)
+        smem.q.load(done.tiles, [q], at)
+
+        @pl.loop(0, work.steps)
         def _(step: Array) -> None:
-            block, _ = x.walk.block(item, step)
-            k, v = (desc.at(item.batch, block, kv_head, 0) for desc in (x.k, x.v))
-            bias = x.bias.sources(item.batch, item.head, item.tile, block)
-            dirty = None if x.dirty is None else x.dirty[item.batch, kv_head, block]
-            nan_guard.fill([(smem.keys, [k, *bias]), (smem.values, [v])], steps_done + step, dirty, repair)
+            block, _ = p.scheduler.block(work, step)
+            dirty = None if p.dirty is None else p.dirty[at.batch, at.kv_head, block]
+            loads = [(smem.k, [k, *bias]), (smem.v, [v])]
+            nan_guard.load_clean(loads, done.steps + step, at._replace(block=block), dirty, clean)
 
-        return item.steps
+        return work.steps
 
-    items, steps = x.walk.run(tile)
-    for ring, count in ((smem.queries, items), (smem.keys, steps), (smem.values, steps)):
-        ring.drain(count)
+    done = p.scheduler.for_each(load_tile)
+    for pipeline, count in ((smem.q, done.tiles), (smem.k, done.steps), (smem.v, done.steps)):
+        pipeline.drain(count)
 
 
-def _consume(scaling: op.Scaling, warpgroup: Array, x: Operands, results: Any, smem: Scratch) -> None:
-    out_ref, lse_ref, *words_refs = results
-    warpgroups, dtype = x.walk.tile_rows // WARPGROUP_ROWS, out_ref.dtype
-    scores_type, out_type = accumulator(x.walk.block_columns), accumulator(out_ref.shape[3])
-    fused = not x.bias.present and abs(scaling.factor) == 1
+def _consume(scaling: Scaling, warpgroup: Array, p: Params, results: Results, smem: Scratch) -> None:
+    consumers, block_k, dtype = smem.staging.shape[0], p.inputs.k.tile_shape[0], results.out.dtype
+    fused = p.bias is None and abs(scaling.factor) == 1
 
     def await_turn() -> None:
         if smem.turns is not None:
@@ -134,87 +165,92 @@ def _consume(scaling: op.Scaling, warpgroup: Array, x: Operands, results: Any, s
 
     def pass_turn() -> None:
         if smem.turns is not None:
-            plgpu.barrier_arrive(smem.turns.at[lax.rem(warpgroup + 1, jnp.int32(warpgroups))])
+            plgpu.barrier_arrive(smem.turns.at[lax.rem(warpgroup + 1, jnp.int32(consumers))])
 
-    def tile(item: WorkTile, items_done: Array, steps_done: Array) -> Array:
-        rows = x.walk.rows(item, warpgroup * WARPGROUP_ROWS)
-        (queries,) = smem.queries.wait(items_done)
+    def compute_tile(work: WorkTile, done: Progress) -> Array:
+        rows = p.mask.rows(work, warpgroup * WARPGROUP_ROWS)
+        (q,) = smem.q.wait(done.tiles)
 
-        def start_scores(scores: Any, k: Any) -> None:
+        def start_scores(s: Accumulator, k: Ref) -> None:
             # Without the barrier, the address of each slice of q is kept in registers for the whole loop.
             mine = pl.ds(lax.optimization_barrier(warpgroup) * WARPGROUP_ROWS, WARPGROUP_ROWS)
-            plgpu.wgmma(scores, queries.at[mine], k.transpose((1, 0)))
+            plgpu.wgmma(s, q.at[mine], k.transpose((1, 0)))
 
-        def weigh(step: Array, state: softmax.State, scores: Array, bias: Any) -> Any:
-            block, needs_masking = x.walk.block(item, step)
-            scores = softmax.times(softmax.capped(scores, scaling), scaling.factor)
-            if x.bias.present:
-                scores += x.bias.read(x.walk, rows, item.head, block, bias)
+        def softmax_step(step: Array, state: softmax.State, s: Array, bias: list[Ref]) -> Any:
+            """Caps, biases and masks S, releases K, and returns what `softmax.advance` does."""
+            block, needs_masking = p.scheduler.block(work, step)
+            columns = Columns(work.head, block, block_k, needs_masking)
+            logits = softmax.times(softmax.capped(s, scaling), scaling.factor)
+            if p.bias is not None:
+                logits += p.bias.read(rows, columns, *bias)
             if bias:
-                plgpu.commit_smem()  # Orders the reads above before the next copy into that slot.
-            smem.keys.release(steps_done + step)
-            smem.queries.release(items_done, predicate=step == item.steps - 1)
-            scores = x.walk.hide(rows, item.head, block, needs_masking, -jnp.inf, lambda keep: keep(scores))
-            return softmax.advance(state, scores, scaling.unit, fused)
+                plgpu.commit_smem()  # Orders the reads above before the next copy into that stage.
+            smem.k.release(done.steps + step)
+            smem.q.release(done.tiles, predicate=step == work.steps - 1)
+            masked = p.mask.apply(rows, columns, -jnp.inf, lambda select: select(logits))
+            return softmax.advance(state, masked, scaling.unit, fused)
 
-        def first_step(scores: Any) -> Any:
-            k, *bias = smem.keys.wait(steps_done)
-            start_scores(scores, k)
-            state, weights, _ = weigh(jnp.int32(0), softmax.start(WARPGROUP_ROWS), product(scores, 0), bias)
-            smem.values.wait(steps_done)
-            return state, weights.astype(dtype)
+        def first_step(s: Accumulator) -> Softmax:
+            # S = Q Kᵀ and P = softmax(S), with nothing to overlap yet.
+            k, *bias = smem.k.wait(done.steps)
+            start_scores(s, k)
+            state, probs, _ = softmax_step(jnp.int32(0), softmax.start(WARPGROUP_ROWS), wait_for(s), bias)
+            smem.v.wait(done.steps)
+            return state, probs.astype(dtype)
 
-        def values(step: Array) -> Any:
-            return smem.values.buffers[0].at[lax.rem(steps_done + step, jnp.int32(smem.values.stages))]
+        def next_step(o: Accumulator, step: Array, carry: Softmax, s: Accumulator) -> Softmax:
+            state, probs = carry
+            # Wait for K. Start S = Q Kᵀ, and the previous block's O += P V.
+            k, *bias = smem.k.wait(done.steps + step)
+            await_turn()
+            start_scores(s, k)
+            plgpu.wgmma(o, probs, *smem.v.tiles(done.steps + step - 1))
+            pass_turn()
+            # P = softmax(S), while P V runs.
+            state, probs, decay = lax.optimization_barrier(softmax_step(step, state, wait_for(s, 1), bias))
+            # Wait for V. That is a branch, and without one here ptxas waits for P V before the softmax.
+            smem.v.wait(done.steps + step)
+            # Rescale O to the new maximum.
+            so_far = wait_for(o)
+            smem.v.release(done.steps + step - 1)
+            o[...] = so_far * along_rows(decay, o.shape)
+            return state, probs.astype(dtype)
 
-        def all_steps(out: Any) -> Any:
-            def next_step(step: Array, carry: Any, scores: Any) -> Any:
-                state, weights = carry
-                k, *bias = smem.keys.wait(steps_done + step)
-                await_turn()
-                start_scores(scores, k)
-                plgpu.wgmma(out, weights, values(step - 1))
-                pass_turn()
-                state, weights, decay = lax.optimization_barrier(weigh(step, state, product(scores, 1), bias))
-                # This wait is a branch. Without one here, ptxas waits for the matmul before the softmax.
-                smem.values.wait(steps_done + step)
-                so_far = product(out, 0)
-                smem.values.release(steps_done + step - 1)
-                out[...] = so_far * softmax.along_rows(decay, out.shape)
-                return state, weights.astype(dtype)
+        def mainloop(o: Accumulator) -> tuple[Array, Array, Array]:
+            s_type = accumulator(block_k)
+            step = lambda i, carry: pl.run_scoped(functools.partial(next_step, o, i, carry), s_type)
+            state, probs = lax.fori_loop(1, work.steps, step, pl.run_scoped(first_step, s_type))
+            # The last block's O += P V, and the normalization.
+            plgpu.wgmma(o, probs, *smem.v.tiles(done.steps + work.steps - 1))
+            sink = None if p.sinks is None else jnp.full_like(state.top, p.sinks[work.head])
+            factor, top, rest = softmax.finish(state, scaling.unit, fused, dtype, sink)
+            total = wait_for(o)
+            smem.v.release(done.steps + work.steps - 1)
+            return total * along_rows(factor, o.shape), top, rest
 
-            state, weights = lax.fori_loop(
-                1,
-                item.steps,
-                lambda step, carry: pl.run_scoped(functools.partial(next_step, step, carry), scores_type),
-                pl.run_scoped(first_step, scores_type),
-            )
-            plgpu.wgmma(out, weights, values(item.steps - 1))
-            sink = None if x.sinks is None else jnp.full_like(state.top, x.sinks[item.head])
-            factor, top, log_total = softmax.finish(state, scaling.unit, fused, dtype, sink)
-            total = product(out, 0)
-            smem.values.release(steps_done + item.steps - 1)
-            return total * softmax.along_rows(factor, out.shape), top, log_total
+        out, *lse = pl.run_scoped(mainloop, accumulator(results.out.shape[3]))
+        _epilogue(results, smem.staging.at[warpgroup], rows, out, lse)
+        return work.steps
 
-        out, top, log_total = pl.run_scoped(all_steps, out_type)
-        tiles.store(out, smem.staging.at[warpgroup], out_ref.at[item.batch, rows.slice, item.head])
-        for ref in words_refs:
-            store = functools.partial(_store_remainder, out, dtype, ref.at[item.batch, rows.slice, item.head])
-            pl.when(rows.start < ref.shape[1])(store)
-        for i, part in enumerate((top, log_total)):
-            layouts.store(lse_ref.at[item.batch, item.head, i, rows.slice], part)
-        return item.steps
-
-    pl.when(warpgroup == warpgroups - 1)(pass_turn)
-    x.walk.run(tile)
+    pl.when(warpgroup == consumers - 1)(pass_turn)
+    p.scheduler.for_each(compute_tile)
     pl.when(warpgroup == 0)(await_turn)
 
 
-def _store_remainder(out: Array, dtype: Any, target: Any) -> None:
-    """Straight from registers, so that it takes no shared memory."""
-    size = remainder.WORDS
-    for first in range(0, out.shape[1], remainder.GROUP):
-        last = min(first + remainder.GROUP, out.shape[1])
-        fields = [out[:, at : at + size] for at in range(first, last, size)]
-        word = remainder.encode(fields, [x.astype(dtype).astype(jnp.float32) for x in fields])
-        layouts.store(target.at[:, pl.ds(first // 4, size)], word)
+def _epilogue(results: Results, staging: Ref, rows: Rows, out: Array, lse: list[Array]) -> None:
+    """Stores O by TMA, and its remainder and the logsumexp straight from registers."""
+    batch, head = rows.work.batch, rows.work.head
+    from_column = lambda desc: desc.blocks(lambda column: (batch, rows.start, head, column), elements=True)
+    tma_store.store(out, staging, from_column(results.out))
+    if (words := results.remainder) is not None:
+
+        @pl.when(rows.start < words.shape[1])
+        def _() -> None:
+            for first in range(0, out.shape[1], remainder.GROUP):
+                starts = range(first, min(first + remainder.GROUP, out.shape[1]), remainder.WORDS)
+                fields = [out[:, at : at + remainder.WORDS] for at in starts]
+                word = remainder.encode(fields, [x.astype(staging.dtype).astype(jnp.float32) for x in fields])
+                layouts.store(from_column(words).at(first // 4), word)
+
+    for i, part in enumerate(lse):
+        layouts.store(results.lse.starting_at(batch, head, i, rows.start), part)

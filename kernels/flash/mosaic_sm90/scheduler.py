@@ -1,26 +1,25 @@
-"""How a Mosaic GPU kernel follows a plan: which tile comes next, which block, and what to hide in it."""
+"""Attention's tile scheduler: the tiles of each thread block, and the blocks of columns of each tile."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
-from jax import Array, lax
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
+import numpy as np
+from jax import Array
 
-from pallas_spec.kernels.flash.masks import WORD_BITS, Mask, pad_to
-from pallas_spec.kernels.flash.mosaic_sm90 import tile_order
-from pallas_spec.kernels.flash.mosaic_sm90.softmax import COLUMN, ROW, TILE, along_columns, along_rows
+from pallas_spec.kernels.common import warp_specialized
+from pallas_spec.kernels.common.indices import broadcast_index
+from pallas_spec.kernels.common.types import Ref
+from pallas_spec.kernels.common.warp_specialized import Progress
+from pallas_spec.kernels.flash.masks import Mask, blocked
 
-WARPGROUP_ROWS = 64
-LANE_AXIS = "lane"
+# From the steps of each tile, [batch, tiles], to the batch, head and tile of each work tile, and the grid.
+type Order = Callable[[Array], tuple[tuple[Array, Array, Array], int]]
 
 
 class WorkTile(NamedTuple):
-    """One tile of rows for one head. The rest is as in `plan.Tiles`, but `steps` is never 0."""
+    """One tile of rows for one head. The rest is as in `masks.Tiles`, but `steps` is never 0."""
 
     batch: Array
     head: Array
@@ -32,177 +31,94 @@ class WorkTile(NamedTuple):
     mixed: Array
 
 
-class Rows(NamedTuple):
-    """The rows of an item that one warpgroup computes."""
-
-    item: WorkTile
-    start: Array
-    offset: Any  # Within the tile.
-    limits: tuple[Array, ...]
-
-    @property
-    def slice(self) -> Any:
-        return pl.ds(pl.multiple_of(self.start, WARPGROUP_ROWS), WARPGROUP_ROWS)
-
-    @property
-    def within_tile(self) -> Any:
-        return pl.ds(self.offset, WARPGROUP_ROWS)
-
-
-def static() -> Any:
-    return dataclasses.field(metadata={"static": True})
-
-
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class TileScheduler:
     """Built outside a kernel and passed to it. Its methods are for the body, where the arrays are refs."""
 
-    items: Any
-    intervals: Any  # None where nothing is ever hidden.
-    row_ids: Any
-    column_ids: Any
-    entries: Any
-    words: Any
-    tile_rows: int = static()
-    block_columns: int = static()
-    lanes: int = static()
+    work: Array | Ref  # int32 [work tiles, fields]
+    entries: Array | Ref | None  # See `masks.BlockLists`.
+    grid: int = dataclasses.field(metadata={"static": True})
 
     @classmethod
     def plan(
-        cls,
-        visibility: Mask,
-        tile_rows: int,
-        block_columns: int,
-        order: Callable[[Array], tuple[tile_order.Order, int]],
-        fan: int = 1,
+        cls, mask: Mask, tile_rows: int, block_columns: int, order: Order, fan: int = 1
     ) -> "TileScheduler":
-        """`order` takes the steps of each tile, [batch, tiles]. An item spans `fan` heads of a mask."""
-        xp, tiles = visibility.xp, visibility.tiles(tile_rows, block_columns)
-        steps, entries, words = tiles.steps[:, None], None, None
-        if visibility.lists_blocks:
-            steps, entries = visibility.block_lists(tile_rows, block_columns, fan)
-        if visibility.mask is not None:
-            words = visibility.mask_words(tile_rows, block_columns)
-        (batch, head, tile), lanes = order(steps.sum(axis=1))
+        """Lists the work tiles in `order`. Each spans `fan` heads of the mask."""
+        xp, tiles = mask.xp, mask.tiles(tile_rows, block_columns)
+        steps, entries = tiles.steps[:, None], None
+        if mask.lists_blocks:
+            steps, entries = mask.block_lists(tile_rows, block_columns, fan)
+        (batch, head, tile), grid = order(steps.sum(axis=1))
         first, _, clear_lo, clear_hi, mixed = (x[batch, tile] for x in tiles)
-        # A tile that sees nothing takes one step and hides all of it, which spares the kernels a branch.
+        # A tile that sees nothing takes one step and masks all of it, which spares the kernels a branch.
         steps = xp.maximum(steps[batch, head % steps.shape[1], tile], 1)
-        item = WorkTile(batch, head, tile, first, steps, clear_lo, clear_hi, mixed)
-        items = xp.stack(item, axis=1, dtype=xp.int32)
+        work = WorkTile(batch, head, tile, first, steps, clear_lo, clear_hi, mixed)
+        return cls(xp.stack(work, axis=1, dtype=xp.int32), entries, grid)
 
-        intervals = row_ids = column_ids = None
-        if visibility.hides_anything or visibility.columns % block_columns or visibility.rows % tile_rows:
-            intervals = pad_to(xp.stack(visibility.intervals()[:2], axis=1), 2, tile_rows)
-        if visibility.row_ids is not None and visibility.column_ids is not None:
-            row_ids = pad_to(visibility.row_ids, 1, tile_rows)
-            column_ids = pad_to(visibility.column_ids, 1, block_columns)
-        return cls(items, intervals, row_ids, column_ids, entries, words, tile_rows, block_columns, lanes)
+    def for_each(self, visit: Callable[[WorkTile, Progress], Array]) -> Progress:
+        """Calls `visit`, which returns its pipeline steps, on each work tile of this thread block."""
+        read = lambda index: WorkTile(*(self.work[index, i] for i in range(len(WorkTile._fields))))
+        return warp_specialized.for_each_tile(
+            self.work.shape[0], self.grid, lambda i, done: visit(read(i), done)
+        )
 
-    def run(self, body: Callable[[WorkTile, Array, Array], Array]) -> tuple[Array, Array]:
-        """Calls `body(item, items_done, steps_done)`, which returns its steps. Returns both totals."""
-        lane = lax.axis_index(LANE_AXIS)
-
-        def one(turn: Array, steps_done: Array) -> Array:
-            item = WorkTile(*(self.items[turn * self.lanes + lane, i] for i in range(len(WorkTile._fields))))
-            return steps_done + body(item, turn, steps_done)
-
-        zero = jnp.int32(0)
-        if self.lanes == self.items.shape[0]:
-            return jnp.int32(1), one(zero, zero)
-        turns = lax.div(self.items.shape[0] - lane + self.lanes - 1, jnp.int32(self.lanes))
-        return turns, lax.fori_loop(zero, turns, one, zero)
-
-    def block(self, item: WorkTile, step: Array) -> tuple[Array, Array]:
-        """The block that an item visits at `step`, and whether it needs masking."""
+    def block(self, work: WorkTile, step: Array) -> tuple[Array, Array]:
+        """The block that a work tile visits at `step`, and whether it needs masking."""
         if self.entries is None:
-            block = item.first + step
-            return block, (block < item.clear_lo) | (block >= item.clear_hi)
-        entry = self.entries[*broadcast_index(self.entries, item.batch, item.head), item.tile, step]
+            block = work.first + step
+            return block, (block < work.clear_lo) | (block >= work.clear_hi)
+        entry = self.entries[*broadcast_index(self.entries, work.batch, work.head), work.tile, step]
         return entry >> 1, (entry & 1) == 1
 
-    def rows(self, item: WorkTile, offset: Array | int) -> Rows:
-        rows = Rows(item, item.tile * self.tile_rows + offset, offset, ())
-        if self.intervals is None:
-            return rows
-        limits = (load(self.intervals.at[item.batch, i, rows.slice], ROW) for i in range(2))
-        return rows._replace(limits=tuple(limits))
 
-    def columns(self, block: Array) -> Any:
-        return pl.ds(pl.multiple_of(block * self.block_columns, self.block_columns), self.block_columns)
+def longest_first(heads: int, share: int, band: int, sms: int | None) -> Order:
+    """The usual order: the longest tiles first, with those that stream the same data together.
 
-    def hide(
-        self, rows: Rows, head: Array, block: Array, needed: Array, fill: float, compute: Callable[..., Any]
-    ) -> Any:
-        """Returns the tiles of `compute(keep)`, with `fill` wherever a row does not see a column.
+    Sorting single tiles would balance best, but then no two running thread blocks would stream the same data,
+    and every step would come from DRAM. So bands of adjacent tiles are sorted, and stay together.
 
-        `compute` must pass each through `keep`, and may narrow it afterwards. It is traced with and
-        without a mask, so that no tile of intermediate values has to stay in registers across a branch.
-        """
-        unmasked = functools.partial(compute, lambda tile: tile)
-        if self.intervals is None:
-            return unmasked()
-        batch, shape = rows.item.batch, (WARPGROUP_ROWS, self.block_columns)
+    Args:
+        heads: How many work tiles each tile makes.
+        share: How many consecutive heads stream the same data.
+        band: Tiles in a band.
+        sms: The most persistent thread blocks. With None each work tile has its own, as SMs fall free.
+    """
 
-        def by_segment(tiles: Any) -> Any:
-            mine = along_rows(load(self.row_ids.at[batch, rows.slice], ROW), shape)
-            theirs = along_columns(load(self.column_ids.at[batch, self.columns(block)], COLUMN), shape)
-            return jax.tree.map(lambda tile: jnp.where(mine == theirs, tile, fill), tiles)
+    def order(steps: Array) -> Any:
+        xp: Any = steps.__array_namespace__()
+        tiles, count = steps.shape[1], steps.size
+        grid = min(sms or count * heads, count * heads)
+        index = xp.arange(count, dtype=xp.int32)
+        band_steps = xp.repeat(blocked(steps, 1, band).max(axis=2), band, axis=1)[:, :tiles]
+        band_start = index - index % tiles % band
+        ranked = xp.lexsort((-steps.ravel(), band_start, -band_steps.ravel())).astype(xp.int32)
 
-        def masked() -> Any:
-            visible = self._in_interval(rows, block)
-            if self.words is not None:
-                visible &= self._in_mask(rows, head, block)
-            # The barrier stops LLVM from selecting after the narrowing, which takes twice as long.
-            tiles = compute(lambda tile: lax.optimization_barrier(jnp.where(visible, tile, fill)))
-            if self.row_ids is None:
-                return tiles
-            return lax.cond(rows.item.mixed == 1, by_segment, lambda tiles: tiles, tiles)
+        # Every other wave runs backwards, so that a thread block's long tiles are offset by short ones.
+        wave, block = xp.divmod(xp.arange(count * heads, dtype=xp.int32), grid)
+        backwards = ((count * heads - 1) // grid - wave) % 2 == 1
+        position = wave * grid + xp.where(backwards, grid - 1 - block, block)
 
-        return lax.cond(needed, masked, unmasked)
+        which_band, within = xp.divmod(position, band * heads)
+        within, member = xp.divmod(within, share)
+        group, rank = xp.divmod(within, xp.minimum(band, count - which_band * band))
+        batch, tile = xp.divmod(ranked[which_band * band + rank], tiles)
+        return (batch, group * share + member, tile), grid
 
-    def _column_parts(self) -> tuple[Array, Array]:
-        """Each element's column as 8 * octet + place. The octet is a constant of its register.
-
-        A thread holds two places of two rows, so what depends on no octet is computed just four times.
-        """
-        column = plgpu.broadcasted_iota(jnp.int32, (WARPGROUP_ROWS, self.block_columns), 1, layout=TILE)
-        return column >> 3, column & 7
-
-    def _in_interval(self, rows: Rows, block: Array) -> Array:
-        octet, place = self._column_parts()
-
-        def first_octet_from(limit: Array) -> Array:
-            limit = jnp.clip(limit - block * self.block_columns, 0, self.block_columns)
-            return (along_rows(limit + 7, place.shape) - place) >> 3
-
-        lo, hi = map(first_octet_from, rows.limits)
-        return ((1 << hi) - (1 << lo)) & (1 << octet) != 0
-
-    def _in_mask(self, rows: Rows, head: Array, block: Array) -> Array:
-        octet, place = self._column_parts()
-        count, bits = self.block_columns // WORD_BITS, jnp.zeros_like(place)
-        for i in range(count):
-            ref = self.words.at[broadcast_index(self.words, rows.item.batch, head, block * count + i)]
-            word = ref[0] if ref.shape[0] == 1 else along_rows(load(ref.at[rows.slice], ROW), place.shape)
-            bits = jnp.where(octet >> 2 == i, word, bits)
-        return (bits >> place) & (1 << 8 * (octet & 3)) != 0
+    return order
 
 
-def balanced(heads: int, share: int, band: int, lanes: int | None) -> Callable[[Array], Any]:
-    """The usual order of tiles. With no `lanes` each item has a thread block, as SMs fall free."""
-    return functools.partial(_balanced, heads, share, band, lanes)
+def by_owner(heads: int, shared: tuple[bool, bool]) -> Order:
+    """An order under which one thread block takes all work tiles that add into one tile of a result.
 
+    `shared` tells whether the batch and the heads are summed over.
+    """
 
-def _balanced(heads: int, share: int, band: int, lanes: int | None, steps: Array) -> Any:
-    lanes = min(lanes or steps.size * heads, steps.size * heads)
-    return tile_order.longest_first(steps, heads, share, band, lanes), lanes
+    def order(steps: Array) -> Any:
+        summed = [axis for axis in range(2) if shared[axis]]
+        kept = [axis for axis in range(3) if axis not in summed]
+        shape = (steps.shape[0], heads, steps.shape[1])
+        indices = [index.transpose(*summed, *kept) for index in np.indices(shape, np.int32)]
+        return tuple(index.ravel() for index in indices), indices[0][(0,) * len(summed)].size
 
-
-def broadcast_index(array: Any, *indices: Any) -> tuple[Any, ...]:
-    """Leading indices into an array whose dimensions of size 1 are broadcast."""
-    return tuple(0 if size == 1 else index for size, index in zip(array.shape, indices, strict=False))
-
-
-def load(ref: Any, layout: Any) -> Array:
-    return plgpu.load(ref, layout=layout, optimized=False)
+    return order

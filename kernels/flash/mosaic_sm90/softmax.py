@@ -12,7 +12,6 @@ Otherwise the largest logit is subtracted first, which a bias that stands in for
 Blocks are float32 in the layout `TILE`, and per-row vectors in `ROW`.
 """
 
-import math
 from typing import Any, NamedTuple
 
 import jax
@@ -20,31 +19,14 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_spec.kernels.common.layouts import ROW, along_rows
 from pallas_spec.kernels.common.tanh import tanh
-from pallas_spec.kernels.flash.operands import Scaling
-
-LOG2E = math.log2(math.e)
-# A fused multiply-add leaves in the top score's exponent the rounding of `top * gain`, which from here on
-# could overflow. Such rows take a gain whose products are exact. Their logits are whole numbers apart anyway.
-EXACT_BELOW = 2.0**24
-TILE = plgpu.Layout.WGMMA
-ROW = TILE.reduce(1)
-COLUMN = TILE.reduce(0)
+from pallas_spec.kernels.flash.operands import EXACT_BELOW, LOG2E, Scaling, nearest_power_of_two
 
 
 class State(NamedTuple):
     top: jax.Array  # The largest logit so far.
     total: jax.Array  # The sum of the weights so far, relative to `top`.
-
-
-def along_rows(vector: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    """Repeats one value per row across a block."""
-    return lax.broadcast_in_dim(vector, shape, [0])
-
-
-def along_columns(vector: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    """Repeats one value per column across a block."""
-    return lax.broadcast_in_dim(vector, shape, [1])
 
 
 def start(rows: int) -> State:
@@ -100,10 +82,6 @@ def finish(
 
 def _own_gain(shift: jax.Array, gain: float) -> jax.Array:
     return jnp.where(jnp.abs(shift) < EXACT_BELOW / gain, gain, nearest_power_of_two(gain))
-
-
-def nearest_power_of_two(x: float) -> float:
-    return 2.0 ** round(math.log2(x))
 
 
 def _finite(top: jax.Array) -> jax.Array:

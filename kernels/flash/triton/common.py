@@ -11,13 +11,12 @@ import triton
 import triton.language as tl
 
 from pallas_spec.kernels.common import tanh
-from pallas_spec.kernels.flash import masks
-from pallas_spec.kernels.flash.mosaic_sm90 import softmax
+from pallas_spec.kernels.flash import masks, operands
 from pallas_spec.kernels.flash.triton.params import BlockMask, Scoring, Tiling
 from pallas_spec.triton_bridge.codegen import Tensor
 
 LOG2E = tl.constexpr(math.log2(math.e))
-EXACT_BELOW = tl.constexpr(softmax.EXACT_BELOW)
+EXACT_BELOW = tl.constexpr(operands.EXACT_BELOW)
 WORD_BITS = tl.constexpr(masks.WORD_BITS)
 NEAR_ZERO, SERIES = tl.constexpr(tanh.NEAR_ZERO), tl.constexpr(tanh.SERIES)
 

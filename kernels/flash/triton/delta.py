@@ -22,7 +22,7 @@ def row_sums(problem: Problem, config: Config, x: Operands, delta: Array) -> Arr
     q, k, v = given[:3]
     cut = Tiling.of(config, q, k, v, problem.device)
     sums = Result(given.delta.shape, jnp.float32)
-    walk = BlockMask.of(x.visibility(), cut, q.shape[2], cut.fan)
+    walk = BlockMask.of(x.full_mask(), cut, q.shape[2], cut.fan)
     launch = {"results": sums, "grid": cut.programs(q), **_launch(problem, config)}
     return triton_call(attention_row_sums, given, sums, walk, scoring, cut, **launch)[:, :, 0]
 

@@ -21,7 +21,7 @@ from pallas_spec.kernels.common.cost import (
     reads_smem,
     resident,
 )
-from pallas_spec.kernels.flash.mosaic_sm90.heuristics import MAX_HEAD_SIZE, TYPICAL_SPAN
+from pallas_spec.kernels.flash.operands import MAX_HEAD_SIZE, TYPICAL_SPAN
 from pallas_spec.kernels.flash.split_kv import useful_splits
 from pallas_spec.kernels.flash.triton.params import fan_of
 from pallas_spec.op import Config, Kernel, Problem
@@ -209,9 +209,9 @@ def kernel(run: Callable[..., Any], describe: Callable[[Problem], Pass], **field
 def _dense(run: str, kind: Literal["forward", "backward", "bias"]) -> Kernel:
     def describe(problem: Problem) -> Pass:
         _, k, _, bias, mask, _, ids = problem.operands[:7]
-        keys, pattern = k.shape[1], problem.options["pattern"].split("+")
-        seen = keys / 2 if "causal" in pattern and "offset" not in pattern else keys
-        if "window" in pattern or ids is not None:
+        keys, pattern = k.shape[1], problem.options["pattern"]
+        seen = keys / 2 if pattern.triangular else keys
+        if pattern.window or ids is not None:
             seen = min(seen, TYPICAL_SPAN)
         return Pass(problem, kind, keys, seen, bias, (ids is not None) + 4 * (mask is not None))
 

@@ -27,7 +27,7 @@ from pallas_spec.triton_bridge.codegen import Result
 
 def forward(problem: Problem, config: Config, *operands: Any) -> tuple[Array, ...]:
     x = Operands(*operands)
-    return attend(problem, config, x.q, x.k, x.v, x.sinks, x.visibility(), bias=x.bias)
+    return attend(problem, config, x.q, x.k, x.v, x.sinks, x.full_mask(), bias=x.bias)
 
 
 def attend(
@@ -81,7 +81,7 @@ def attend(
 
 def backward(problem: Problem, config: Config, *operands: Any) -> tuple[Array, ...]:
     x = Operands(*operands)
-    (given, scoring), visibility = _given(problem, x), x.visibility()
+    (given, scoring), visibility = _given(problem, x), x.full_mask()
     q, k, v = given[:3]
     heads = q.shape[2]
 
@@ -113,7 +113,7 @@ def bias_backward(problem: Problem, config: Config, *operands: Any) -> Array:
     sums = triton_call(
         attention_bias_gradient,
         *(given, TensorDesc(out.view, (None, None, *block), "direct")),
-        *(BlockMask.of(x.visibility(), cut, q.shape[2], None), scoring, cut),
+        *(BlockMask.of(x.full_mask(), cut, q.shape[2], None), scoring, cut),
         results=out,
         grid=shape[0] * shape[1] * blocks[0] * blocks[1],
         **_launch(problem, config),

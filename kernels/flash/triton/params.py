@@ -13,8 +13,7 @@ from pallas_spec.descriptors.view import View, view
 from pallas_spec.device import Device
 from pallas_spec.kernels.common.cost import dot_precision, padded_width
 from pallas_spec.kernels.flash.masks import WORD_BITS, Mask
-from pallas_spec.kernels.flash.mosaic_sm90.softmax import LOG2E, nearest_power_of_two
-from pallas_spec.kernels.flash.operands import Scaling
+from pallas_spec.kernels.flash.operands import LOG2E, Scaling, nearest_power_of_two
 
 MAX_FAN = 16
 FEW_ROWS = 32

@@ -1,236 +1,263 @@
-"""How a product is cut into tiles: the config, which ones are legal, and a model that ranks them."""
+"""The GEMM kernel's configs: which are legal, how they rank, and when cuBLAS serves better."""
 
 import dataclasses
+import functools
 import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from jax.experimental.pallas import cdiv
 
-SWIZZLE = 128  # Bytes in a row of every shared-memory tile, and so the depth of one step.
-CHUNK_ROWS = 64  # The epilogue works on pieces of one wgmma's height.
+from pallas_spec.caches import cached
+from pallas_spec.descriptors.shared_memory import smem_bytes
+from pallas_spec.descriptors.tensor import TensorDesc
+from pallas_spec.descriptors.view import View
+from pallas_spec.kernels.common.cost import TF32_PRECISIONS, memoized, smooth_max
+from pallas_spec.kernels.gemm.mosaic_sm90 import launch
+from pallas_spec.kernels.gemm.mosaic_sm90.epilogue import EpilogueDescs, Staging, chunked, result_descs
+from pallas_spec.kernels.gemm.mosaic_sm90.kernel import Mainloop, Term
+from pallas_spec.kernels.gemm.mosaic_sm90.scheduler import Tiling
+from pallas_spec.kernels.gemm.operands import is_transposed
+from pallas_spec.kernels.gemm.problem import Gemm, Product
+from pallas_spec.op import Config, Heuristics, Kernel, Problem
+
 MAX_ACCUMULATORS = 192  # Per thread, out of 232 registers.
 
-# The model's constants, in SM cycles and bytes. They are fitted to timings on an H100.
-_FLOPS_PER_CYCLE = 4096
+# The model's own factors, fitted to timings on an H100. Times are in SM cycles.
 _NARROW_WGMMA = {64: 1.3, 128: 1.02, 192: 1.0, 256: 1.0}  # A narrow wgmma waits for shared memory.
-_L2_BYTES_PER_CYCLE = 57
+_L2_SHARE, _DRAM_SHARE = 0.89, 0.88  # Of their peak rates.
 _MULTICAST_SAVING = 0.13  # Of a load that a cluster shares.
-_LOAD_LATENCY = 665
-_CLUSTER_LATENCY = 350  # More, as a slot is free only when both blocks have released it.
+_LATENCY_SHARE = 0.52  # Of a load from DRAM, as most tiles come from the L2 cache.
+_CLUSTER_LATENCY = 350  # More, as a stage is free only when both blocks have released it.
+_CLUSTER_LAUNCH = 1.29  # Of a launch without one.
 _CHUNK_CYCLES = 467
 _LOAD_STALL, _STORE_STALL = 1870, 95  # For each time that the epilogue's staging buffers run out.
 _PING_PONG_ISSUE, _JOINT_ISSUE = 1.06, 2.21  # Cycles an instruction. Consumers that finish together compete.
-_LAUNCH_SECONDS = 1.9e-6
-_CLUSTER_SECONDS = 0.55e-6
-_STREAMING = 0.88  # Of the peak bandwidth.
 _NARROW_STORES = 32  # Columns that each row of a tile's results costs beyond its own.
 _PARTIAL_SUMS_RATE = 2.7  # Over the memory's bandwidth, as they come from the cache.
-_LONE_MASKING = 1.07  # In ping-pong, one consumer masks the ends of a ragged contraction by itself.
+_LONE_MASKING = 1.07  # In ping-pong, one consumer masks the ends of a ragged k by itself.
 _INTERFERENCE = 0.12
+_MISALIGNED_LOSS = (
+    1.5  # Of our kernel's time. XLA takes about three times that on rows that TMA cannot address.
+)
 
 
-@dataclasses.dataclass(frozen=True)
-class Gemm:
-    """What the model needs to know of a kernel call. Ragged products give their average group."""
+def mosaic_kernel(describe: Callable[..., Product]) -> Kernel:
+    """The kernel of an op, given `describe(*views, **options)`, which must also take abstract views."""
 
-    batch: int
-    m: int
-    k: int
-    n: int
-    itemsize: int
-    out_itemsizes: tuple[int, ...]
-    in_itemsizes: tuple[int, ...] = ()  # Of the [m, n] operands that the epilogue reads.
-    weights: int = 1  # Right operands that share the left one.
-    terms: int = 1  # Products that are added up.
-    instructions: int = 0  # Per result element, beyond converting and storing it.
-    splittable: bool = False
-    ragged_rows: bool = False
+    @cached(maxsize=256)
+    def heuristics(problem: Problem) -> GemmHeuristics:
+        return GemmHeuristics(problem, describe(*problem.operands, **problem.options), kernel)
 
-    @property
-    def steps(self) -> int:
-        return cdiv(self.k * self.itemsize, SWIZZLE)
+    def run(problem: Problem, config: Config, *views: View | None) -> Any:
+        tiling, checks = Tiling(**config), [x.valid for x in views if x is not None and x.valid is not None]
+        depth = heuristics(problem).staging_depth(tiling)
+        results = launch.run(problem, tiling, depth, describe(*views, **problem.options), checks)
+        return results[0] if len(results) == 1 else tuple(results)
 
-    @property
-    def result_bytes(self) -> int:
-        return self.batch * self.m * self.n * sum(self.out_itemsizes + self.in_itemsizes)
-
-    def partial_sums(self) -> "Gemm":
-        """The kernel's share of a split product: float32 results and no epilogue."""
-        return dataclasses.replace(self, out_itemsizes=(4,) * self.weights, in_itemsizes=(), instructions=0)
-
-
-@dataclasses.dataclass(frozen=True)
-class Tiling:
-    """The config of every kernel in this family.
-
-    `consumers` is what the two multiplying warpgroups divide between them: a tile's "rows", its "columns",
-    or whole "tiles" in turn, so that one's epilogue hides behind the other's products. `cluster` pairs
-    blocks along "rows" or "columns" to share the other operand's loads. Tiles are visited in bands of
-    `band` rows, and `splits` cuts the contraction into parts that are added in a fixed order.
-    """
-
-    block_m: int
-    block_n: int
-    consumers: str
-    stages: int
-    cluster: str
-    splits: int
-    band: int
-
-    @property
-    def ping_pong(self) -> bool:
-        return self.consumers == "tiles"
-
-    @property
-    def share(self) -> tuple[int, int]:
-        """The part of a tile that one consumer computes."""
-        return self.block_m // (1 + (self.consumers == "rows")), self.block_n // (
-            1 + (self.consumers == "columns")
-        )
-
-    @property
-    def cluster_shape(self) -> tuple[int, int]:
-        return 1 + (self.cluster == "rows"), 1 + (self.cluster == "columns")
-
-    @property
-    def cluster_size(self) -> int:
-        return math.prod(self.cluster_shape)
-
-    @property
-    def span(self) -> tuple[int, int]:
-        """The part of the result that one cluster computes at a time."""
-        return self.block_m * self.cluster_shape[0], self.block_n * self.cluster_shape[1]
-
-
-def chunk_columns(itemsizes: tuple[int, ...]) -> int:
-    """One swizzle wide, and half that where many buffers would crowd out the ring."""
-    return 64 if max(itemsizes) == 2 and len(itemsizes) <= 2 else 32
-
-
-def staging_depth(gemm: Gemm, tiling: Tiling, smem_bytes: int) -> int:
-    """How many epilogue chunks fit beside the ring, per consumer, up to all of a tile's."""
-    itemsizes = gemm.out_itemsizes + gemm.in_itemsizes
-    columns = chunk_columns(itemsizes)
-    ring = tiling.stages * (tiling.block_m + tiling.block_n * gemm.weights) * SWIZZLE
-    bias_and_barriers = 3072
-    fitting = (smem_bytes - ring - bias_and_barriers) // (2 * CHUNK_ROWS * columns * sum(itemsizes))
-    return min(fitting, math.prod(tiling.share) // (CHUNK_ROWS * columns))
-
-
-def space(gemm: Gemm, device: Any) -> dict[str, tuple[Any, ...]]:
-    """Sizes beyond the first that covers the result are left out, as are splits that nothing calls for."""
-    sizes = (64, 128, 192, 256)
-    block_m = tuple(size for size in sizes if size < gemm.m + 64 or (size == 128 and gemm.ragged_rows))
-    block_n = tuple(size for size in sizes if size < gemm.n + 64)
-    splits = {1}
-    if gemm.splittable:
-        for rows, columns in ((128, 256), (192, 256), (256, 192), (128, 128), (64, 128), (64, 64)):
-            tiles = gemm.batch * cdiv(gemm.m, rows) * cdiv(gemm.n * gemm.weights, columns)
-            splits.add(max(1, min(device.sms // tiles, gemm.steps // 4)))
-        if (
-            gemm.steps >= 128
-            and min(splits - {1}, default=2) <= 3
-            and gemm.result_bytes < device.l2_bytes / 4
-        ):
-            splits |= {2, 3, 4}  # These may fill several waves, where whole tiles leave much of one empty.
-    return {
-        "block_m": block_m,
-        "block_n": block_n,
-        "consumers": ("rows", "columns", "tiles"),
-        "stages": (3, 4, 5, 6, 8) if gemm.m > 64 else (4, 6, 8, 12),
-        "cluster": ("none", "rows", "columns"),
-        "splits": tuple(sorted(splits)),
-        "band": (2048, 1024) if min(gemm.m, gemm.n) > 2048 else (2048,),
-    }
-
-
-def illegal(gemm: Gemm, tiling: Tiling, device: Any) -> str | None:
-    rows, columns = tiling.share
-    if tiling.consumers not in ("rows", "columns", "tiles") or tiling.cluster not in (
-        "none",
-        "rows",
-        "columns",
-    ):
-        return "consumers must be 'rows', 'columns' or 'tiles', and cluster 'none', 'rows' or 'columns'"
-    if rows % 64 or columns % 64 or min(rows, columns) < 64 or max(tiling.block_m, tiling.block_n) > 256:
-        return f"a tile is at most 256x256 and a consumer's share a multiple of 64x64, not {rows}x{columns}"
-    if (registers := rows * columns * gemm.weights // 128) > MAX_ACCUMULATORS:
-        return f"the accumulators take {registers} registers a thread, and {MAX_ACCUMULATORS} are free"
-    if not 2 <= tiling.stages <= 16 or tiling.band < 1:
-        return f"stages must be 2 to 16 and band positive, not {tiling.stages} and {tiling.band}"
-    if tiling.cluster_size > device.sms:
-        return "a cluster needs two SMs"
-    if tiling.splits != 1 and not gemm.splittable:
-        return "this product cannot be split"
-    if not 1 <= tiling.splits <= gemm.steps:
-        return f"splits must be 1 to {gemm.steps}, the steps in the contraction, not {tiling.splits}"
-    if staging_depth(gemm.partial_sums() if tiling.splits > 1 else gemm, tiling, device.smem_bytes) < 1:
-        return f"{tiling.stages} stages and the epilogue exceed {device.smem_bytes} bytes of shared memory"
-    return None
-
-
-def cost(gemm: Gemm, tiling: Tiling, device: Any) -> float:
-    """Estimated seconds: waves of tiles against the traffic to memory, plus the pass that adds splits."""
-    extra = 0.0
-    if tiling.splits > 1:
-        partial = gemm.partial_sums()
-        moved = gemm.result_bytes + tiling.splits * partial.result_bytes
-        extra = _LAUNCH_SECONDS + moved / (_PARTIAL_SUMS_RATE * device.bandwidth)
-        gemm = partial
-    span_m, span_n = tiling.span
-    tile_rows = gemm.m / span_m + 0.5 if gemm.ragged_rows else cdiv(gemm.m, span_m)
-    tiles = math.ceil(gemm.batch * tile_rows) * cdiv(gemm.n, span_n) * tiling.splits
-    clusters = min(tiles, device.sms // tiling.cluster_size)
-    waves = cdiv(tiles, clusters)
-
-    products = gemm.terms * cdiv(gemm.steps, tiling.splits) * _step_cycles(gemm, tiling)
-    epilogue = _epilogue_cycles(gemm, tiling, device)
-    if tiling.ping_pong:
-        products *= _LONE_MASKING if not (gemm.splittable or gemm.ragged_rows) else 1
-        cycles = (waves - 1) * max(products, (products + epilogue) / 2) + products + epilogue
-    else:
-        cycles = waves * (products + epilogue)
-    compute = (cycles + _LOAD_LATENCY) * device.sms * _FLOPS_PER_CYCLE / device.flops
-    memory = _memory_bytes(gemm, tiling, device) / (_STREAMING * device.bandwidth)
-    return (
-        _LAUNCH_SECONDS + _CLUSTER_SECONDS * (tiling.cluster_size > 1) + _overlapped(compute, memory) + extra
+    kernel = Kernel.of(
+        heuristics, backend="mosaic", name="gemm_sm90", run=run, architectures=(9,), poisons=True
     )
+    return kernel
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class GemmHeuristics(Heuristics):
+    product: Product
+    kernel: Kernel
+
+    @functools.cached_property
+    def gemm(self) -> Gemm:
+        return self.product.gemm
+
+    def space(self) -> dict[str, tuple[Any, ...]]:
+        """Leaves out sizes beyond the first that covers the result, and splits that nothing calls for."""
+        gemm, device, sizes = self.gemm, self.problem.device, (64, 128, 192, 256)
+        splits = {1}
+        if gemm.splittable:
+            for rows, columns in ((128, 256), (192, 256), (256, 192), (128, 128), (64, 128), (64, 64)):
+                tiles = gemm.batch * cdiv(gemm.m, rows) * cdiv(gemm.n * gemm.weights, columns)
+                splits.add(max(1, min(device.sms // tiles, gemm.steps // 4)))
+            few = min(splits - {1}, default=2) <= 3
+            if gemm.steps >= 128 and few and gemm.result_bytes < device.l2_bytes / 4:
+                splits |= {
+                    2,
+                    3,
+                    4,
+                }  # These may fill several waves, where whole tiles leave much of one empty.
+        return {
+            "block_m": tuple(n for n in sizes if n < gemm.m + 64 or (n == 128 and gemm.ragged_rows)),
+            "block_n": tuple(n for n in sizes if n < gemm.n + 64),
+            "consumers": ("rows", "columns", "tiles"),
+            "stages": (3, 4, 5, 6, 8) if gemm.m > 64 else (4, 6, 8, 12),
+            "cluster": ("none", "rows", "columns"),
+            "splits": tuple(sorted(splits)),
+            "band": (2048, 1024) if min(gemm.m, gemm.n) > 2048 else (2048,),
+        }
+
+    @memoized
+    def _term(self, block_m: int, block_n: int) -> Term:
+        return launch.term_descs(self.product, block_m, block_n)[0]
+
+    @memoized
+    def _epilogue(self, width: int, split_k: bool) -> tuple[EpilogueDescs, Sequence[TensorDesc]]:
+        epilogue = launch.fused_epilogue(self.product, split_k, self.product.epilogue)
+        shape = (self.gemm.m, self.gemm.n)
+        descs = EpilogueDescs.of(epilogue, (*self.product.batch, *shape), width)
+        return descs, result_descs(epilogue, (self.gemm.batch, *shape))
+
+    def blocks(self, config: Config) -> Mapping[str, TensorDesc]:
+        tiling = Tiling(**config)
+        a, b, *_ = self._term(tiling.block_m, tiling.block_n)
+        return {"A": a, "B": b, "C": self._epilogue(tiling.consumer_tile[1], tiling.splits > 1)[1][0]}
+
+    @memoized
+    def _mainloop_bytes(self, block_m: int, block_n: int, stages: int, ping_pong: bool) -> int:
+        return smem_bytes(Mainloop.scratch(self._term(block_m, block_n), stages, ping_pong, clustered=False))
+
+    @memoized
+    def _staging_bytes(self, width: int, split_k: bool, depth: int) -> int:
+        return smem_bytes(Staging.scratch(*self._epilogue(width, split_k), depth))
+
+    def _chunks(self, tiling: Tiling) -> int:
+        """The epilogue's chunks in one consumer's tile."""
+        chunk = self._epilogue(tiling.consumer_tile[1], tiling.splits > 1)[1][0]
+        return math.prod(tiling.consumer_tile) // math.prod(chunk.tile_shape)
+
+    def staging_depth(self, tiling: Tiling) -> int:
+        """How many of the epilogue's chunks fit beside the pipeline, per consumer, up to a whole tile."""
+        mainloop = self._mainloop_bytes(tiling.block_m, tiling.block_n, tiling.stages, tiling.ping_pong)
+        one, two = (self._staging_bytes(tiling.consumer_tile[1], tiling.splits > 1, n) for n in (1, 2))
+        return min(1 + (self.problem.device.smem_bytes - mainloop - one) // (two - one), self._chunks(tiling))
+
+    def illegal(self, config: Config) -> str | None:
+        tiling, device = Tiling(**config), self.problem.device
+        rows, columns = tiling.consumer_tile
+        if rows % 64 or columns % 64:
+            return f"a consumer's tile is a multiple of 64x64, not {rows}x{columns}"
+        if (registers := rows * columns * self.gemm.weights // 128) > MAX_ACCUMULATORS:
+            return f"the accumulators take {registers} registers a thread, and {MAX_ACCUMULATORS} are free"
+        if tiling.cluster_size > device.sms:
+            return "a cluster needs two SMs"
+        if self.staging_depth(tiling) < 1:
+            return (
+                f"{tiling.stages} stages and the epilogue exceed {device.smem_bytes} bytes of shared memory"
+            )
+        return None
+
+    def cost(self, config: Config) -> float:
+        """Estimated seconds: waves of tiles against the traffic to DRAM, plus split-K's reduction."""
+        gemm, tiling, device = self.gemm, Tiling(**config), self.problem.device
+        fixed = device.launch_seconds * (_CLUSTER_LAUNCH if tiling.cluster_size > 1 else 1)
+        if tiling.splits > 1:
+            moved = gemm.result_bytes + tiling.splits * gemm.partial_sums().result_bytes
+            fixed += device.launch_seconds + moved / (_PARTIAL_SUMS_RATE * device.bandwidth)
+            gemm = gemm.partial_sums()
+        height, width = tiling.cluster_tile
+        tile_rows = gemm.m / height + 0.5 if gemm.ragged_rows else cdiv(gemm.m, height)
+        tiles = math.ceil(gemm.batch * tile_rows) * cdiv(gemm.n, width) * tiling.splits
+        waves = cdiv(tiles, min(tiles, device.sms // tiling.cluster_size))
+
+        step = self._step_cycles(
+            tiling.block_m, tiling.block_n, tiling.consumer_tile[1], tiling.cluster, tiling.stages
+        )
+        mainloop, epilogue = (
+            gemm.terms * cdiv(gemm.steps, tiling.splits) * step,
+            self._epilogue_cycles(gemm, tiling),
+        )
+        if tiling.ping_pong:
+            mainloop *= _LONE_MASKING if self.product.ragged == "k" else 1
+            cycles = (waves - 1) * max(mainloop, (mainloop + epilogue) / 2) + mainloop + epilogue
+        else:
+            cycles = waves * (mainloop + epilogue)
+        compute = (cycles + _LATENCY_SHARE * device.load_cycles) / device.clock
+        return fixed + _overlapped(compute, self._dram_bytes(gemm, tiling) / (_DRAM_SHARE * device.bandwidth))
+
+    @memoized
+    def _step_cycles(self, block_m: int, block_n: int, wgmma_width: int, cluster: str, stages: int) -> float:
+        device, (a, *bs) = self.problem.device, self._term(block_m, block_n)
+        multiply = block_n * len(bs) * a.block_bytes / device.tensor_rate * _NARROW_WGMMA[wgmma_width]
+        left = a.block_bytes * (1 if self.gemm.ragged_rows else min(self.gemm.m / block_m, 1))
+        right = sum(b.block_bytes for b in bs)
+        multicast = {"none": 0, "rows": right, "columns": left}[cluster]
+        load = (left + right - _MULTICAST_SAVING * multicast) / (_L2_SHARE * device.l2_rate)
+        latency = _LATENCY_SHARE * device.load_cycles + (0 if cluster == "none" else _CLUSTER_LATENCY)
+        # One stage is being multiplied and another is only released a step late. The rest are in flight.
+        return _overlapped(multiply, load, latency / (stages - 1.75))
+
+    def _epilogue_cycles(self, gemm: Gemm, tiling: Tiling) -> float:
+        instructions = gemm.instructions + len(gemm.out_itemsizes + gemm.in_itemsizes)
+        issue = _PING_PONG_ISSUE if tiling.ping_pong else _JOINT_ISSUE
+        arithmetic, chunks = (
+            math.prod(tiling.consumer_tile) / 128 * instructions * issue,
+            self._chunks(tiling),
+        )
+        refills = cdiv(chunks, self.staging_depth(tiling)) - 1
+        stalls = refills * (_LOAD_STALL if gemm.in_itemsizes else _STORE_STALL)
+        return max(arithmetic, stalls) + chunks * _CHUNK_CYCLES
+
+    def _dram_bytes(self, gemm: Gemm, tiling: Tiling) -> float:
+        """An operand is read again for each pass over it, unless it stays in half of the L2 cache."""
+        device, band, columns = self.problem.device, min(tiling.band, gemm.m), gemm.n * gemm.weights
+        row_bytes = gemm.terms * gemm.k * self._term(tiling.block_m, tiling.block_n)[0].bits / 8
+        wave_columns = device.sms * tiling.block_m * tiling.block_n * gemm.weights / band
+        left = gemm.m * (1 if band * row_bytes < device.l2_bytes / 2 else max(1, columns / wave_columns))
+        right = columns * (1 if columns * row_bytes < device.l2_bytes / 2 else gemm.m / band)
+        results = gemm.result_bytes * tiling.splits * (1 + _NARROW_STORES / tiling.block_n)
+        return gemm.batch * (left + right) * row_bytes + results
+
+    def unsupported(self) -> str | None:
+        if (precision := self.problem.options["precision"]) not in (None, *TF32_PRECISIONS):
+            return f"the tensor cores multiply float32 as tf32, and the precision is {precision!r}"
+        return None
+
+    def slower(self) -> str | None:
+        """Compares with cuBLAS and one more pass for the epilogue."""
+        product, gemm = self.product, self.gemm
+        if product.sizes is not None and gemm.batch > 1:  # XLA takes a dense product for each group.
+            return None
+        if gemm.itemsize == 4:
+            return "cuBLAS rounds float32 to tf32 as it loads, which takes us a copy of each operand"
+        if min(gemm.k, gemm.n) < 64:
+            return f"a contraction of {gemm.k} into {gemm.n} columns would leave most of a tile empty"
+        descs = [launch.operand_desc(x, i > 0, 64, 64) for term in product.terms for i, x in enumerate(term)]
+        if any(desc.obstacle is None and desc.swizzle == 32 for desc in descs):
+            return "an operand's rows allow only the narrowest swizzle"
+        views = [desc.view for desc in descs]
+        misaligned = bool(gemm.n % 8) or any(x.shape[-1 - is_transposed(x)] % 8 for x in views)
+        if why := self._costly_copy(descs, misaligned):
+            return why
+        fused = (
+            gemm.instructions or gemm.in_itemsizes or len(views) > 2 or product.epilogue.add_to is not None
+        )
+        if misaligned or fused or any(x.size < x.base.size for x in views) or self._beats_cublas():
+            return None
+        return "there is nothing to fuse, and at such a shape cuBLAS is as fast"
+
+    def _costly_copy(self, descs: Sequence[TensorDesc], misaligned: bool) -> str | None:
+        """Why our copies would outweigh what XLA takes longer, or None. Both are counted in bytes moved."""
+        gemm, device, epilogue = self.gemm, self.problem.device, self.product.epilogue
+        blocked = [d for d in (*descs, *(chunked(epilogue, x) for x in epilogue.inputs)) if d.obstacle]
+        copies = [desc.view.nbytes for desc in blocked] + ([gemm.result_bytes] if gemm.n % 8 else [])
+        if not copies:
+            return None
+        seconds = self.cost(self.kernel.ranked(self.problem)[0]) - device.launch_seconds
+        spare = (_MISALIGNED_LOSS if misaligned else 0.03) * seconds * device.bandwidth
+        spare += 2 * gemm.result_bytes if gemm.instructions else 0
+        spare += sum(d.view.nbytes for d in descs if d.view.picks)  # XLA may copy a layer out of its stack.
+        if sum(2 * size + device.launch_seconds * device.bandwidth for size in copies) <= spare:
+            return None
+        if blocked:
+            return f"it would copy an operand of shape {blocked[0].shape}, because {blocked[0].obstacle}"
+        return f"it would pad and copy the result, whose {gemm.n} columns are no multiple of 8"
+
+    def _beats_cublas(self) -> bool:
+        """True for many tiles of a short k, whose stores ping-pong hides, and for few tiles under split-K."""
+        gemm, sms = self.gemm, self.problem.device.sms
+        tiles = gemm.batch * gemm.m * gemm.n / (128 * 192)
+        short, long = gemm.k <= 1024 and tiles >= 2 * sms, gemm.k >= 8192 and tiles <= sms / 3
+        return min(gemm.m, gemm.n) >= 192 and (short or long)
 
 
 def _overlapped(*times: float) -> float:
-    """The longest of concurrent activities, which the others disturb more the closer they come to it."""
-    return (1 - _INTERFERENCE) * sum(time**8 for time in times) ** (1 / 8) + _INTERFERENCE * sum(times)
-
-
-def _step_cycles(gemm: Gemm, tiling: Tiling) -> float:
-    columns = tiling.block_n * gemm.weights
-    multiply = tiling.block_m * columns * SWIZZLE / _FLOPS_PER_CYCLE * _NARROW_WGMMA[tiling.share[1]]
-    rows = tiling.block_m if gemm.ragged_rows else min(tiling.block_m, gemm.m)
-    shared = {"none": 0, "rows": columns, "columns": rows}[tiling.cluster]
-    load = (rows + columns - _MULTICAST_SAVING * shared) * SWIZZLE / _L2_BYTES_PER_CYCLE
-    latency = _LOAD_LATENCY + _CLUSTER_LATENCY * (tiling.cluster_size > 1)
-    # One slot is being multiplied and another is only released a step late; the rest are in flight.
-    return _overlapped(multiply, load, latency / (tiling.stages - 1.75))
-
-
-def _epilogue_cycles(gemm: Gemm, tiling: Tiling, device: Any) -> float:
-    itemsizes = gemm.out_itemsizes + gemm.in_itemsizes
-    elements = math.prod(tiling.share)
-    chunks = elements // (CHUNK_ROWS * chunk_columns(itemsizes))
-    issue = _PING_PONG_ISSUE if tiling.ping_pong else _JOINT_ISSUE
-    arithmetic = elements / 128 * (gemm.instructions + len(itemsizes)) * issue
-    refills = cdiv(chunks, staging_depth(gemm, tiling, device.smem_bytes)) - 1
-    stalls = refills * (_LOAD_STALL if gemm.in_itemsizes else _STORE_STALL)
-    return max(arithmetic, stalls) + chunks * _CHUNK_CYCLES
-
-
-def _memory_bytes(gemm: Gemm, tiling: Tiling, device: Any) -> float:
-    """An operand is read again for each pass over it, unless it stays in half of the L2 cache."""
-    band = min(tiling.band, gemm.m)
-    row_bytes = gemm.terms * gemm.k * gemm.itemsize
-    columns = gemm.n * gemm.weights
-    wave_columns = device.sms * tiling.block_m * tiling.block_n * gemm.weights / band
-    left = gemm.m * (1 if band * row_bytes < device.l2_bytes / 2 else max(1, columns / wave_columns))
-    right = columns * (1 if columns * row_bytes < device.l2_bytes / 2 else gemm.m / band)
-    results = gemm.result_bytes * tiling.splits * (1 + _NARROW_STORES / tiling.block_n)
-    return gemm.batch * (left + right) * row_bytes + results
+    return (1 - _INTERFERENCE) * smooth_max(*times, power=8) + _INTERFERENCE * sum(times)

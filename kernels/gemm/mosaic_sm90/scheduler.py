@@ -1,6 +1,6 @@
-"""Which tiles a kernel computes, and in what order.
+"""The GEMM's tile schedulers: which tiles it computes, and in what order.
 
-A schedule is a pytree whose tables become refs in the kernel. `count()` tiles are dealt to the clusters
+A scheduler is a pytree whose tables become refs in the kernel. `count()` tiles are dealt to the clusters
 in turn, and `tile(index)` describes one; `limit` is a static bound on the count.
 """
 
@@ -11,25 +11,71 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_spec.kernels.common.indices import divide
-from pallas_spec.kernels.gemm.mosaic_sm90.heuristics import Tiling
+from pallas_spec.kernels.common.types import Index, Ref
 from pallas_spec.kernels.gemm.operands import sums_before
 
 
-class Tile(NamedTuple):
-    """Flat indices into the operands' and the result's leading axes, the corner, and the contraction."""
+@dataclasses.dataclass(frozen=True)
+class Tiling:
+    """The config of every kernel in this family.
 
-    batch: Any
-    out: Any
-    row: Any
-    column: Any
-    depth: Any
-    steps: Any
-    owned_rows: tuple[Any, Any] | None = None  # The only rows to store, if the tile holds others.
-    owned_depth: tuple[Any, Any] | None = None  # The only part of the contraction to add up.
+    Attributes:
+      consumers: What the two consumer warpgroups divide between them: a tile's "rows" or its "columns".
+        "tiles" is ping-pong: they take whole tiles in turn, so one's epilogue overlaps the other's main loop.
+      cluster: "rows" or "columns" pairs thread blocks along that axis, to multicast the other operand.
+      splits: The split-K factor. The partial sums are added in a fixed order.
+      band: Tiles are rasterized in bands of this many rows, to share operands in the L2 cache.
+    """
+
+    block_m: int
+    block_n: int
+    consumers: str
+    stages: int
+    cluster: str
+    splits: int
+    band: int
+
+    @property
+    def ping_pong(self) -> bool:
+        return self.consumers == "tiles"
+
+    @property
+    def consumer_tile(self) -> tuple[int, int]:
+        """The part of a tile that one consumer computes."""
+        rows, columns = _two_along(self.consumers)
+        return self.block_m // rows, self.block_n // columns
+
+    @property
+    def cluster_size(self) -> int:
+        return 1 if self.cluster == "none" else 2
+
+    @property
+    def cluster_tile(self) -> tuple[int, int]:
+        """The part of the result that one cluster computes at a time."""
+        rows, columns = _two_along(self.cluster)
+        return self.block_m * rows, self.block_n * columns
+
+
+def _two_along(axis: str) -> tuple[int, int]:
+    return 2 if axis == "rows" else 1, 2 if axis == "columns" else 1
+
+
+class WorkTile(NamedTuple):
+    """Flat indices into the operands' and the result's leading axes, the corner, and the range of k."""
+
+    batch: Index
+    out: Index
+    row: Index
+    column: Index
+    k: Index
+    steps: Index
+    owned_rows: tuple[Index, Index] | None = None  # The only rows to store, if the tile holds others.
+    owned_k: tuple[Index, Index] | None = None  # The only range of k to add up.
 
 
 def _with_table[T: type](cls: T) -> T:
@@ -38,9 +84,9 @@ def _with_table[T: type](cls: T) -> T:
     return jax.tree_util.register_dataclass(cls, ["table"], static)
 
 
-def _banded(index: jax.Array, rows: Any, columns: int, tiling: Tiling) -> tuple[jax.Array, jax.Array]:
+def _banded(index: Array, rows: Any, columns: int, tiling: Tiling) -> tuple[Array, Array]:
     """Snakes through bands of tile rows, so that the tiles of one wave share operands in the L2 cache."""
-    band = 1 << (pl.cdiv(tiling.band, tiling.span[0]) - 1).bit_length()
+    band = 1 << (pl.cdiv(tiling.band, tiling.cluster_tile[0]) - 1).bit_length()
     return plgpu.planar_snake(index, (rows, columns), 0, band)
 
 
@@ -55,19 +101,21 @@ class _Matrices(abc.ABC):
 
     @property
     def _grid(self) -> tuple[int, int]:
-        return pl.cdiv(self.shape[1], self.tiling.span[0]), pl.cdiv(self.shape[2], self.tiling.span[1])
+        return pl.cdiv(self.shape[1], self.tiling.cluster_tile[0]), pl.cdiv(
+            self.shape[2], self.tiling.cluster_tile[1]
+        )
 
     @property
     def limit(self) -> int:
         return self.shape[0] * math.prod(self._grid)
 
-    def count(self) -> Any:
+    def count(self) -> Index:
         return self.limit
 
-    def corner(self, index: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    def corner(self, index: Array) -> tuple[Array, Array, Array]:
         matrix, index = divide(index, math.prod(self._grid))
         i, j = _banded(index, *self._grid, self.tiling)
-        return matrix, i * self.tiling.span[0], j * self.tiling.span[1]
+        return matrix, i * self.tiling.cluster_tile[0], j * self.tiling.cluster_tile[1]
 
 
 @jax.tree_util.register_static
@@ -81,13 +129,13 @@ class Dense(_Matrices):
     n: int
     block_k: int
     tiling: Tiling
-    owned_depth: tuple[int, int] | None  # Set if the last step would take in a slice's neighbours.
+    owned_k: tuple[int, int] | None  # Set if the last step would take in a slice's neighbours.
 
     @property
     def shape(self) -> tuple[int, int, int]:
         return self.tiling.splits * self.batch, self.m, self.n
 
-    def tile(self, index: jax.Array) -> Tile:
+    def tile(self, index: Array) -> WorkTile:
         out, row, column = self.corner(index)
         batch = out
         first: Any = 0
@@ -96,7 +144,7 @@ class Dense(_Matrices):
             split, batch = divide(out, self.batch)
             first, last = (divide(s * steps, splits)[0] for s in (split, split + 1))
             steps = last - first
-        return Tile(batch, out, row, column, first * self.block_k, steps, owned_depth=self.owned_depth)
+        return WorkTile(batch, out, row, column, first * self.block_k, steps, owned_k=self.owned_k)
 
 
 @_with_table
@@ -107,28 +155,30 @@ class RaggedRows:
     The rows after the last group are one more group, of no steps, which stores zeros.
     """
 
-    table: Any  # For each strip of tiles: group, first row, the group's start and stop, and the strip count.
+    table: (
+        Array | Ref
+    )  # For each strip of tiles: group, first row, the group's start and stop, and the strip count.
     groups: int
     m: int
     steps: int
     n: int
     alignment: int
     tiling: Tiling
-    owned_depth: tuple[int, int] | None
+    owned_k: tuple[int, int] | None
 
     @classmethod
     def of(
         cls,
-        sizes: jax.Array,
+        sizes: Array,
         m: int,
         steps: int,
         n: int,
         alignment: int,
         tiling: Tiling,
-        owned_depth: Any = None,
+        owned_k: tuple[int, int] | None = None,
     ) -> "RaggedRows":
-        """Masked sums stand in for cumsum and gather, so that XLA builds the table in a few small fusions."""
-        groups, height = sizes.shape[0], tiling.span[0]
+        """Builds the table. Masked sums stand in for cumsum and gather, so XLA needs only a few fusions."""
+        groups, height = sizes.shape[0], tiling.cluster_tile[0]
         starts = sums_before(sizes, groups + 1)
         stops = jnp.append(starts[1:], jnp.int32(m))
         firsts = starts - starts % alignment
@@ -147,7 +197,7 @@ class RaggedRows:
             n,
             alignment,
             tiling,
-            owned_depth,
+            owned_k,
         )
 
     @property
@@ -156,29 +206,29 @@ class RaggedRows:
 
     @property
     def limit(self) -> int:
-        return self.table.shape[0] * pl.cdiv(self.n, self.tiling.span[1])
+        return self.table.shape[0] * pl.cdiv(self.n, self.tiling.cluster_tile[1])
 
-    def count(self) -> Any:
-        return self.table[0, 4] * pl.cdiv(self.n, self.tiling.span[1])
+    def count(self) -> Index:
+        return self.table[0, 4] * pl.cdiv(self.n, self.tiling.cluster_tile[1])
 
-    def tile(self, index: jax.Array) -> Tile:
-        strip, j = _banded(index, self.table[0, 4], pl.cdiv(self.n, self.tiling.span[1]), self.tiling)
+    def tile(self, index: Array) -> WorkTile:
+        strip, j = _banded(index, self.table[0, 4], pl.cdiv(self.n, self.tiling.cluster_tile[1]), self.tiling)
         group, row, start, stop = (self.table[strip, field] for field in range(4))
         steps = jnp.where(group < self.groups, jnp.int32(self.steps), 0)
         group = jnp.minimum(group, self.groups - 1)
         row = pl.multiple_of(row, self.alignment)
-        return Tile(group, 0, row, j * self.tiling.span[1], 0, steps, (start, stop), self.owned_depth)
+        return WorkTile(group, 0, row, j * self.tiling.cluster_tile[1], 0, steps, (start, stop), self.owned_k)
 
 
 @_with_table
 @dataclasses.dataclass(frozen=True)
-class RaggedDepth(_Matrices):
+class RaggedK(_Matrices):
     """[m, k] @ [k, n] -> [groups, m, n], where each group contracts its own range of k.
 
     The largest groups go first, so that dealing tiles in turn gives every SM about the same work.
     """
 
-    table: Any  # Group, start and stop, by decreasing size.
+    table: Array | Ref  # Group, start and stop, by decreasing size.
     m: int
     n: int
     block_k: int
@@ -186,9 +236,7 @@ class RaggedDepth(_Matrices):
     tiling: Tiling
 
     @classmethod
-    def of(
-        cls, sizes: jax.Array, m: int, n: int, block_k: int, alignment: int, tiling: Tiling
-    ) -> "RaggedDepth":
+    def of(cls, sizes: Array, m: int, n: int, block_k: int, alignment: int, tiling: Tiling) -> "RaggedK":
         order = jnp.arange(sizes.shape[0], dtype=jnp.int32)
         starts = sums_before(sizes, sizes.shape[0])
         ahead = (sizes > sizes[:, None]) | ((sizes == sizes[:, None]) & (order < order[:, None]))
@@ -200,12 +248,12 @@ class RaggedDepth(_Matrices):
     def shape(self) -> tuple[int, int, int]:
         return self.table.shape[0], self.m, self.n
 
-    def tile(self, index: jax.Array) -> Tile:
+    def tile(self, index: Array) -> WorkTile:
         place, row, column = self.corner(index)
         group, start, stop = (self.table[place, field] for field in range(3))
         first = divide(start, self.alignment)[0] * self.alignment
         steps = jnp.where(stop > start, divide(stop - first + self.block_k - 1, self.block_k)[0], 0)
-        return Tile(0, group, row, column, first, steps, owned_depth=(start, stop))
+        return WorkTile(0, group, row, column, first, steps, owned_k=(start, stop))
 
 
-Schedule = Dense | RaggedRows | RaggedDepth
+type TileScheduler = Dense | RaggedRows | RaggedK

@@ -20,7 +20,7 @@ from pallas_spec.kernels.common.cost import (
     reads_smem,
     resident,
 )
-from pallas_spec.kernels.gemm.mosaic_sm90.launch import Product
+from pallas_spec.kernels.gemm.problem import Product
 from pallas_spec.kernels.gemm.triton.epilogue import NotTranslatable, source_of
 from pallas_spec.triton_bridge import on_triton
 from pallas_spec.triton_bridge.codegen import jit_source

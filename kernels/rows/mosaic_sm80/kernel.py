@@ -17,6 +17,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_spec import Config, Kernel, Problem, View
+from pallas_spec.caches import cached
 from pallas_spec.kernels.rows.mosaic_sm80.heuristics import objection, seconds, space
 from pallas_spec.kernels.rows.mosaic_sm80.layout import Place, compiler_params, store, visit_tile
 from pallas_spec.kernels.rows.mosaic_sm80.passes import Arrays, Buffers, Rows, repeat
@@ -152,7 +153,7 @@ def row_kernel(
       results: The name of the op's result, or of each. A name that the job lacks gives None.
     """
 
-    @functools.lru_cache(maxsize=256)
+    @cached(maxsize=256)
     def job_of(problem: Problem) -> RowProblem:
         return describe(*problem.operands, **problem.options).merged()
 

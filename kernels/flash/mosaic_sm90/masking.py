@@ -1,0 +1,182 @@
+"""The mask and the bias of one warpgroup's scores, inside a kernel."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_spec.descriptors.view import View
+from pallas_spec.kernels.common.indices import broadcast_index
+from pallas_spec.kernels.common.layouts import (
+    COLUMN,
+    ROW,
+    TILE,
+    WARPGROUP_ROWS,
+    along_columns,
+    along_rows,
+    load,
+)
+from pallas_spec.kernels.common.types import Index, Ref
+from pallas_spec.kernels.flash.masks import WORD_BITS, Mask, pad_to
+from pallas_spec.kernels.flash.mosaic_sm90.scheduler import WorkTile
+from pallas_spec.kernels.flash.operands import is_matrix
+
+type Select = Callable[[Array], Array]  # Replaces the masked elements of a tile.
+
+
+class Rows(NamedTuple):
+    """The rows of a work tile that one warpgroup computes."""
+
+    work: WorkTile
+    start: Array
+    offset: Index  # Within the tile.
+    limits: tuple[Array, ...] = ()  # Each row sees no column outside [lo, hi).
+
+    @property
+    def within_tile(self) -> pl.Slice:
+        return pl.Slice(self.offset, WARPGROUP_ROWS)
+
+    def values(self, vector: Ref) -> Array:
+        """Loads these rows' part of a vector."""
+        return load(vector.at[pl.ds(self.start, WARPGROUP_ROWS)], ROW)
+
+
+class Columns(NamedTuple):
+    """One block of columns of one query head."""
+
+    head: Array
+    block: Array
+    width: int
+    needs_masking: Array
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Of a warpgroup's scores."""
+        return WARPGROUP_ROWS, self.width
+
+    def spread(self, vector: Ref) -> Array:
+        """Loads this block's part of a vector, repeated for each row."""
+        part = pl.ds(pl.multiple_of(self.block * self.width, self.width), self.width)
+        return along_columns(load(vector.at[part], COLUMN), self.shape)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class TileMask:
+    """A `Mask` as tables, padded to whole tiles and blocks. Parts that a call does not use are None."""
+
+    intervals: Ref | None  # [B, 2, rows]
+    row_ids: Ref | None
+    column_ids: Ref | None
+    words: Ref | None  # See `Mask.mask_words`.
+    tile_rows: int = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def plan(cls, mask: Mask, tile_rows: int, block_columns: int) -> "TileMask":
+        tables: list[Any] = [None] * 4
+        if mask.hides_anything or mask.columns % block_columns or mask.rows % tile_rows:
+            tables[0] = pad_to(mask.xp.stack(mask.intervals()[:2], axis=1), 2, tile_rows)
+        if mask.row_ids is not None and mask.column_ids is not None:
+            tables[1:3] = pad_to(mask.row_ids, 1, tile_rows), pad_to(mask.column_ids, 1, block_columns)
+        if mask.mask is not None:
+            tables[3] = mask.mask_words(tile_rows, block_columns)
+        intervals, row_ids, column_ids, words = tables
+        return cls(intervals, row_ids, column_ids, words, tile_rows)
+
+    def rows(self, work: WorkTile, offset: Index) -> Rows:
+        """The 64 rows from `offset` in the work tile, with their limits loaded."""
+        rows = Rows(work, pl.multiple_of(work.tile * self.tile_rows + offset, WARPGROUP_ROWS), offset)
+        if self.intervals is None:
+            return rows
+        return rows._replace(limits=tuple(rows.values(self.intervals.at[work.batch, i]) for i in range(2)))
+
+    def apply[T](self, rows: Rows, columns: Columns, fill: float, compute: Callable[[Select], T]) -> T:
+        """Returns the tiles of `compute(select)`, with `fill` wherever a row does not see a column.
+
+        `compute` must pass each through `select`, and may narrow it afterwards. It is traced with and
+        without a mask, so that no tile of intermediate values has to stay in registers across a branch.
+        """
+        unmasked = functools.partial(compute, lambda tile: tile)
+        if self.intervals is None:
+            return unmasked()
+
+        def by_segment(tiles: T) -> T:
+            assert self.row_ids is not None and self.column_ids is not None
+            mine = along_rows(rows.values(self.row_ids.at[rows.work.batch]), columns.shape)
+            theirs = columns.spread(self.column_ids.at[rows.work.batch])
+            return jax.tree.map(lambda tile: jnp.where(mine == theirs, tile, fill), tiles)
+
+        def masked() -> T:
+            visible = _in_interval(rows, columns)
+            if self.words is not None:
+                visible &= _in_words(self.words, rows, columns)
+            # The barrier stops LLVM from selecting after the narrowing, which takes twice as long.
+            tiles = compute(lambda tile: lax.optimization_barrier(jnp.where(visible, tile, fill)))
+            if self.row_ids is None:
+                return tiles
+            return lax.cond(rows.work.mixed == 1, by_segment, lambda tiles: tiles, tiles)
+
+        return lax.cond(columns.needs_masking, masked, unmasked)
+
+
+def _octets(columns: Columns) -> tuple[Array, Array]:
+    """Each element's column as 8 * octet + place. The octet is a constant of its register.
+
+    A thread holds two places of two rows, so what depends on no octet is computed just four times.
+    """
+    column = plgpu.broadcasted_iota(jnp.int32, columns.shape, 1, layout=TILE)
+    return column >> 3, column & 7
+
+
+def _in_interval(rows: Rows, columns: Columns) -> Array:
+    octet, place = _octets(columns)
+
+    def first_octet_from(limit: Array) -> Array:
+        limit = jnp.clip(limit - columns.block * columns.width, 0, columns.width)
+        return (along_rows(limit + 7, place.shape) - place) >> 3
+
+    lo, hi = map(first_octet_from, rows.limits)
+    return ((1 << hi) - (1 << lo)) & (1 << octet) != 0
+
+
+def _in_words(words: Ref, rows: Rows, columns: Columns) -> Array:
+    octet, place = _octets(columns)
+    count, bits = columns.width // WORD_BITS, jnp.zeros_like(place)
+    for i in range(count):
+        ref = words.at[broadcast_index(words, rows.work.batch, columns.head, columns.block * count + i)]
+        word = ref[0] if ref.shape[0] == 1 else along_rows(rows.values(ref), place.shape)
+        bits = jnp.where(octet >> 2 == i, word, bits)
+    return (bits >> place) & (1 << 8 * (octet & 3)) != 0
+
+
+class Bias(NamedTuple):
+    """A bias. A vector is read from global memory, and a matrix from the tile that the pipeline loaded."""
+
+    by_row: Ref | None = None  # float32 [B, N, rows]
+    by_column: Ref | None = None
+
+    @classmethod
+    def of(cls, bias: View | None, rows: int, tile_rows: int, block_columns: int) -> "Bias | None":
+        if bias is None or is_matrix(bias):
+            return None if bias is None else cls()
+        vector = bias.materialize().astype(jnp.float32)
+        if bias.shape[3] > 1:
+            return cls._make([None, pad_to(vector[:, :, 0], 2, block_columns)])
+        return cls._make(
+            [pad_to(jnp.broadcast_to(vector[..., 0], (*bias.shape[:2], rows)), 2, tile_rows), None]
+        )
+
+    def read(self, rows: Rows, columns: Columns, *tile: Ref) -> Array:
+        """A warpgroup's part of a block, in float32."""
+        of_head = lambda vector: vector.at[broadcast_index(vector, rows.work.batch, columns.head)]
+        if self.by_row is not None:
+            return along_rows(rows.values(of_head(self.by_row)), columns.shape)
+        if self.by_column is not None:
+            return columns.spread(of_head(self.by_column))
+        return load(tile[0].at[rows.within_tile], TILE).astype(jnp.float32)

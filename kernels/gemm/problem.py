@@ -1,0 +1,121 @@
+"""What a product computes, on any backend: its terms, its epilogue and its sizes."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.pallas import cdiv
+
+from pallas_spec import View
+
+SWIZZLE = 128  # Bytes in a row of every shared-memory tile, and so the depth of one step.
+
+
+@dataclasses.dataclass(frozen=True)
+class Gemm:
+    """What the model needs to know of a kernel call. Ragged products give their average group."""
+
+    batch: int
+    m: int
+    k: int
+    n: int
+    itemsize: int
+    out_itemsizes: tuple[int, ...]
+    in_itemsizes: tuple[int, ...] = ()  # Of the [m, n] operands that the epilogue reads.
+    weights: int = 1  # Right operands that share the left one.
+    terms: int = 1  # Products that are added up.
+    instructions: int = 0  # Per result element, beyond converting and storing it.
+    splittable: bool = False
+    ragged_rows: bool = False
+
+    @property
+    def steps(self) -> int:
+        return cdiv(self.k * self.itemsize, SWIZZLE)
+
+    @property
+    def result_bytes(self) -> int:
+        return self.batch * self.m * self.n * sum(self.out_itemsizes + self.in_itemsizes)
+
+    def partial_sums(self) -> "Gemm":
+        """The kernel's share of a split product: float32 results and no epilogue."""
+        return dataclasses.replace(self, out_itemsizes=(4,) * self.weights, in_itemsizes=(), instructions=0)
+
+
+@dataclasses.dataclass(frozen=True)
+class Epilogue:
+    """`results(*products, *inputs)` maps float32 arrays, element by element, to one array per dtype.
+
+    `bias` [*batch, n] is added to the first product beforehand. With `add_to`, the only result is added to
+    that array in its own buffer. The results are NaN where the scalar `valid` is false. `instructions`
+    is about how many issue slots `results` takes for one element.
+    """
+
+    results: Callable[..., Sequence[jax.Array]]
+    dtypes: tuple[Any, ...]
+    inputs: tuple[View, ...] = ()
+    bias: View | None = None
+    add_to: View | None = None
+    valid: jax.Array | None = None
+    instructions: int = 0
+
+    @classmethod
+    def plain(cls, *dtypes: Any, add_to: View | None = None) -> "Epilogue":
+        return cls(lambda *products: products, dtypes, add_to=add_to)
+
+    def unfused(self, products: Sequence[jax.Array]) -> list[jax.Array]:
+        """The same results from whole products, in plain JAX."""
+        first, *others = products
+        if self.bias is not None:
+            first += self.bias.materialize()[..., None, :]
+        results = self.results(first, *others, *(x.materialize().astype(first.dtype) for x in self.inputs))
+        if self.add_to is not None:
+            results = [results[0] + self.add_to.materialize()]
+        if self.valid is not None:
+            results = [jnp.where(self.valid, result, jnp.nan) for result in results]
+        return [result.astype(dtype) for result, dtype in zip(results, self.dtypes, strict=True)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Product:
+    """`epilogue` of the sum over `terms` of left @ right, for each right operand of a term.
+
+    Leading dimensions broadcast. With `sizes`, groups divide the `ragged` dimension of the left operand.
+    """
+
+    terms: tuple[tuple[View, ...], ...]
+    epilogue: Epilogue
+    sizes: View | None = None
+    ragged: Literal["rows", "k"] | None = None
+
+    @property
+    def instructions(self) -> int:
+        return self.epilogue.instructions
+
+    @property
+    def batch(self) -> tuple[int, ...]:
+        return jnp.broadcast_shapes(*(x.shape[:-2] for x in (*self.terms[0], *self.epilogue.inputs)))
+
+    @property
+    def gemm(self) -> Gemm:
+        left, *rights = self.terms[0]
+        (m, k), n, batch = left.shape[-2:], rights[0].shape[-1], math.prod(self.batch)
+        if self.sizes is not None:
+            batch = self.sizes.size
+            m, k = (-(-m // batch), k) if self.ragged == "rows" else (m, k // batch + 32)
+        return Gemm(
+            batch=batch,
+            m=m,
+            k=k,
+            n=n,
+            itemsize=left.dtype.itemsize,
+            out_itemsizes=tuple(jnp.dtype(dtype).itemsize for dtype in self.epilogue.dtypes),
+            in_itemsizes=tuple(x.dtype.itemsize for x in self.epilogue.inputs),
+            weights=len(rights),
+            terms=len(self.terms),
+            instructions=self.instructions + (self.epilogue.bias is not None),
+            splittable=self.ragged is None,
+            ragged_rows=self.ragged == "rows",
+        )
