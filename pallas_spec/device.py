@@ -31,7 +31,7 @@ class Device:
     bandwidth: float
     flops: float
     registers: int = 65536
-    clock: float = 1.829e9
+    clock: float = 1.829205e9
     smem_rate: int = 128
     l2_rate: int = 64
     load_cycles: int = 1280

@@ -103,4 +103,11 @@ class Pipeline:
         plgpu.barrier_arrive(self.empty.at[self._slot(step)], predicate=predicate)
 
     def _slot(self, step: Array) -> Array:
-        return lax.rem(step, jnp.int32(self.stages))
+        """Unsigned, which spares the correction of a sign.
+
+        Without the barrier, LLVM rewrites the stage's address as a 64-bit division of the loop counter.
+        """
+        if self.stages & self.stages - 1 == 0:
+            return step & self.stages - 1
+        slot = lax.rem(step.astype(jnp.uint32), jnp.uint32(self.stages))
+        return lax.optimization_barrier(slot.astype(jnp.int32))
