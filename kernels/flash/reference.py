@@ -24,15 +24,15 @@ def forward(*operands: Array | None, keep_remainder: bool = False, **options: An
     x = Operands(*operands)
     q, k, v, bias, sinks = x.q, x.k, x.v, x.bias, x.sinks
     dtype, wide = q.dtype, jnp.promote_types(q.dtype, jnp.float32)
-    visibility, scaling = x.full_mask(), x.scaling(options)
-    (q, bad_q), (k, bad_k), (v, bad_v) = map(_scrubbed, (q, k, v))
+    mask, scaling = x.full_mask(), x.scaling(options)
+    (q, bad_q), (k, bad_k), (v, bad_v) = map(_finite_part, (q, k, v))
     bad_keys = jnp.repeat(bad_k | bad_v, q.shape[2] // k.shape[2], axis=1)
     # Widened here and narrowed again per chunk, so that their gradients are summed wide.
     k, v = k.astype(wide), v.astype(wide)
     bias = None if bias is None else bias.astype(wide)
 
     def chunk(start: Array | int, count: int) -> tuple[tuple[Array, ...], tuple[()]]:
-        visible = visibility.dense(start, count)
+        visible = mask.dense(start, count)
         logits = _capped(_scores(_rows(q, start, count), k.astype(dtype)), scaling) * scaling.factor
         if bias is not None:
             logits += slice_rows(bias, start, count)
@@ -70,12 +70,12 @@ def gradients(*operands: Array | None, **options: Any) -> tuple[Array, Array, Ar
     """
     x = Operands(*operands)
     bias, dtype, kv_heads = x.bias, x.q.dtype, x.k.shape[2]
-    visibility, scaling = x.full_mask(), x.scaling(options)
-    q, k, v, dout = (_scrubbed(array)[0] for array in (x.q, x.k, x.v, x.dout))
+    mask, scaling = x.full_mask(), x.scaling(options)
+    q, k, v, dout = (_finite_part(array)[0] for array in (x.q, x.k, x.v, x.dout))
     lse = usable_logsumexp(x.lse, x._replace(remainder=None, correction=None).delta())
 
     def chunk(start: Array | int, count: int) -> tuple[tuple[Array, ...], tuple[Array, ...]]:
-        visible = visibility.dense(start, count)
+        visible = mask.dense(start, count)
         my_q, my_dout = _rows(q, start, count), _rows(dout, start, count)
         capped = _capped(_scores(my_q, k), scaling)
         logits = capped * scaling.factor
@@ -122,8 +122,8 @@ def sum_to(x: Array, shape: tuple[int, ...]) -> Array:
     return x.sum(axis=tuple(i for i, size in enumerate(shape) if size == 1), keepdims=True)
 
 
-def _scrubbed(x: Array) -> tuple[Array, Array]:
-    """A matmul would spread NaN through the zeros of a mask, so it is taken out and tracked by row."""
+def _finite_part(x: Array) -> tuple[Array, Array]:
+    """Zeroes what is not finite, and marks its rows. A matmul would spread NaN through a mask's zeros."""
     return jnp.where(jnp.isfinite(x), x, 0), non_finite_rows(x)
 
 

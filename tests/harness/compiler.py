@@ -57,6 +57,14 @@ def lower(fn, *args, device="h100"):
         return jax.jit(fn).trace(*args).lower(lowering_platforms=("cuda",))
 
 
+def allocated_smem(fn, *args):
+    """The bytes of shared memory that Mosaic allocates for each kernel that it lowers for `fn`."""
+    sizes, size_of = [], core._smem_tree_size
+    with mock.patch.object(core, "_smem_tree_size", lambda tree: sizes.append(size_of(tree)) or sizes[-1]):
+        lower(fn, *args)
+    return sizes
+
+
 @dataclasses.dataclass(frozen=True)
 class Compiled:
     """What ptxas made of one Mosaic kernel."""

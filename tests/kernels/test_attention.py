@@ -318,8 +318,10 @@ def peaked(size, dtype, lead):
 @pytest.mark.numbers
 def test_gradients_hold_where_one_key_takes_nearly_all_the_weight(choice, size, dtype, config):
     fn = with_gradients(functools.partial(attention, config=config))
-    for lead in (10, 15) if dtype == jnp.bfloat16 else (10, 12):
-        assert_gradients_accurate(choice, fn, *peaked(size, dtype, lead))
+    if dtype != jnp.float32:
+        with ps.assume_device(small_gpu()):
+            assert_accurate(choice, fn, *peaked(size, dtype, 10))  # Row by row.
+    assert_gradients_accurate(choice, fn, *peaked(size, dtype, 15 if dtype == jnp.bfloat16 else 12))
 
 
 @pytest.mark.parametrize(
