@@ -81,11 +81,12 @@ class Operands(NamedTuple):
     q_ids: Any = None  # [B, T]
     kv_ids: Any = None  # [B, S]
     sinks: Any = None  # [N], in the units of `Scaling`.
-    out: Any = None  # [B, T, N, V]. This and the next two are the forward op's results.
+    out: Any = None  # [B, T, N, V]. This and the next three are the forward op's results.
     # [B, N, 2, T]: the largest logit in the units of `Scaling`, and the logsumexp less that logit. In one
     # float32, the second would be lost beside huge scores or a bias of -1e9.
     lse: Any = None
     remainder: Any = None  # int32 [B, T, N, words], for a 16-bit output.
+    step: Any = None  # [B, N, T]: the remainder's unit.
     dout: Any = None
     dlse: Any = None  # [B, N, T]
     correction: Any = None  # [B, N, T]: the result of `attention_delta`.
@@ -105,7 +106,7 @@ class Operands(NamedTuple):
 
     def delta(self) -> Array:
         """sum(P * dP) over the keys, taken from the output, less the logsumexp's cotangent: [B, N, T]."""
-        delta = remainder.delta(*map(materialize, (self.out, self.remainder, self.dout))).swapaxes(1, 2)
+        delta = remainder.delta(*map(materialize, (self.out, self.remainder, self.step, self.dout)))
         if self.correction is not None:
             delta += materialize(self.correction).astype(delta.dtype)
         return delta - materialize(self.dlse)

@@ -26,30 +26,25 @@ FEW_SCORES = 2**17  # Below this, XLA's passes over all the scores each take les
 
 _Q, _K, _V, _OUT = "b _t n _h", "b _s n _h", "b _s n _v", "b _t n _v"
 _SCORES, _LSE = "b n _t _s", "b n _parts _t"
-_WORDS = "b _t n _words"
+_WORDS, _ROWS = "b _t n _words", "b n _t"
 _OPERANDS = (
     f"q: {_Q}, k: {_K}, v: {_V}, bias: {_SCORES}, mask: {_SCORES}, bounds: b _bounds, q_ids: b _t, "
     f"kv_ids: b _s, sinks: n"
 )
 _GRADIENT_OPERANDS = (
-    f"{_OPERANDS}, out: {_OUT}, lse: {_LSE}, remainder: {_WORDS}, dout: {_OUT}, dlse: b n _t, "
-    f"correction: b n _t"
+    f"{_OPERANDS}, out: {_OUT}, lse: {_LSE}, remainder: {_WORDS}, step: {_ROWS}, dout: {_OUT}, "
+    f"dlse: {_ROWS}, correction: {_ROWS}"
 )
+_DERIVED = ("out", "lse", "remainder", "step", "dlse", "correction")  # Their shapes follow from the others'.
 
 
 def _forward(context: Context, *operands: Any) -> tuple[Any, Any]:
-    wanted = context.wanted
+    x, wanted = Operands(*operands), context.wanted
     needs_delta = wanted.q or wanted.k or wanted.bias or wanted.sinks
-    out, lse, words = _with_remainder(context.launch, operands, needs_delta)
-    (out, words), lse = map(checkpoint_name, ((out, words), lse), RESIDUAL_NAMES)
-    return (out, lse), Operands(*operands)._replace(out=out, lse=lse, remainder=words)
-
-
-def _with_remainder(launch: Any, operands: Any, needed: bool = True) -> tuple[Any, Any, Any]:
-    """Runs the forward op. The third result is the remainder of a 16-bit output, or None."""
-    if needed and operands[0].dtype.itemsize == 2:
-        return launch(*operands, keep_remainder=True)
-    return *launch(*operands), None  # type: ignore[return-value]
+    changes = {"keep_remainder": True} if needs_delta and x.q.dtype.itemsize == 2 else {}
+    out, lse, *kept = context.launch(*operands, **changes)
+    (out, kept), lse = map(checkpoint_name, ((out, kept), lse), RESIDUAL_NAMES)
+    return (out, lse), Operands(*operands, out, lse, *kept)
 
 
 def _backward(context: Context, x: Operands, cotangent: Any) -> tuple[Any, ...]:
@@ -101,14 +96,15 @@ def _sample(problem: Problem, views: Any, rng: np.random.Generator) -> list[Any]
     operands = [q, k, v, bias, mask, bounds, q_ids, kv_ids, sinks]
     if x.dout is None:
         return operands
-    forward = functools.partial(attention_forward, **problem.options)
-    results = _with_remainder(forward, operands, x.remainder is not None)
-    correction = x.correction and view(jnp.zeros(x.correction.shape, x.correction.dtype))
-    return [*operands, *(None if y is None else view(y) for y in results), x.dout, x.dlse, correction]
+    results = attention_forward(*operands, **problem.options, keep_remainder=x.remainder is not None)
+    correction = None if x.correction is None else view(jnp.zeros(x.correction.shape, x.correction.dtype))
+    return list(
+        Operands(*operands, *map(view, results))._replace(dout=x.dout, dlse=x.dlse, correction=correction)
+    )
 
 
 def _gradient_tile(problem: Problem) -> int:
-    return TILE_TOKENS * math.prod(problem.operands[0].shape[2:])
+    return TILE_TOKENS * math.prod(problem.operands.q.shape[2:])
 
 
 def _op(name: str, axes: Any, **fields: Any) -> Op:
@@ -116,17 +112,7 @@ def _op(name: str, axes: Any, **fields: Any) -> Op:
         name=name,
         axes=axes,
         bucketed=("b", "_t", "_s"),
-        untuned=(
-            "scale",
-            "diagonals",
-            "causal",
-            "keep_remainder",
-            "out",
-            "lse",
-            "remainder",
-            "dlse",
-            "correction",
-        ),
+        untuned=("scale", "diagonals", "causal", "keep_remainder", *_DERIVED),
         switches=("soft_cap",),
         sample=_sample,
         **fields,
@@ -164,7 +150,7 @@ def _delta_kernel(kernel: Kernel, row_sums: Any) -> Kernel:
 
 def _unless_tiny(*kernels: Kernel) -> tuple[Kernel, ...]:
     def slower(kernel: Kernel, problem: Problem) -> str | None:
-        q, k = problem.operands[:2]
+        q, k = problem.operands.q, problem.operands.k
         if (scores := math.prod(q.shape[:3]) * k.shape[1]) < FEW_SCORES:
             return f"{scores} scores take less time to compute than to plan"
         return kernel.slower(problem)
@@ -175,7 +161,7 @@ def _unless_tiny(*kernels: Kernel) -> tuple[Kernel, ...]:
 attention_forward = _op(
     "attention",
     lambda keep_remainder=False, **_: (
-        f"{_OPERANDS} -> {_OUT}, {_LSE}" + (f", {_WORDS}" if keep_remainder else "")
+        f"{_OPERANDS} -> {_OUT}, {_LSE}" + (f", {_WORDS}, {_ROWS}" if keep_remainder else "")
     ),
     checked=lambda results: results[:2],  # The remainder is rounding noise, and differs between kernels.
     reference=reference.forward,
@@ -200,7 +186,7 @@ attention_bias_backward = _op(
 )
 attention_delta = _op(
     "attention_delta",
-    f"{_GRADIENT_OPERANDS} -> b n _t",
+    f"{_GRADIENT_OPERANDS} -> {_ROWS}",
     reference=_delta_reference,
     kernels=_unless_tiny(
         _delta_kernel(heuristics.ROW_SUMS, heuristics.ROW_SUMS.run),

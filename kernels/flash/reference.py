@@ -20,7 +20,7 @@ MAX_SCORES = 2**26  # Held at once.
 
 
 def forward(*operands: Array | None, keep_remainder: bool = False, **options: Any) -> tuple[Array, ...]:
-    """Returns `out` and `lse`, and with `keep_remainder` also `remainder`."""
+    """Returns `out` and `lse`, and with `keep_remainder` also `remainder` and `step`."""
     x = Operands(*operands)
     q, k, v, bias, sinks = x.q, x.k, x.v, x.bias, x.sinks
     dtype, wide = q.dtype, jnp.promote_types(q.dtype, jnp.float32)
@@ -56,11 +56,13 @@ def forward(*operands: Array | None, keep_remainder: bool = False, **options: An
                 lax.reduce_precision(probs, 8, jnp.finfo(dtype).nmant).sum(axis=3).swapaxes(1, 2)[..., None]
             )
             exact = out * jnp.where(rounded > 0, mass / rounded, 1)
-            by_token.append(remainder.pack(exact.astype(jnp.float32), by_token[0]))
+            words, step = remainder.pack(exact.astype(jnp.float32), by_token[0])
+            by_token += [words, step.swapaxes(1, 2)]
         return (jnp.moveaxis(lse, 2, 0), *(x.swapaxes(0, 1) for x in by_token)), ()
 
-    (lse, out, *words), _sums = _over_chunks(chunk, q, k)
-    return out.swapaxes(0, 1), jnp.moveaxis(lse, 0, 3), *(x.swapaxes(0, 1) for x in words)
+    (lse, out, *kept), _sums = _over_chunks(chunk, q, k)
+    kept = [kept[0].swapaxes(0, 1), jnp.moveaxis(kept[1], 0, 2)] if kept else []
+    return out.swapaxes(0, 1), jnp.moveaxis(lse, 0, 3), *kept
 
 
 def gradients(*operands: Array | None, **options: Any) -> tuple[Array, Array, Array, Array | None, Array]:

@@ -50,20 +50,24 @@ class Inputs(NamedTuple):
 class Results(NamedTuple):
     out: TensorDesc
     lse: TensorDesc
-    remainder: TensorDesc | None
+    remainder: TensorDesc | None = None
+    step: TensorDesc | None = None
 
     @classmethod
     def describe(cls, x: Operands, block_q: int, keep_remainder: bool = False) -> "Results":
-        (batch, length, heads, _), width, words = x.q.shape, tiles.width_of(x.v), None
-        chunk = tma_store.chunk_width([width], x.q.dtype)
-        lse = jax.ShapeDtypeStruct((batch, heads, 2, round_up(length, block_q)), jnp.float32)
-        if keep_remainder:
-            shape = (batch, round_up(length, WARPGROUP_ROWS), heads, remainder.words(x.v.shape[3]))
-            block = (None, WARPGROUP_ROWS, None, remainder.WORDS)
-            words = TensorDesc(jax.ShapeDtypeStruct(shape, jnp.int32), block, "direct")
-        return cls(
-            tiles.result_tiles((batch, length, heads, width), x.q.dtype, chunk), tiles.row_values(lse), words
+        (batch, length, heads, _), width = x.q.shape, tiles.width_of(x.v)
+        out = tiles.result_tiles(
+            (batch, length, heads, width), x.q.dtype, tma_store.chunk_width([width], x.q.dtype)
         )
+        rows = round_up(length, block_q)
+        lse, step = (jax.ShapeDtypeStruct((batch, heads, *parts, rows), jnp.float32) for parts in ([2], []))
+        if not keep_remainder:
+            return cls(out, tiles.row_values(lse))
+        words = jax.ShapeDtypeStruct(
+            (batch, round_up(length, WARPGROUP_ROWS), heads, remainder.words(x.v.shape[3])), jnp.int32
+        )
+        block = (None, WARPGROUP_ROWS, None, remainder.WORDS)
+        return cls(out, tiles.row_values(lse), TensorDesc(words, block, "direct"), tiles.row_values(step))
 
 
 class Scratch(NamedTuple):
@@ -113,7 +117,7 @@ def run(problem: Problem, config: Config, *views: View | None) -> tuple[Array, .
         nan_guard.dirty_blocks(mask, lambda: non_finite_rows(x.v.materialize()), inputs.v),
     )
     consumers = config.block_q // WARPGROUP_ROWS
-    out, lse, words = warp_specialized.launch(
+    out, lse, words, step = warp_specialized.launch(
         "attention_forward",
         functools.partial(_produce, x.group),
         functools.partial(_consume, x.scaling(problem.options)),
@@ -124,7 +128,7 @@ def run(problem: Problem, config: Config, *views: View | None) -> tuple[Array, .
         registers=REGISTERS[consumers],
         grid=params.scheduler.grid,
     )
-    kept = [] if words is None else [words.array[:, :length]]
+    kept = [] if words is None or step is None else [words.array[:, :length], step.array[..., :length]]
     return out.array[..., : x.v.shape[3]], lse.array[..., :length], *kept
 
 
@@ -242,15 +246,19 @@ def _epilogue(results: Results, staging: Ref, rows: Rows, out: Array, lse: list[
     batch, head = rows.work.batch, rows.work.head
     from_column = lambda desc: desc.blocks(lambda column: (batch, rows.start, head, column), elements=True)
     tma_store.store(out, staging, from_column(results.out))
-    if (words := results.remainder) is not None:
-
-        @pl.when(rows.start < words.shape[1])
-        def _() -> None:
-            for first in range(0, out.shape[1], remainder.GROUP):
-                starts = range(first, min(first + remainder.GROUP, out.shape[1]), remainder.WORDS)
-                fields = [out[:, at : at + remainder.WORDS] for at in starts]
-                word = remainder.encode(fields, [x.astype(staging.dtype).astype(jnp.float32) for x in fields])
-                layouts.store(from_column(words).at(first // 4), word)
-
     for i, part in enumerate(lse):
         layouts.store(results.lse.starting_at(batch, head, i, rows.start), part)
+    if (words := results.remainder) is None or results.step is None:
+        return
+    rounded = out.astype(staging.dtype).astype(jnp.float32)
+    lost = out - rounded
+    step, per_step = remainder.step_of(jnp.abs(lost).max(axis=1))
+    layouts.store(results.step.starting_at(batch, head, rows.start), step)
+
+    @pl.when(rows.start < words.shape[1])
+    def _() -> None:
+        steps = remainder.encode(lost, rounded, along_rows(per_step, lost.shape))
+        for first in range(0, out.shape[1], remainder.GROUP):
+            starts = range(first, min(first + remainder.GROUP, out.shape[1]), remainder.WORDS)
+            placed = (steps[:, at : at + remainder.WORDS] << 8 * i for i, at in enumerate(starts))
+            layouts.store(from_column(words).at(first // 4), functools.reduce(jnp.bitwise_or, placed))
