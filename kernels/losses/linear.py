@@ -10,107 +10,13 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero
 
-from pallas_spec import Composite, Config, Context, Op, Problem, View, entry, settings, view
-from pallas_spec.descriptors.view import Operand, materialize
-from pallas_spec.dtypes import promoted, wide
-from pallas_spec.kernels.losses.chunks import Projection
-from pallas_spec.kernels.losses.objective import Objective, axis_names, checked_labels, vocabulary
-from pallas_spec.kernels.rows.problem import leading_dims, row_axes
+from pallas_spec import Composite, Config, Context, Op, Problem, View, settings, view
+from pallas_spec.descriptors.view import materialize
+from pallas_spec.kernels.losses.chunked import Projection
+from pallas_spec.kernels.rows.problem import row_axes
 
 NAME = "linear_cross_entropy"
 GRADIENTS_NAME = "linear_cross_entropy_gradients"
-REDUCTIONS = ("mean", "sum", "none")
-CHUNK_BYTES = (
-    1_060_000_000  # 2,048 tokens of Llama 3's vocabulary, enough to hide the weight gradient's traffic.
-)
-
-
-@entry(
-    "reduction",
-    "ignore_index",
-    "label_smoothing",
-    "z_loss",
-    "soft_cap",
-    "logits_dtype",
-    "chunk_bytes",
-    "axis_name",
-    "config",
-)
-def linear_cross_entropy(
-    x: Operand,
-    w: Operand,
-    labels: Operand,
-    *,
-    weights: Operand | None = None,
-    reduction: str = "mean",
-    ignore_index: int = -100,
-    label_smoothing: float = 0.0,
-    z_loss: float = 0.0,
-    soft_cap: float | None = None,
-    logits_dtype: Any = None,
-    chunk_bytes: int = CHUNK_BYTES,
-    axis_name: Any = None,
-    config: Mapping[str, Any] | None = None,
-) -> jax.Array:
-    """`cross_entropy(x @ w, labels)`, weighted and reduced, in float32, without ever holding all the logits.
-
-    Args:
-      x: [..., width], an array or a view.
-      w: [width, classes]. Dtypes are promoted. For tied embeddings, pass `ps.view(table).T`.
-      labels: Integers, [...].
-      weights: One for each token. A weight of 0 hides a token's NaNs and a label that is no class.
-      reduction: "sum", "none", or "mean", which divides by the weight of the tokens that are not ignored.
-      logits_dtype: float32 keeps the logits from being rounded to the dtype of `x`, as `x @ w` does.
-      chunk_bytes: A bound on the memory for one chunk's logits and their gradient, on each device.
-
-    The other options are those of `cross_entropy`.
-    """
-    x, w = promoted(NAME, x=x, w=w)
-    _check(x, w, reduction, logits_dtype, chunk_bytes)
-    labels = checked_labels(NAME, labels, x.shape[:-1])
-    classes, numbers = vocabulary(w, axis_name)
-    objective = Objective(classes, ignore_index, label_smoothing, z_loss, soft_cap)
-    counted = labels != ignore_index
-    if weights is not None and weights.shape != labels.shape:
-        raise ValueError(
-            f"{NAME}: `weights` has one value for each token, so shape {labels.shape}, but got "
-            f"{weights.shape}. For class weights, pass class_weights[labels]."
-        )
-    weights = jnp.where(counted, 1 if weights is None else materialize(weights), 0).astype(wide(x.dtype))
-    labels = jnp.where((weights == 0) & ~objective.is_class(labels), ignore_index, labels)
-    result = LOSS(
-        *(x, w, labels, weights, numbers),
-        objective=objective,
-        leading=leading_dims(x),
-        summed=reduction != "none",
-        logits_dtype=jnp.promote_types(x.dtype, logits_dtype or x.dtype).name,
-        chunk_bytes=int(chunk_bytes),
-        vocab_axes=axis_names(axis_name),
-        config=config,
-    )
-    result = result if axis_name is None else lax.psum(result, axis_name)
-    if reduction != "mean":
-        return result
-    total = weights.sum()
-    return result / jnp.where(total == 0, 1, total)
-
-
-def _check(x: Operand, w: Operand, reduction: str, logits_dtype: Any, chunk_bytes: int) -> None:
-    if x.ndim == 0 or w.ndim != 2 or w.shape[0] != x.shape[-1]:
-        raise ValueError(
-            f"{NAME}: `x` is [..., width] and `w` is [width, classes], but got {x.shape} and {w.shape}. "
-            f"For an embedding table, pass ps.view(table).T."
-        )
-    if reduction not in REDUCTIONS:
-        raise ValueError(f"{NAME}: `reduction` is one of {REDUCTIONS}, but got {reduction!r}.")
-    if logits_dtype is not None and jnp.dtype(logits_dtype) not in (x.dtype, jnp.float32):
-        raise TypeError(
-            f"{NAME}: `logits_dtype` is {x.dtype}, as `x` is, or float32, but got {logits_dtype}."
-        )
-    if not chunk_bytes > 0:
-        raise ValueError(
-            f"{NAME}: `chunk_bytes` is positive, but got {chunk_bytes}. The default is {CHUNK_BYTES}."
-        )
 
 
 def _weighted(losses: jax.Array, weights: jax.Array, summed: bool) -> jax.Array:
@@ -169,14 +75,14 @@ def _with_gradients(context: Context, *operands: Any) -> tuple[Any, Any, Any]:
     return GRADIENTS(*operands, wanted=(context.wanted.x, context.wanted.w), **options)
 
 
-def _forward(context: Context, *operands: Any) -> tuple[jax.Array, Any]:
+def _linear_forward(context: Context, *operands: Any) -> tuple[jax.Array, Any]:
     if not context.options["summed"]:
         return context.launch(*operands), operands
     saved = checkpoint_name(_with_gradients(context, *operands), GRADIENTS_NAME)
     return _weighted(saved[0], operands[3].materialize(), True), saved
 
 
-def _backward(context: Context, saved: Any, cotangent: jax.Array) -> Sequence[Any]:
+def _linear_backward(context: Context, saved: Any, cotangent: jax.Array) -> Sequence[Any]:
     if context.options["summed"]:
         losses, *gradients = saved
         gradients = [None if g is None else g * cotangent for g in gradients]
@@ -188,7 +94,7 @@ def _backward(context: Context, saved: Any, cotangent: jax.Array) -> Sequence[An
     return *gradients, None, losses * cotangent, None
 
 
-def _across(over: Callable[..., Any]) -> Callable[..., Any]:
+def _linear_across(over: Callable[..., Any]) -> Callable[..., Any]:
     """`over(tokens, vocab, **options)` gives the mesh axes that each result is summed over."""
 
     def across(launch: Callable[..., Any], split: Mapping[str, Any], *views: Any, **options: Any) -> Any:
@@ -199,7 +105,7 @@ def _across(over: Callable[..., Any]) -> Callable[..., Any]:
     return across
 
 
-def _sample(problem: Problem, views: Sequence[Any], rng: Any) -> Sequence[Any]:
+def _sample_linear(problem: Problem, views: Sequence[Any], rng: Any) -> Sequence[Any]:
     x, w, labels, *rest = views
     return x, w, view(jnp.asarray(rng.integers(0, w.shape[1], labels.shape), labels.dtype)), *rest
 
@@ -213,10 +119,10 @@ LOSS = Op(
     bucketed=("rows",),
     untuned=("leading",),
     kernels=[_kernel(_losses)],
-    forward=_forward,
-    backward=_backward,
-    across=_across(lambda tokens, vocab, summed, **_: vocab + tokens * summed),
-    sample=_sample,
+    forward=_linear_forward,
+    backward=_linear_backward,
+    across=_linear_across(lambda tokens, vocab, summed, **_: vocab + tokens * summed),
+    sample=_sample_linear,
 )
 GRADIENTS = Op(
     name=f"{NAME}_with_gradients",
@@ -225,12 +131,12 @@ GRADIENTS = Op(
     bucketed=("rows",),
     untuned=("leading",),
     kernels=[_kernel(_gradients)],
-    across=_across(
+    across=_linear_across(
         lambda tokens, vocab, wanted, **_: (
             vocab,
             vocab if wanted[0] else None,
             tokens if wanted[1] else None,
         )
     ),
-    sample=_sample,
+    sample=_sample_linear,
 )

@@ -9,12 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.sharding import AxisType
 
-from pallas_spec.descriptors.scatter import as_array
-from pallas_spec.descriptors.view import Operand
-from pallas_spec.dispatch import sharding
-from pallas_spec.dtypes import require_integers
 from pallas_spec.kernels.common.tanh import SOFT_CAPS
 
 INT32 = jnp.iinfo(jnp.int32)
@@ -142,34 +137,3 @@ def _losses_jvp(objective: Objective, primals: Any, tangents: Any) -> tuple[jax.
     tangent = slopes.others * moved.others + slopes.picked * moved.picked
     tangent = tangent if moved.plain is None else tangent + slopes.plain * moved.plain
     return _losses(objective, *primals), jnp.where(labels == objective.ignore_index, 0.0, tangent)
-
-
-def checked_labels(op: str, labels: Operand, tokens: tuple[int, ...]) -> jax.Array:
-    """The labels as int32. Those beyond its range must not wrap into the vocabulary."""
-    require_integers(op, labels=labels)
-    if labels.shape != tokens:
-        raise ValueError(
-            f"{op}: `labels` has one class index for each token, so shape {tokens}, but got {labels.shape}. "
-            f"For one-hot labels, take their argmax."
-        )
-    array = as_array(labels)
-    if not jnp.can_cast(array.dtype, jnp.int32):
-        array = jnp.clip(array, max(INT32.min, jnp.iinfo(array.dtype).min), INT32.max)
-    return array.astype(jnp.int32)
-
-
-def vocabulary(x: Operand, axis_name: Any) -> tuple[int, jax.Array | None]:
-    """The number of classes along the last dimension of `x`, and on a mesh the number of each.
-
-    The numbers are split as the vocabulary is, which tells each shard where its part begins.
-    """
-    count = x.shape[-1]
-    if axis_name is not None:
-        first = lax.axis_index(axis_name) * count
-        return count * lax.axis_size(axis_name), first + jnp.arange(count, dtype=jnp.int32)
-    on_mesh = any(sharding.mesh_with(kind, [x]) for kind in (AxisType.Explicit, AxisType.Auto))
-    return count, jnp.arange(count, dtype=jnp.int32) if on_mesh else None
-
-
-def axis_names(axis_name: Any) -> tuple[Any, ...]:
-    return () if axis_name is None else axis_name if isinstance(axis_name, tuple) else (axis_name,)

@@ -1,8 +1,7 @@
 """Norms, softmax and rotary embeddings, at the speed of memory."""
 
-from pallas_spec.kernels.rows.exponentials import RESULT_NAME, softmax
-from pallas_spec.kernels.rows.norm import SUM_NAME, layer_norm, rms_norm
-from pallas_spec.kernels.rows.rotary import rope
+from pallas_spec.kernels.rows.api import layer_norm, rms_norm, rope, softmax
+from pallas_spec.kernels.rows.ops import RESULT_NAME, SUM_NAME
 
 RESIDUAL_NAMES = (SUM_NAME, RESULT_NAME)
 

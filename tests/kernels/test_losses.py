@@ -16,7 +16,7 @@ from harness.arrays import exact_products  # noqa: F401
 from harness.meshes import collectives, make_mesh
 from pallas_spec.kernels import cross_entropy, linear_cross_entropy
 from pallas_spec.kernels.losses.cases import EVERY_TERM, random_labels
-from pallas_spec.kernels.losses.chunks import Chunks
+from pallas_spec.kernels.losses.chunked import Chunks
 from pallas_spec.tuning.measure.accuracy import widened
 from pallas_spec.workload import normal
 

@@ -1,19 +1,90 @@
-"""`rope`: rotary position embeddings."""
+"""The public row ops, and the checks of their arguments."""
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_spec import Context, Op, View, entry, view
-from pallas_spec.descriptors.view import Operand, materialize
+from pallas_spec import Op, View, entry, view
+from pallas_spec.descriptors.view import Operand
 from pallas_spec.dtypes import require_floats, wide
-from pallas_spec.kernels.rows.mosaic_sm80 import rope as rotary_kernel
-from pallas_spec.kernels.rows.problem import leading_dims, row_axes
+from pallas_spec.kernels.rows.ops import LAYER_NORM, RMS_NORM, ROPE, SOFTMAX
+from pallas_spec.kernels.rows.problem import leading_dims, present
+
+
+@entry("eps", "config")
+def rms_norm(
+    x: Operand,
+    scale: Operand | None,
+    *,
+    eps: float = 1e-6,
+    residual: Operand | None = None,
+    config: Mapping[str, Any] | None = None,
+) -> Any:
+    """`x * rsqrt(mean(x ** 2) + eps) * scale` over the last dimension, in float32, rounded to x's dtype.
+
+    Args:
+      x: [..., width], an array or a view.
+      scale: [width] of any float dtype, or None.
+      eps: Added to the mean square.
+      residual: Of the shape of `x`. The sum `x + residual` is normed, and `(normed, sum)` returned.
+      config: Fields of the kernel's config, in place of the tuned or the modelled choice.
+    """
+    return _norm(RMS_NORM, x, residual, scale, None, eps, config)
+
+
+@entry("eps", "config")
+def layer_norm(
+    x: Operand,
+    scale: Operand | None,
+    offset: Operand | None,
+    *,
+    eps: float = 1e-6,
+    residual: Operand | None = None,
+    config: Mapping[str, Any] | None = None,
+) -> Any:
+    """`rms_norm` of `x - mean(x)`, plus `offset`, which is [width] or None."""
+    return _norm(LAYER_NORM, x, residual, scale, offset, eps, config)
+
+
+def _norm(op: Op, x: Any, residual: Any, scale: Any, offset: Any, eps: float, config: Any) -> Any:
+    require_floats(op.name, x=x, residual=residual, scale=scale, offset=offset)
+    if x.ndim == 0:
+        raise ValueError(f"{op.name} works over the last dimension, but `x` is a scalar. Pass x[None].")
+    for name, parameter in present(scale=scale, offset=offset).items():
+        if parameter.shape != x.shape[-1:]:
+            raise ValueError(
+                f"{op.name}: `{name}` has one value for each of the {x.shape[-1]} columns, but got shape "
+                f"{parameter.shape}. Reshape it, or use vmap for one {name} per group."
+            )
+    if residual is not None and residual.shape != x.shape:
+        raise ValueError(
+            f"{op.name}: `residual` has the shape of `x`, {x.shape}, but got {residual.shape}. "
+            f"Use broadcast_to."
+        )
+    if not 0 <= eps < math.inf:
+        raise ValueError(f"{op.name}: `eps` is finite and not negative, but got {eps}. The default is 1e-6.")
+    leading = leading_dims(x, residual)
+    normed, total = op(x, residual, scale, offset, eps=float(eps), leading=leading, config=config)
+    return normed if residual is None else (normed, total)
+
+
+@entry("axis", "config")
+def softmax(x: Operand, axis: int = -1, *, config: Mapping[str, Any] | None = None) -> jax.Array:
+    """`jax.nn.softmax` along one axis of an array or a view, in float32, rounded to the dtype of `x`."""
+    require_floats("softmax", x=x)
+    if not hasattr(axis, "__index__"):
+        raise TypeError(f"softmax: `axis` is one integer, but got {axis!r}. Reshape to merge several axes.")
+    if not -x.ndim <= axis < x.ndim:
+        raise IndexError(f"softmax: `axis` names a dimension of shape {x.shape}, but got {axis}.")
+    axis = operator.index(axis) % x.ndim
+    moved = view(x).transpose(*(d for d in range(x.ndim) if d != axis), axis)
+    return jnp.moveaxis(SOFTMAX(moved, leading=leading_dims(moved), config=config), -1, axis)
 
 
 @entry("theta", "interleaved", "rotary_dim", "config")
@@ -92,49 +163,3 @@ def _positions(x: Operand, positions: View) -> View:
     if positions.dtype.itemsize != 4:
         positions = dataclasses.replace(positions, base=positions.base.astype(wide(x.dtype)))
     return positions.broadcast_to(tokens)
-
-
-def _reference(
-    x: jax.Array, positions: jax.Array, frequencies: jax.Array, *, interleaved: bool, inverse: bool, **_: Any
-) -> jax.Array:
-    dtype, pairs = wide(x.dtype), len(frequencies)
-    angles = positions.astype(dtype)[..., None, None] * frequencies.astype(dtype).reshape(
-        *[1] * (x.ndim - 1), pairs
-    )
-    cos, sin = jnp.cos(angles), -jnp.sin(angles) if inverse else jnp.sin(angles)
-    turning, axis = x[..., : 2 * pairs].astype(dtype), -1 if interleaved else -2
-    a, b = jnp.unstack(
-        turning.reshape(*x.shape[:-1], *((pairs, 2) if interleaved else (2, pairs))), axis=axis
-    )
-    turned = jnp.stack([a * cos - b * sin, b * cos + a * sin], axis).reshape(turning.shape)
-    return jnp.concatenate([turned.astype(x.dtype), x[..., 2 * pairs :]], -1)
-
-
-def _forward(context: Context, x: View, positions: View, frequencies: View) -> tuple[Any, Any]:
-    return context.launch(x, positions, frequencies), (
-        x if context.wanted.positions or context.wanted.frequencies else None,
-        positions,
-        frequencies,
-    )
-
-
-def _backward(context: Context, saved: Any, dy: jax.Array) -> Sequence[Any]:
-    """Rotates back. XLA finds the gradients of learned frequencies or positions."""
-    x, *factors = saved
-    dx = ROPE(dy, *factors, **{**context.options, "inverse": not context.options["inverse"]})
-    if x is None:
-        return dx, None, None
-    of_factors = lambda *factors: _reference(x.materialize(), *factors, **context.options)
-    return dx, *jax.vjp(of_factors, *map(materialize, factors))[1](dy)
-
-
-ROPE = Op(
-    name="rope",
-    reference=_reference,
-    axes=row_axes("x: ... heads _width, positions: ..., frequencies: _pairs -> ... heads _width"),
-    bucketed=("rows",),
-    untuned=("leading", "inverse"),
-    kernels=[rotary_kernel.KERNEL],
-    forward=_forward,
-    backward=_backward,
-)

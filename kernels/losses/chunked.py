@@ -16,8 +16,8 @@ from pallas_spec.descriptors.view import Operand, materialize
 from pallas_spec.dispatch.sharding import vary, varying_axes
 from pallas_spec.dtypes import wide
 from pallas_spec.kernels.gemm import matmul
-from pallas_spec.kernels.losses.logits import FUSED, GRADIENT, STATISTICS
 from pallas_spec.kernels.losses.objective import Objective, Statistics
+from pallas_spec.kernels.losses.ops import FUSED, GRADIENT, STATISTICS
 from pallas_spec.kernels.rows.mosaic_sm80.tiling import floor_power_of_two
 from pallas_spec.notes import copied
 

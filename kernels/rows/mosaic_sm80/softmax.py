@@ -1,37 +1,18 @@
 """`softmax`, and the exponentials that the losses share."""
 
 import operator
-from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.ad_checkpoint import checkpoint_name
 
-from pallas_spec import Context, Op, View, entry, view
-from pallas_spec.descriptors.view import Operand
-from pallas_spec.dtypes import require_floats, wide
-from pallas_spec.kernels.rows.mosaic_sm80.kernel import row_kernel
+from pallas_spec import View
 from pallas_spec.kernels.rows.mosaic_sm80.passes import Chunk, Rows
-from pallas_spec.kernels.rows.problem import RowProblem, leading_dims, row_axes
+from pallas_spec.kernels.rows.problem import RowProblem
 
-RESULT_NAME = "softmax_result"
 LOWEST = float(jnp.finfo(jnp.float32).min)  # Finite, so that a piece that is all -inf gives 0 and not NaN.
 COARSE = 2.0**16  # Adding this rounds a term to a multiple of 1/128, and those add up exactly.
 SLIGHT = 2.0**-10  # Below this, exp(error) is 1 + error. The error of an infinite difference is NaN.
-
-
-@entry("axis", "config")
-def softmax(x: Operand, axis: int = -1, *, config: Mapping[str, Any] | None = None) -> jax.Array:
-    """`jax.nn.softmax` along one axis of an array or a view, in float32, rounded to the dtype of `x`."""
-    require_floats("softmax", x=x)
-    if not hasattr(axis, "__index__"):
-        raise TypeError(f"softmax: `axis` is one integer, but got {axis!r}. Reshape to merge several axes.")
-    if not -x.ndim <= axis < x.ndim:
-        raise IndexError(f"softmax: `axis` names a dimension of shape {x.shape}, but got {axis}.")
-    axis = operator.index(axis) % x.ndim
-    moved = view(x).transpose(*(d for d in range(x.ndim) if d != axis), axis)
-    return jnp.moveaxis(SOFTMAX(moved, leading=leading_dims(moved), config=config), -1, axis)
 
 
 def exponential(x: jax.Array, top: jax.Array, precise: bool, rest: jax.Array | None = None) -> jax.Array:
@@ -62,11 +43,7 @@ def is_precise(rows: Rows) -> bool:
     return rows.cut.job.read_bytes == 4
 
 
-def _reference(x: jax.Array, **_: Any) -> jax.Array:
-    return jax.nn.softmax(x.astype(wide(x.dtype))).astype(x.dtype)
-
-
-def _describe(x: View, **_: Any) -> RowProblem:
+def describe_softmax(x: View, **_: Any) -> RowProblem:
     precise = x.dtype == jnp.float32
     return RowProblem(
         inputs={"x": x},
@@ -78,7 +55,7 @@ def _describe(x: View, **_: Any) -> RowProblem:
     )
 
 
-def _program(rows: Rows, **_: Any) -> None:
+def softmax_program(rows: Rows, **_: Any) -> None:
     precise = is_precise(rows)
     raised = lambda top, piece: jnp.maximum(top, piece.max(piece.load("x")))
     terms = lambda piece, top: exponential(piece["x"], piece.spread(top), precise)
@@ -102,19 +79,13 @@ def _program(rows: Rows, **_: Any) -> None:
     rows.write(lambda piece: {"y": terms(piece, top) * piece.spread(share)})
 
 
-def _gradient_reference(y: jax.Array, dy: jax.Array, **_: Any) -> jax.Array:
-    p, slope = y.astype(wide(y.dtype)), dy.astype(wide(y.dtype))
-    mean = (p * slope).sum(-1, keepdims=True) / p.sum(-1, keepdims=True)
-    return (p * (slope - mean)).astype(y.dtype)
-
-
-def _describe_gradient(y: View, dy: View, **_: Any) -> RowProblem:
+def describe_softmax_gradient(y: View, dy: View, **_: Any) -> RowProblem:
     return RowProblem(
         inputs={"y": y, "dy": dy}, outputs={"dx": y.dtype}, kept=("y", "dy"), live=0.75, work=12
     )
 
 
-def _gradient_program(rows: Rows, **_: Any) -> None:
+def softmax_gradient_program(rows: Rows, **_: Any) -> None:
     """The rounded probabilities do not sum to 1. Dividing by their sum keeps a peak's gradient accurate."""
     weighted, mass = rows.means(lambda piece: [piece["y"] * piece["dy"], piece["y"]], 2)
     mean = weighted / mass
@@ -125,29 +96,3 @@ def _gradient_program(rows: Rows, **_: Any) -> None:
     # At a peak dy cancels against the mean, whose rounding float32 would show. Another sweep measures it.
     error = rows.means(lambda piece: [piece["y"] * centred(piece)], 1)[0] / mass
     rows.write(lambda piece: {"dx": piece["y"] * (centred(piece) - piece.spread(error))})
-
-
-def _forward(context: Context, x: View) -> tuple[jax.Array, jax.Array]:
-    y = checkpoint_name(context.launch(x), RESULT_NAME)
-    return y, y
-
-
-SOFTMAX_BACKWARD = Op(
-    name="softmax_backward",
-    reference=_gradient_reference,
-    axes=row_axes("y: ... _width, dy: ... _width -> ... _width"),
-    bucketed=("rows",),
-    untuned=("leading",),
-    kernels=[row_kernel(_describe_gradient, _gradient_program, "dx")],
-    sample=lambda problem, views, rng: (view(_reference(views[0].materialize())), views[1]),
-)
-SOFTMAX = Op(
-    name="softmax",
-    reference=_reference,
-    axes=row_axes("x: ... _width -> ... _width"),
-    bucketed=("rows",),
-    untuned=("leading",),
-    kernels=[row_kernel(_describe, _program, "y")],
-    forward=_forward,
-    backward=lambda context, y, dy: [SOFTMAX_BACKWARD(y, dy, **context.options)],
-)
