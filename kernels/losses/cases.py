@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from pallas_spec import Suite, Workload, view
 from pallas_spec.kernels.losses import cross_entropy, linear_cross_entropy
@@ -25,14 +26,11 @@ def _plain(logits: jax.Array, labels: jax.Array) -> jax.Array:
 
 
 def _tokamax(x: jax.Array, w: jax.Array, labels: jax.Array) -> jax.Array:
-    tokamax = import_cleanly("tokamax")
-    loss = tokamax.linear_softmax_cross_entropy_loss(
-        x, labels, w, reduction="mean", implementation="chunked_xla"
-    )
-    return loss.astype(jnp.float32)
+    loss = import_cleanly("tokamax").linear_softmax_cross_entropy_loss
+    return loss(x, labels, w, reduction="mean", implementation="chunked_xla").astype(jnp.float32)
 
 
-def _cross_entropy(tokens: int, classes: int, dtype: Any = jnp.bfloat16) -> Workload:
+def _cross_entropy(tokens: int, classes: int, dtype: DTypeLike = jnp.bfloat16) -> Workload:
     return Workload(
         name=case_name(tokens, classes, grad=True),
         fn=cross_entropy,
@@ -46,7 +44,7 @@ def _cross_entropy(tokens: int, classes: int, dtype: Any = jnp.bfloat16) -> Work
 
 
 def _linear(
-    tokens: int, width: int, classes: int, dtype: Any = jnp.bfloat16, speed: str = "level with"
+    tokens: int, width: int, classes: int, dtype: DTypeLike = jnp.bfloat16, speed: str = "level with"
 ) -> Workload:
     return Workload(
         name=case_name(tokens, width, classes, grad=True),

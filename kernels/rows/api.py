@@ -13,8 +13,7 @@ import numpy as np
 from pallas_spec import Op, View, entry, view
 from pallas_spec.descriptors.view import Operand
 from pallas_spec.dtypes import require_floats, wide
-from pallas_spec.kernels.rows.ops import LAYER_NORM, RMS_NORM, ROPE, SOFTMAX
-from pallas_spec.kernels.rows.problem import leading_dims, present
+from pallas_spec.kernels.rows.ops import LAYER_NORM, RMS_NORM, ROPE, SOFTMAX, leading_dims
 
 
 @entry("eps", "config")
@@ -26,7 +25,7 @@ def rms_norm(
     residual: Operand | None = None,
     config: Mapping[str, Any] | None = None,
 ) -> Any:
-    """`x * rsqrt(mean(x ** 2) + eps) * scale` over the last dimension, in float32, rounded to x's dtype.
+    """Returns `x * rsqrt(mean(x ** 2) + eps) * scale` over the last dimension, in float32, rounded once.
 
     Args:
       x: [..., width], an array or a view.
@@ -35,7 +34,7 @@ def rms_norm(
       residual: Of the shape of `x`. The sum `x + residual` is normed, and `(normed, sum)` returned.
       config: Fields of the kernel's config, in place of the tuned or the modelled choice.
     """
-    return _norm(RMS_NORM, x, residual, scale, None, eps, config)
+    return _norm(RMS_NORM, x, residual, eps, config, scale=scale, offset=None)
 
 
 @entry("eps", "config")
@@ -48,16 +47,18 @@ def layer_norm(
     residual: Operand | None = None,
     config: Mapping[str, Any] | None = None,
 ) -> Any:
-    """`rms_norm` of `x - mean(x)`, plus `offset`, which is [width] or None."""
-    return _norm(LAYER_NORM, x, residual, scale, offset, eps, config)
+    """Returns `rms_norm` of `x - mean(x)`, plus `offset`, which is [width] or None."""
+    return _norm(LAYER_NORM, x, residual, eps, config, scale=scale, offset=offset)
 
 
-def _norm(op: Op, x: Any, residual: Any, scale: Any, offset: Any, eps: float, config: Any) -> Any:
-    require_floats(op.name, x=x, residual=residual, scale=scale, offset=offset)
+def _norm(
+    op: Op, x: Operand, residual: Operand | None, eps: float, config: Any, **parameters: Operand | None
+) -> Any:
+    require_floats(op.name, x=x, residual=residual, **parameters)
     if x.ndim == 0:
         raise ValueError(f"{op.name} works over the last dimension, but `x` is a scalar. Pass x[None].")
-    for name, parameter in present(scale=scale, offset=offset).items():
-        if parameter.shape != x.shape[-1:]:
+    for name, parameter in parameters.items():
+        if parameter is not None and parameter.shape != x.shape[-1:]:
             raise ValueError(
                 f"{op.name}: `{name}` has one value for each of the {x.shape[-1]} columns, but got shape "
                 f"{parameter.shape}. Reshape it, or use vmap for one {name} per group."
@@ -70,13 +71,13 @@ def _norm(op: Op, x: Any, residual: Any, scale: Any, offset: Any, eps: float, co
     if not 0 <= eps < math.inf:
         raise ValueError(f"{op.name}: `eps` is finite and not negative, but got {eps}. The default is 1e-6.")
     leading = leading_dims(x, residual)
-    normed, total = op(x, residual, scale, offset, eps=float(eps), leading=leading, config=config)
+    normed, total = op(x, residual, *parameters.values(), eps=float(eps), leading=leading, config=config)
     return normed if residual is None else (normed, total)
 
 
 @entry("axis", "config")
 def softmax(x: Operand, axis: int = -1, *, config: Mapping[str, Any] | None = None) -> jax.Array:
-    """`jax.nn.softmax` along one axis of an array or a view, in float32, rounded to the dtype of `x`."""
+    """Returns `jax.nn.softmax` along one axis of an array or a view, in float32, rounded to x's dtype."""
     require_floats("softmax", x=x)
     if not hasattr(axis, "__index__"):
         raise TypeError(f"softmax: `axis` is one integer, but got {axis!r}. Reshape to merge several axes.")
@@ -122,7 +123,7 @@ def rope(
     return ROPE(x, positions, frequencies, config=config, **options)
 
 
-def _require_fine(name: str, x: Operand) -> None:
+def _require_precision(name: str, x: Operand) -> None:
     if x.dtype == jnp.bool_ or (jnp.issubdtype(x.dtype, jnp.inexact) and wide(x.dtype) != x.dtype):
         raise TypeError(
             f"rope: angles need `{name}` in float32, but got {x.dtype}, whose rounding error grows with "
@@ -142,7 +143,7 @@ def _frequencies(x: Operand, theta: float, rotary_dim: int | None, given: Operan
         if not 0 < theta < math.inf:
             raise ValueError(f"rope: `theta` is positive and finite, but got {theta}. The default is 10000.")
         return jnp.asarray(float(theta) ** -(np.arange(0, rotary_dim, 2) / max(rotary_dim, 1)), wide(x.dtype))
-    _require_fine("frequencies", given)
+    _require_precision("frequencies", given)
     if given.shape != (rotary_dim // 2,):
         raise ValueError(
             f"rope: `frequencies` has one value for each of the {rotary_dim // 2} pairs, but got shape "
@@ -152,7 +153,7 @@ def _frequencies(x: Operand, theta: float, rotary_dim: int | None, given: Operan
 
 
 def _positions(x: Operand, positions: View) -> View:
-    _require_fine("positions", positions)
+    _require_precision("positions", positions)
     tokens = x.shape[:-2]
     extents = zip(positions.shape[::-1], tokens[::-1], strict=False)
     if positions.ndim > len(tokens) or any(have not in (1, want) for have, want in extents):

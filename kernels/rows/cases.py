@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from pallas_spec import Suite, Workload, view
 from pallas_spec.kernels.rows import layer_norm, rms_norm, rope, softmax
@@ -18,7 +19,7 @@ OF_COPY = "90% of copy"
 
 
 def case_name(*numbers: int, grad: bool) -> str:
-    return "x".join(map(str, numbers)) + "-grad" * grad
+    return "x".join(map(str, numbers)) + ("-grad" if grad else "")
 
 
 def _tokamax_norm(x: jax.Array, scale: jax.Array, offset: jax.Array | None = None) -> jax.Array:
@@ -27,20 +28,17 @@ def _tokamax_norm(x: jax.Array, scale: jax.Array, offset: jax.Array | None = Non
 
 
 def _norm(
-    fn: Callable[..., Any], rows: int, width: int, dtype: Any = jnp.bfloat16, grad: bool = True
+    fn: Callable[..., Any], rows: int, width: int, dtype: DTypeLike = jnp.bfloat16, grad: bool = True
 ) -> Workload:
-    count = 1 + (fn is layer_norm)
+    shapes = [(rows, width), (width,), (width,)] if fn is layer_norm else [(rows, width), (width,)]
     return Workload(
         name=case_name(rows, width, grad=grad),
         fn=fn,
-        args=lambda: (
-            normal(0, (rows, width), dtype),
-            *(normal(1 + i, (width,), dtype) for i in range(count)),
-        ),
-        grad=tuple(range(1 + count)) if grad else (),
-        bytes=(2 + 3 * grad) * rows * width * jnp.dtype(dtype).itemsize,
+        args=lambda: tuple(normal(seed, shape, dtype) for seed, shape in enumerate(shapes)),
+        grad=tuple(range(len(shapes))) if grad else (),
+        bytes=(5 if grad else 2) * rows * width * jnp.dtype(dtype).itemsize,
         peers={"tokamax": _tokamax_norm},
-        target=OF_COPY + "; the backward 1.5x XLA" * grad,
+        target=f"{OF_COPY}; the backward 1.5x XLA" if grad else OF_COPY,
     )
 
 
@@ -55,24 +53,24 @@ def _norm_suite(fn: Callable[..., Any], small: Workload) -> Suite:
     )
 
 
-def _softmax(rows: int, width: int, dtype: Any = jnp.bfloat16, grad: bool = True) -> Workload:
+def _softmax(rows: int, width: int, dtype: DTypeLike = jnp.bfloat16, grad: bool = True) -> Workload:
     return Workload(
         name=case_name(rows, width, grad=grad),
         fn=softmax,
         args=lambda: (normal(0, (rows, width), dtype, 2.0),),
         grad=(0,) if grad else (),
-        bytes=(2 + 3 * grad) * rows * width * jnp.dtype(dtype).itemsize,
+        bytes=(5 if grad else 2) * rows * width * jnp.dtype(dtype).itemsize,
         target=f"{OF_COPY}; 2x XLA",
     )
 
 
 def _rope(
-    tokens: int, heads: int, head_dim: int, dtype: Any = jnp.bfloat16, interleaved: bool = False
+    tokens: int, heads: int, head_dim: int, dtype: DTypeLike = jnp.bfloat16, interleaved: bool = False
 ) -> Workload:
     if head_dim % 2:
         raise ValueError(f"rope needs an even head_dim, but got {head_dim}.")
     return Workload(
-        name=case_name(tokens, heads, head_dim, grad=False) + "-interleaved" * interleaved,
+        name=case_name(tokens, heads, head_dim, grad=False) + ("-interleaved" if interleaved else ""),
         fn=functools.partial(rope, interleaved=interleaved),
         args=lambda: (normal(0, (tokens, heads, head_dim), dtype), jnp.arange(tokens) % 4096),
         bytes=2 * tokens * heads * head_dim * jnp.dtype(dtype).itemsize,
@@ -85,9 +83,7 @@ SUITES = [
         rms_norm,
         Workload(
             name="residual-ragged-rows",
-            fn=lambda x, residual, scale: rms_norm(
-                x, scale, residual=residual, config={"vector": 8, "lanes": 32}
-            ),
+            fn=lambda x, skip, scale: rms_norm(x, scale, residual=skip, config={"vector": 8, "lanes": 32}),
             args=lambda: (normal(0, (13, 576)), normal(1, (13, 576)), normal(2, (576,), jnp.float32)),
             grad=(0, 1, 2),
         ),
@@ -109,9 +105,7 @@ SUITES = [
         small=[
             Workload(
                 name="heads-of-qkv",
-                fn=lambda qkv, at: rope(
-                    view(qkv)[:, :, :2], at, config={"vector": 8, "lanes": 4, "heads": 2}
-                ),
+                fn=lambda x, at: rope(view(x)[:, :, :2], at, config={"vector": 8, "lanes": 4, "heads": 2}),
                 args=lambda: (normal(0, (2, 5, 4, 64)), 1000 * jnp.arange(10).reshape(2, 5)),
                 grad=(0,),
             )

@@ -1,141 +1,127 @@
 """The records of the row ops, and their gradients."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from jax import Array
 from jax.ad_checkpoint import checkpoint_name
+from jax.sharding import AxisType
 
-from pallas_spec import Context, Op, View, view
-from pallas_spec.descriptors.view import materialize
-from pallas_spec.kernels.rows.mosaic_sm80 import rope as rotary_kernel
-from pallas_spec.kernels.rows.mosaic_sm80.kernel import row_kernel
-from pallas_spec.kernels.rows.mosaic_sm80.norm import (
-    describe_norm,
-    describe_norm_gradient,
-    norm_gradient_program,
-    norm_program,
-)
-from pallas_spec.kernels.rows.mosaic_sm80.softmax import (
-    describe_softmax,
-    describe_softmax_gradient,
-    softmax_gradient_program,
-    softmax_program,
-)
-from pallas_spec.kernels.rows.problem import row_axes
-from pallas_spec.kernels.rows.reference import (
-    norm_gradient_reference,
-    norm_reference,
-    rope_reference,
-    softmax_gradient_reference,
-    softmax_reference,
-)
+from pallas_spec import Context, Op, Problem, View, view
+from pallas_spec.descriptors.view import Operand, materialize
+from pallas_spec.dispatch.sharding import mesh_with
+from pallas_spec.kernels.rows import reference
+from pallas_spec.kernels.rows.mosaic_sm80 import norm, rope, softmax
+from pallas_spec.kernels.rows.mosaic_sm80.problem import merge_rows
 
-SUM_NAME = "norm_sum"
+RESIDUAL_NAMES = SUM_NAME, RESULT_NAME = "norm_sum", "softmax_result"
+
+type Saved = Sequence[Operand | None]
+type Gradients = Sequence[Array | None]
 
 
-def _norm_forward(
-    context: Context, x: View, residual: View | None, scale: View | None, offset: View | None
-) -> Any:
-    normed, total = context.launch(x, residual, scale, offset)
-    total = None if total is None else checkpoint_name(total, SUM_NAME)
-    return (normed, total), (x if total is None else total, scale)
+def leading_dims(*operands: Operand | None, trailing: int = 1) -> int:
+    """Returns how many leading dimensions an op should see: one, unless merging them would cost something.
+
+    That is a copy for a view such as `logits[:, :-1]`, and on an Auto mesh a gather of any that is split.
+    """
+    views = [view(x) for x in operands if x is not None]
+    apart = any(merge_rows(x, trailing) is None for x in views if x.size) or mesh_with(AxisType.Auto, views)
+    return max(views[0].ndim - trailing, 1) if apart else 1
 
 
-def _define(name: str, centred: bool) -> Op:
-    def bound(fn: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *args, leading, **options: fn(*args, centred=centred, **options)
+def row_op(name: str, signature: str | Callable[..., str], untuned: Sequence[str] = (), **fields: Any) -> Op:
+    """Makes an op whose `axes` are `signature`, with `...` for as many dimensions as its option `leading`."""
 
-    gradient = Op(
-        name=f"{name}_norm_backward",
-        reference=bound(norm_gradient_reference),
-        axes=row_axes(
-            "x: ... _width, scale: _width, d_normed: ... _width, d_total: ... _width "
-            "-> ... _width, _width, _width"
-        ),
-        bucketed=("rows",),
-        untuned=("leading", "eps"),
-        kernels=[
-            row_kernel(describe_norm_gradient, bound(norm_gradient_program), ("dx", "d_scale", "d_offset"))
-        ],
+    def axes(leading: int, **options: object) -> str:
+        rows = " ".join([*(f"rows.{d}" for d in range(leading - 1)), "rows"]) if leading > 1 else "*rows"
+        return (signature if isinstance(signature, str) else signature(**options)).replace("...", rows)
+
+    return Op(name=name, axes=axes, bucketed=("rows",), untuned=("leading", *untuned), **fields)
+
+
+def _norm_op(name: str, centred: bool) -> Op:
+    gradient = row_op(
+        f"{name}_backward",
+        "x: ... _width, scale: _width, d_normed: ... _width, d_total: ... _width "
+        "-> ... _width, _width, _width",
+        untuned=("eps",),
+        reference=functools.partial(reference.norm_backward, centred=centred),
+        kernels=[norm.backward_kernel(centred=centred)],
     )
 
-    def backward(context: Context, saved: Any, cotangents: Any) -> Sequence[Any]:
+    def forward(context: Context, *operands: View | None) -> tuple[reference.NormResults, Saved]:
+        x, _, scale, _ = operands
+        normed, total = context.launch(*operands)
+        total = None if total is None else checkpoint_name(total, SUM_NAME)
+        return (normed, total), (x if total is None else total, scale)
+
+    def backward(context: Context, saved: Saved, cotangents: Gradients) -> Gradients:
         sums = tuple(f"d_{name}" for name in ("scale", "offset") if getattr(context.wanted, name))
         dx, d_scale, d_offset = gradient(*saved, *cotangents, sums=sums, **context.options)
         return dx, dx, d_scale, d_offset
 
-    return Op(
-        name=name,
-        reference=bound(norm_reference),
-        axes=row_axes(
-            "x: ... _width, residual: ... _width, scale: _width, offset: _width -> ... _width, ... _width"
-        ),
-        bucketed=("rows",),
-        untuned=("leading", "eps"),
-        kernels=[row_kernel(describe_norm, bound(norm_program), ("normed", "total"))],
-        forward=_norm_forward,
+    return row_op(
+        name,
+        "x: ... _width, residual: ... _width, scale: _width, offset: _width -> ... _width, ... _width",
+        untuned=("eps",),
+        reference=functools.partial(reference.norm, centred=centred),
+        kernels=[norm.forward_kernel(centred=centred)],
+        forward=forward,
         backward=backward,
     )
 
 
-RMS_NORM = _define("rms_norm", centred=False)
-LAYER_NORM = _define("layer_norm", centred=True)
-
-RESULT_NAME = "softmax_result"
-
-
-def _softmax_forward(context: Context, x: View) -> tuple[jax.Array, jax.Array]:
+def _softmax_forward(context: Context, x: View) -> tuple[Array, Array]:
     y = checkpoint_name(context.launch(x), RESULT_NAME)
     return y, y
 
 
-SOFTMAX_BACKWARD = Op(
-    name="softmax_backward",
-    reference=softmax_gradient_reference,
-    axes=row_axes("y: ... _width, dy: ... _width -> ... _width"),
-    bucketed=("rows",),
-    untuned=("leading",),
-    kernels=[row_kernel(describe_softmax_gradient, softmax_gradient_program, "dx")],
-    sample=lambda problem, views, rng: (view(softmax_reference(views[0].materialize())), views[1]),
-)
-SOFTMAX = Op(
-    name="softmax",
-    reference=softmax_reference,
-    axes=row_axes("x: ... _width -> ... _width"),
-    bucketed=("rows",),
-    untuned=("leading",),
-    kernels=[row_kernel(describe_softmax, softmax_program, "y")],
-    forward=_softmax_forward,
-    backward=lambda context, y, dy: [SOFTMAX_BACKWARD(y, dy, **context.options)],
-)
+def _sample_probabilities(problem: Problem, views: Sequence[View], rng: object) -> Sequence[View]:
+    y, dy = views
+    return view(reference.softmax(y.materialize())), dy
 
 
-def _rope_forward(context: Context, x: View, positions: View, frequencies: View) -> tuple[Any, Any]:
-    return context.launch(x, positions, frequencies), (
-        x if context.wanted.positions or context.wanted.frequencies else None,
-        positions,
-        frequencies,
-    )
+def _rope_forward(context: Context, x: View, positions: View, frequencies: View) -> tuple[Array, Saved]:
+    learned = context.wanted.positions or context.wanted.frequencies
+    return context.launch(x, positions, frequencies), (x if learned else None, positions, frequencies)
 
 
-def _rope_backward(context: Context, saved: Any, dy: jax.Array) -> Sequence[Any]:
+def _rope_backward(context: Context, saved: Saved, dy: Array) -> Gradients:
     """Rotates back. XLA finds the gradients of learned frequencies or positions."""
     x, *factors = saved
     dx = ROPE(dy, *factors, **{**context.options, "inverse": not context.options["inverse"]})
     if x is None:
         return dx, None, None
-    of_factors = lambda *factors: rope_reference(x.materialize(), *factors, **context.options)
+    of_factors = lambda *factors: reference.rope(materialize(x), *factors, **context.options)
     return dx, *jax.vjp(of_factors, *map(materialize, factors))[1](dy)
 
 
-ROPE = Op(
-    name="rope",
-    reference=rope_reference,
-    axes=row_axes("x: ... heads _width, positions: ..., frequencies: _pairs -> ... heads _width"),
-    bucketed=("rows",),
-    untuned=("leading", "inverse"),
-    kernels=[rotary_kernel.KERNEL],
+RMS_NORM = _norm_op("rms_norm", centred=False)
+LAYER_NORM = _norm_op("layer_norm", centred=True)
+SOFTMAX_BACKWARD = row_op(
+    "softmax_backward",
+    "y: ... _width, dy: ... _width -> ... _width",
+    reference=reference.softmax_backward,
+    kernels=[softmax.BACKWARD],
+    sample=_sample_probabilities,
+)
+SOFTMAX = row_op(
+    "softmax",
+    "x: ... _width -> ... _width",
+    reference=reference.softmax,
+    kernels=[softmax.FORWARD],
+    forward=_softmax_forward,
+    backward=lambda context, y, dy: [SOFTMAX_BACKWARD(y, dy, **context.options)],
+)
+ROPE = row_op(
+    "rope",
+    "x: ... heads _width, positions: ..., frequencies: _pairs -> ... heads _width",
+    untuned=("inverse",),
+    reference=reference.rope,
+    kernels=[rope.KERNEL],
     forward=_rope_forward,
     backward=_rope_backward,
 )

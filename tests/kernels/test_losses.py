@@ -16,7 +16,7 @@ from harness.arrays import exact_products  # noqa: F401
 from harness.meshes import collectives, make_mesh
 from pallas_spec.kernels import cross_entropy, linear_cross_entropy
 from pallas_spec.kernels.losses.cases import EVERY_TERM, random_labels
-from pallas_spec.kernels.losses.chunked import Chunks
+from pallas_spec.kernels.losses.chunked import TokenChunks
 from pallas_spec.tuning.measure.accuracy import widened
 from pallas_spec.workload import normal
 
@@ -243,7 +243,7 @@ def test_no_tokens(backend):
 
 @pytest.mark.parametrize("tokens", [1, 100, 2048, 2049, 16384, 1_000_003])
 def test_chunks_cover_the_tokens_within_the_limit(tokens):
-    chunks = Chunks.of(tokens, 2066)
+    chunks = TokenChunks.of(tokens, 2066)
     size = chunks.groups * chunks.step
     assert size <= min(2066, tokens) and (chunks.count - 1) * size < tokens <= chunks.count * size
 
@@ -265,7 +265,8 @@ def test_matmuls_for_each_chunk(reduction, argnums, count):
     with ps.assume_device("h100"):
         calls = ps.explain(fn, *large(16384))
     assert sum(call.count for call in calls if call.op == "matmul") == 8 * count
-    assert all((call.backend == "mosaic" or is_left_to_cublas(call)) and not call.copies for call in calls)
+    assert all(call.backend in ("mosaic", "composite") or is_left_to_cublas(call) for call in calls)
+    assert not any(call.copies for call in calls)
     with ps.backend("xla"):
         assert jax.jit(fn).lower(*large(16384)).as_text().count("dot_general") == count
 

@@ -1,4 +1,4 @@
-"""The norms, softmax and rope, and the skeleton under them."""
+"""The norms, softmax and rope, and the kernel under them."""
 
 import dataclasses
 import functools
@@ -228,6 +228,22 @@ def test_every_width_has_a_kernel_and_no_copy(device):
         fn = jax.grad(summed(lambda x, scale: softmax(layer_norm(x, scale, scale))), (0, 1))
         calls = calls_of(fn, spec(1001, width), spec(width), device=device)
         assert [(call.backend, call.copies) for call in calls] == [("mosaic", ())] * 4
+
+
+def test_blocks_describe_operands_and_results():
+    def blocks(call, **fields):
+        kernel = call.problem.op.kernels[0]
+        descs = kernel.blocks(call.problem, ps.Config(call.config, **fields))
+        return {name: str(desc) for name, desc in descs.items()}
+
+    backward = calls_of(jax.grad(summed(rms_norm), (0, 1)), spec(64, 256), spec(256))[-1]
+    assert blocks(backward, lanes=32, depth=1) == {
+        **dict.fromkeys(("x", "d_normed", "dx"), "bfloat16[4,256]"),
+        "scale": "bfloat16[256]",
+        "d_scale": "float32[4,256]",
+    }
+    (call,) = calls_of(rope, spec(64, 2, 128), spec(64, dtype=jnp.int32))
+    assert blocks(call, vector=8, lanes=8) == dict.fromkeys(("x", "out"), "bfloat16[16,16,8]")
 
 
 def test_offsets_within_a_tile_stay_below_two_to_the_31():

@@ -1,136 +1,106 @@
-"""`cross_entropy`, and the row ops that both losses are made of.
+"""The row program of the losses. It finds the statistics, writes the gradient, or does both."""
 
-Each takes logits, labels and the `numbers` of the classes (None for 0, 1, 2, ...). The last `padding`
-columns of the logits are no classes, and their gradient is left unspecified but finite.
-"""
-
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from pallas_spec import View
-from pallas_spec.kernels.losses.objective import Objective, Slopes, Statistics
-from pallas_spec.kernels.losses.reference import (
-    _logit_slopes,
-    _unless_ignored,
-)
-from pallas_spec.kernels.losses.soft_cap import Capped, capped
-from pallas_spec.kernels.rows.mosaic_sm80.passes import Arrays, Chunk, Rows
-from pallas_spec.kernels.rows.mosaic_sm80.softmax import LOWEST, exponential, is_precise, partial_sums
-from pallas_spec.kernels.rows.problem import RowProblem, present
+from pallas_spec.kernels.losses.objective import Capped, Objective, Slopes, Statistics, capped
+from pallas_spec.kernels.rows.mosaic_sm80.kernel import row_kernel
+from pallas_spec.kernels.rows.mosaic_sm80.passes import Arrays, Chunk, RowPasses
+from pallas_spec.kernels.rows.mosaic_sm80.problem import RowProblem, present
+from pallas_spec.kernels.rows.mosaic_sm80.softmax import exponential, partial_sums
+from pallas_spec.kernels.rows.reference import LOWEST
+
+type Running = tuple[Array, list[Array], Array, Array | None]  # top, others, the label's logit, and plain.
 
 
-def _job(logits: View, numbers: View | None, objective: Objective, padding: int, **fields: Any) -> RowProblem:
-    extras = 2.5 * (objective.soft_cap is not None) + bool(objective.label_smoothing) + 1.5 * bool(padding)
-    precise = logits.dtype == jnp.float32
+def _describe(
+    logits: View, objective: Objective, padding: int, dtype: str | None = None, **given: Any
+) -> RowProblem:
+    """Describes any of the three ops. A `dtype` asks for the gradient, and `weights` for both parts."""
+    precise, fused, cap = logits.dtype == jnp.float32, "weights" in given, objective.soft_cap is not None
+    statistics = Statistics._fields[: None if objective.label_smoothing else -1]
+    per_token = ("labels", "weights", "top", "total", "picked", "plain")
+    extras = (0.5, precise), (1.25, cap), (0.5, objective.label_smoothing), (0.75, padding)
     return RowProblem(
         inputs={"logits": logits},
-        constants=present(first=numbers),
-        live=0.5 + 0.5 * (extras + precise),
-        work=(8 if objective.soft_cap is None else 30) * (1 + precise),
+        outputs=present(gradient=dtype),
+        row_inputs=present(**{name: given.get(name) for name in per_token}),
+        row_outputs=statistics if fused or dtype is None else (),
+        constants=present(first=given.get("class_ids")),
+        kept=("logits",) if fused else (),
+        live=0.5 + sum(registers for registers, used in extras if used),
+        work=(30 if cap else 8) * (2 if precise else 1) * (2.3 if fused else 1),
         # The hardware's tanh is good to 11 bits, which a cap of 30 would turn into an error of 0.01.
-        approx_math=not precise and objective.soft_cap is None,
-        **fields,
+        approx_math=not (precise or cap),
     )
 
 
-def _describe_statistics(
-    logits: View, labels: View, numbers: View | None, *, objective: Objective, padding: int, **_: Any
-) -> RowProblem:
-    names = Statistics._fields[: None if objective.label_smoothing else -1]
-    return _job(logits, numbers, objective, padding, row_inputs={"labels": labels}, row_outputs=names)
-
-
-def _describe_gradient(
-    logits: View,
-    labels: View,
-    numbers: View | None,
-    *slopes: Any,
-    objective: Objective,
-    padding: int,
-    dtype: str,
-    **_: Any,
-) -> RowProblem:
-    row_inputs = present(labels=labels, **Slopes(*slopes)._asdict())
-    return _job(logits, numbers, objective, padding, row_inputs=row_inputs, outputs={"gradient": dtype})
-
-
-def _describe_fused(logits: View, labels: View, weights: View, *, dtype: str, **options: Any) -> RowProblem:
-    job = _describe_statistics(logits, labels, None, **options)
-    row_inputs = {"labels": labels, "weights": weights}
-    return dataclasses.replace(
-        job, row_inputs=row_inputs, outputs={"gradient": dtype}, kept=("logits",), work=2.3 * job.work
-    )
-
-
-def _label_columns(rows: Rows) -> jax.Array:
-    return rows["labels"] - rows["first"] if rows.cut.job.constants else rows["labels"]
-
-
-def _hide_padding(rows: Rows, piece: Chunk, values: jax.Array, padding: int) -> jax.Array:
-    return jnp.where(piece.is_before(rows.width - padding), values, -jnp.inf) if padding else values
-
-
-def _exponentials(rows: Rows, piece: Chunk, logits: Capped, top: jax.Array, padding: int) -> jax.Array:
-    values = _hide_padding(rows, piece, logits.value, padding)
-    return exponential(values, piece.spread(top), is_precise(rows), logits.rest)
-
-
-def _find_statistics(rows: Rows, *, objective: Objective, padding: int, **_: Any) -> Statistics:
-    """A row that has a block to itself looks its label's logit up. Others select it in passing."""
-    alone, columns, precise = rows.cut.tile.rows == 1, _label_columns(rows), is_precise(rows)
+def _program(rows: RowPasses, *, objective: Objective, padding: int, **_: object) -> None:
+    given, classes, precise = rows.values, rows.problem.width - padding, rows.is_float32
     cap = lambda logits: capped(logits, objective.soft_cap, precise)
+    label_columns = lambda: given["labels"] - given["first"] if "first" in given else given["labels"]
 
-    def step(so_far: tuple[Any, ...], piece: Chunk) -> tuple[Any, ...]:
-        before, others, logit, plain = so_far
-        highest = piece.max(_hide_padding(rows, piece, piece.load("logits"), padding))
-        top = jnp.maximum(before, cap(highest).value)
+    def unpadded(chunk: Chunk, values: Array) -> Array:
+        return jnp.where(chunk.is_before(classes), values, -jnp.inf) if padding else values
 
-        def sums(hide_label: Callable[[jax.Array], jax.Array]) -> tuple[Any, Any]:
-            logits = cap(piece["logits"])
-            added = partial_sums(piece, hide_label(_exponentials(rows, piece, logits, top, padding)), precise)
-            return added, None if plain is None else plain + piece.sum(logits.value)
+    def exponentials(chunk: Chunk, logits: Capped, top: Array) -> Array:
+        return exponential(unpadded(chunk, logits.value), chunk.spread(top), precise, logits.rest)
 
-        if not alone:
-            logit += piece.sum(jnp.where(piece.is_column(columns), piece["logits"], 0.0))
-        added, plain = piece.without(columns, sums)
-        decay = exponential(before, top, precise)
-        return top, [old * decay + new for old, new in zip(others, added)], logit, plain
+    def find_statistics() -> Statistics:
+        # A row that has a block to itself looks its label's logit up. Others select it in passing.
+        alone, columns = rows.tiling.tile.rows == 1, label_columns()
 
-    zeros = rows.full(0)
-    start = rows.full(LOWEST), [zeros] * (1 + precise), zeros, zeros if objective.label_smoothing else None
-    top, others, logit, plain = rows.fold(step, start)
-    picked = cap(rows.element("logits", columns) if alone else logit)
-    is_here = (columns >= 0) & (columns < rows.width - padding)
-    own = jnp.where(is_here, exponential(picked.value, top, precise, picked.rest), 0.0)
-    statistics = Statistics(top, sum(others[1:], others[0]), own, picked.value, plain)
-    statistics = _unless_ignored(statistics, rows["labels"], objective)
-    for name in rows.cut.job.row_outputs:
-        rows.put(name, getattr(statistics, name))
-    return statistics
+        def step(so_far: Running, chunk: Chunk) -> Running:
+            before, others, logit, plain = so_far
+            top = jnp.maximum(before, cap(chunk.max(unpadded(chunk, chunk.load("logits")))).value)
+
+            def sums(mask_label: Callable[[Array], Array]) -> tuple[list[Array], Array | None]:
+                logits = cap(chunk["logits"])
+                added = partial_sums(chunk, mask_label(exponentials(chunk, logits, top)))
+                return added, None if plain is None else plain + chunk.sum(logits.value)
+
+            if not alone:
+                logit += chunk.sum(jnp.where(chunk.is_column(columns), chunk["logits"], 0.0))
+            added, plain = chunk.without(columns, sums)
+            decay = exponential(before, top, precise)
+            return top, [old * decay + new for old, new in zip(others, added)], logit, plain
+
+        # An online softmax over every class but the label.
+        zeros = rows.full(0)
+        others, plain = [zeros] * (2 if precise else 1), zeros if objective.label_smoothing else None
+        top, others, logit, plain = rows.fold(step, (rows.full(LOWEST), others, zeros, plain))
+        # The label's own term, if it is in this shard.
+        picked = cap(rows.element("logits", columns) if alone else logit)
+        is_here = (columns >= 0) & (columns < classes)
+        own = jnp.where(is_here, exponential(picked.value, top, precise, picked.rest), 0.0)
+        statistics = Statistics(top, sum(others[1:], others[0]), own, picked.value, plain)
+        return statistics.unless(given["labels"] == objective.ignore_index)
+
+    def gradient(chunk: Chunk) -> Arrays:
+        logits = cap(chunk["logits"])
+        terms, is_label = exponentials(chunk, logits, slopes.top), chunk.is_column(label_columns())
+        result = jax.tree.map(chunk.spread, slopes).of_logits(logits, terms, is_label)
+        return {"gradient": jnp.where(chunk.spread(given["labels"]) == objective.ignore_index, 0.0, result)}
+
+    # First pass: the statistics, unless the slopes are operands.
+    if rows.problem.row_outputs:
+        statistics = find_statistics()
+        for name in rows.problem.row_outputs:
+            rows.put(name, getattr(statistics, name))
+    # Second pass: the gradient.
+    if "weights" in given:
+        slopes = objective.slopes(statistics, given["labels"], given["weights"])
+    elif "top" in given:
+        slopes = Slopes(given["top"], given["total"], given["picked"], given.get("plain"))
+    if rows.problem.outputs:
+        rows.write(gradient)
 
 
-def _write_gradient(rows: Rows, slopes: Slopes, *, objective: Objective, padding: int, **_: Any) -> None:
-    def results(piece: Chunk) -> Arrays:
-        logits = capped(piece["logits"], objective.soft_cap, is_precise(rows))
-        terms, is_label = (
-            _exponentials(rows, piece, logits, slopes.top, padding),
-            piece.is_column(_label_columns(rows)),
-        )
-        gradient = _logit_slopes(logits, terms, is_label, jax.tree.map(piece.spread, slopes))
-        return {"gradient": jnp.where(piece.spread(rows["labels"]) == objective.ignore_index, 0.0, gradient)}
-
-    rows.write(results)
-
-
-def _gradient_program(rows: Rows, **options: Any) -> None:
-    slopes = (rows[name] if name in rows.cut.job.row_inputs else None for name in Slopes._fields)
-    _write_gradient(rows, Slopes(*slopes), **options)
-
-
-def _fused_program(rows: Rows, **options: Any) -> None:
-    statistics = _find_statistics(rows, **options)
-    _write_gradient(rows, options["objective"].slopes(statistics, rows["labels"], rows["weights"]), **options)
+STATISTICS = row_kernel(_describe, _program, *Statistics._fields)
+GRADIENT = row_kernel(_describe, _program, "gradient")
+FUSED = row_kernel(_describe, _program, "gradient", *Statistics._fields)

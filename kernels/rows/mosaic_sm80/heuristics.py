@@ -1,153 +1,172 @@
 """The configs of a row kernel: which are legal, and a model that ranks them.
 
-The register counts are fitted to what ptxas reports. The times are fitted to timings on an H100.
+The register counts are fitted to what ptxas reports, and the other factors to timings on an H100.
 """
 
 import dataclasses
+import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
+import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from pallas_spec import Config
 from pallas_spec.descriptors.tensor import round_up
-from pallas_spec.kernels.rows.mosaic_sm80.layout import THREADS, WARP
+from pallas_spec.kernels.common.cost import smooth_max
+from pallas_spec.kernels.rows.mosaic_sm80.layout import ACCESS_BYTES, THREADS, WARP, powers_of_two
+from pallas_spec.kernels.rows.mosaic_sm80.problem import Descs, RowProblem, copy_first, obstacle
 from pallas_spec.kernels.rows.mosaic_sm80.tiling import RESIDENT, RowTiling
-from pallas_spec.kernels.rows.problem import RowProblem
+from pallas_spec.op import Config, Heuristics
 
-MAX_REGISTERS = 255
-BASE_REGISTERS = 32
+MAX_REGISTERS, BASE_REGISTERS = 255, 32
 BLOCKS_PER_SM = 16
-LATENCY = 0.7e-6  # Seconds for a load from busy memory.
-SM_BANDWIDTH = 60e9  # Bytes per second into one SM.
-CLOCK = 1.2e-9  # Seconds for a warpgroup's instruction, stalls included, or 128 bytes of shared memory.
-PIECE = 0.07e-6  # Seconds for the shuffles of one piece.
-BARRIERS = 0.13e-6  # More, where several warps share a row.
-TILE_START = 0.07e-6
+FEW_WIDE_ROWS = 32768  # Past this width, one block takes longer over a row than the launches that XLA adds.
+L2_SHARE = 0.5126  # Of its peak rate.
+STALLS = 2.195  # Cycles for a warpgroup's instruction, or for a cycle's worth of shared memory.
+TILE_CYCLES, SHUFFLE_CYCLES = 128, 128  # To start a tile, and to reduce a chunk.
+BARRIER_CYCLES = 237.8  # More for a chunk, where several warps share a row.
 ACCESS_LOSS, ROW_LOSS = 0.26, 1.3  # Bytes that each access, and each row of a tile, cost beyond their own.
 ACCESS_WORK = 6.4  # Instructions for each access.
 REREAD = 0.5  # The cost of a byte that is read again from the cache.
 
 
-def powers_of_two(limit: int) -> tuple[int, ...]:
-    return tuple(1 << i for i in range(limit.bit_length()))
+@dataclasses.dataclass(frozen=True)
+class RowHeuristics(Heuristics):
+    describe: Callable[..., RowProblem]
+
+    @functools.cached_property
+    def rows(self) -> RowProblem:
+        return self.describe(**self.problem.operands._asdict(), **self.problem.options).merged()
+
+    def space(self) -> Mapping[str, Sequence[int]]:
+        """Returns the fields that docs/rows.md describes."""
+        rows, wide = self.rows, self.rows.width > 16 * THREADS
+        dtypes = (*(x.dtype for x in rows.inputs.values()), *map(jnp.dtype, rows.outputs.values()))
+        return {
+            "vector": powers_of_two(ACCESS_BYTES // max(dtype.itemsize for dtype in dtypes))[::-1],
+            "lanes": powers_of_two(min(THREADS, rows.width))[-3 if wide else -6 :],
+            "depth": (1, 2) if wide else (1, 2, 4),
+            "chunk": (RESIDENT, 16, 32, 64, 128) if wide else (RESIDENT,),
+            "blocks": (1, 2, 3, 4, 6, 8) if rows.column_sums or (rows.kept and wide) else (1,),
+            "prefetch": (False, True),
+        }
+
+    def blocks(self, config: Config) -> Descs:
+        tiling = RowTiling(self.rows, config, self.problem.device)
+        operands, results = self.rows.descs(tiling.tile.rows, tiling.grid)
+        return operands | results
+
+    def slower(self) -> str | None:
+        rows, width = math.prod(self.rows.leading), self.rows.width
+        if why := copy_first(*map(obstacle, self.rows.inputs.values())):
+            return why
+        if rows < self.problem.device.sms // 2 and width > FEW_WIDE_ROWS:
+            return f"one block takes a whole row, so {rows} rows of {width} leave most of the GPU idle"
+        return None
+
+    def illegal(self, config: Config) -> str | None:
+        rows, tiling = self.rows, RowTiling(self.rows, config, self.problem.device)
+        # The tile must suit the rows.
+        one_row = config.lanes == THREADS and config.depth == 1
+        if config.chunk != RESIDENT and not one_row:
+            return f"a row that is read in chunks takes {THREADS} lanes and a depth of 1"
+        if tiling.shifted and not (one_row and _is_in_phase(rows, config.vector)):
+            return f"the rows are not aligned to vectors of {config.vector}"
+        if tiling.tile.columns > tiling.interior:
+            return f"{config.lanes} lanes with vectors of {config.vector} are wider than a row"
+        if tiling.prefetches_tiles and rows.leading[-1] % tiling.tile.rows:
+            return f"prefetching rows needs whole tiles of {tiling.tile.rows}"
+        if tiling.prefetches_tiles and tiling.streamed and tiling.stash_columns < tiling.covered:
+            return "prefetching rows needs all of a row in shared memory"
+        if why := tiling.tile.offset_overflow(max(steps[-1] for steps in rows.addressings)):
+            return why
+        # The same kernel under another config would waste a tuner's trials.
+        if config.depth > 1 and tiling.tile.rows < config.depth * THREADS // config.lanes:
+            return f"there are too few rows for a depth of {config.depth}"
+        if config.chunk * THREADS >= tiling.covered:
+            return f"one chunk holds the row, which is chunk={RESIDENT}"
+        if config.prefetch and not (rows.column_sums or tiling.streamed):
+            return "there is nothing to prefetch"
+        stash_alone = lambda: RowTiling(rows, Config(config, blocks=1), tiling.device).stash_columns
+        if config.blocks > 1 and not rows.column_sums and tiling.stash_columns == stash_alone():
+            return "it is the same kernel as with blocks=1"
+        # It must fit on an SM.
+        if _registers(tiling) > MAX_REGISTERS:
+            return f"it needs about {_registers(tiling)} registers"
+        if config.blocks > _occupancy(tiling):
+            return f"only {_occupancy(tiling)} blocks fit on an SM"
+        return None
+
+    def cost(self, config: Config) -> float:
+        """Returns a smooth maximum of the times that memory, instruction issue and latency would allow."""
+        tiling, device = RowTiling(self.rows, config, self.problem.device), self.problem.device
+        resident = min(tiling.grid, _occupancy(tiling) * device.sms)
+        issuing, alone = _tile_cycles(tiling)
+        waves = pl.cdiv(tiling.tiles, resident) + (1 if self.rows.leading[-1] % tiling.tile.rows else 0)
+        cycles = smooth_max(pl.cdiv(tiling.tiles, device.sms) * issuing, waves * alone)
+        return smooth_max(_memory_seconds(tiling, resident), cycles / device.clock)
 
 
-def space(job: RowProblem) -> Mapping[str, Sequence[int]]:
-    """The fields are described in docs/rows.md."""
-    wide = job.width > 16 * THREADS
-    return {
-        "vector": powers_of_two(job.widest_vector)[::-1],
-        "lanes": powers_of_two(min(THREADS, job.width))[-3 if wide else -6 :],
-        "depth": (1, 2) if wide else (1, 2, 4),
-        "chunk": (RESIDENT, 16, 32, 64, 128) if wide else (RESIDENT,),
-        "blocks": (1, 2, 3, 4, 6, 8) if job.column_sums or (job.kept and wide) else (1,),
-        "prefetch": (False, True),
-    }
+def _is_in_phase(rows: RowProblem, vector: int) -> bool:
+    """Returns whether each row, though not aligned, is off by as much in every array."""
+    phases = {tuple(step % vector for step in steps) for steps in rows.addressings}
+    return len(phases) == 1 and phases.pop()[1] == 0 and not rows.column_sums
 
 
-def _per_thread(cut: RowTiling, columns: int) -> int:
-    return columns // cut.tile.lanes * max(cut.tile.rows * cut.tile.lanes // THREADS, 1)
+def _per_thread(tiling: RowTiling, columns: int) -> int:
+    return columns // tiling.tile.lanes * max(tiling.tile.rows * tiling.tile.lanes // THREADS, 1)
 
 
-def registers(cut: RowTiling) -> int:
-    job, config = cut.job, cut.config
-    held = _per_thread(cut, sum(span.columns for span in cut.held))
-    chunk = _per_thread(cut, sum(span.columns for span in cut.streamed[:1]))
+def _registers(tiling: RowTiling) -> int:
+    rows, config = tiling.problem, tiling.config
+    held = _per_thread(tiling, sum(span.columns for span in tiling.held))
+    chunk = _per_thread(tiling, sum(span.columns for span in tiling.streamed[:1]))
     # An element that is loaded alone takes a whole register, whatever its size.
-    loaded = len(job.inputs) if config.vector == 1 else job.read_bytes / 4
-    ahead = (held + _per_thread(cut, cut.stash_columns) if cut.rows_ahead else chunk) * config.prefetch
-    working = (held + chunk) * (loaded + job.live)
-    return BASE_REGISTERS + math.ceil(working + ahead * loaded + held * len(job.column_sums))
+    loaded = len(rows.inputs) if config.vector == 1 else rows.element_bytes(*rows.inputs) / 4
+    ahead = held + _per_thread(tiling, tiling.stash_columns) if tiling.prefetches_tiles else chunk
+    working = (held + chunk) * (loaded + rows.live) + (ahead * loaded if config.prefetch else 0)
+    return BASE_REGISTERS + math.ceil(working + held * len(rows.column_sums))
 
 
-def occupancy(cut: RowTiling) -> int:
-    """Blocks on one SM."""
+def _occupancy(tiling: RowTiling) -> int:
+    """Returns the blocks on one SM."""
     # A persistent block that does not fit after all would run alone at the end, so those leave a margin.
-    count = min(math.ceil(registers(cut) * (1.12 if cut.job.column_sums else 1)), MAX_REGISTERS)
-    by_registers = cut.device.registers // (THREADS * round_up(count, 8))
-    return min(BLOCKS_PER_SM, by_registers, cut.device.smem_bytes // cut.smem_bytes)
+    count = min(math.ceil(_registers(tiling) * (1.12 if tiling.problem.column_sums else 1)), MAX_REGISTERS)
+    by_smem = tiling.device.smem_bytes // tiling.problem.smem_bytes(*tiling.scratch_columns)
+    return min(BLOCKS_PER_SM, tiling.device.registers // (THREADS * round_up(count, 8)), by_smem)
 
 
-def objection(cut: RowTiling) -> str | None:
-    return _misfit(cut) or _redundancy(cut) or _shortage(cut)
-
-
-def _misfit(cut: RowTiling) -> str | None:
-    job, config = cut.job, cut.config
-    alone = config.lanes == THREADS and config.depth == 1
-    if config.chunk != RESIDENT and not alone:
-        return f"a row that is read in chunks takes {THREADS} lanes and a depth of 1"
-    if cut.shifted and not (alone and job.is_in_phase(config.vector)):
-        return f"the rows are not aligned to vectors of {config.vector}"
-    if cut.tile.columns > cut.interior:
-        return f"{config.lanes} lanes with vectors of {config.vector} are wider than a row"
-    if cut.rows_ahead and job.shape[-2] % cut.tile.rows:
-        return f"prefetching rows needs whole tiles of {cut.tile.rows}"
-    if cut.rows_ahead and cut.streamed and cut.stash_columns < cut.covered:
-        return "prefetching rows needs all of a row in shared memory"
-    return cut.tile.overreach(max(steps[-1] for steps in job.addressings))
-
-
-def _redundancy(cut: RowTiling) -> str | None:
-    """Configs that give the same kernel as another, and would waste a tuner's trials."""
-    job, config = cut.job, cut.config
-    if config.depth > 1 and cut.tile.rows < config.depth * THREADS // config.lanes:
-        return f"there are too few rows for a depth of {config.depth}"
-    if config.chunk * THREADS >= cut.covered:
-        return f"one chunk holds the row, which is chunk={RESIDENT}"
-    if config.prefetch and not (job.column_sums or cut.streamed):
-        return "there is nothing to prefetch"
-    roomiest = dataclasses.replace(cut, config=Config(config, blocks=1))
-    if config.blocks > 1 and not job.column_sums and cut.stash_columns == roomiest.stash_columns:
-        return "it is the same kernel as with blocks=1"
-    return None
-
-
-def _shortage(cut: RowTiling) -> str | None:
-    if registers(cut) > MAX_REGISTERS:
-        return f"it needs about {registers(cut)} registers"
-    if cut.config.blocks > occupancy(cut):
-        return f"only {occupancy(cut)} blocks fit on an SM"
-    return None
-
-
-def _memory_seconds(cut: RowTiling, resident: int) -> float:
-    job, config, device = cut.job, cut.config, cut.device
-    reread = (cut.covered - cut.stash_columns) * job.kept_bytes * bool(cut.streamed)
-    missed = max(0, reread - device.l2_bytes / (4 * resident))
-    sums = 8 * len(job.column_sums) * job.width
-    per_row = job.width * (job.read_bytes + job.written_bytes) + REREAD * reread + missed
-    per_row += sums * bool(cut.streamed and not cut.sums_in_smem)
+def _memory_seconds(tiling: RowTiling, resident: int) -> float:
+    rows, config, device = tiling.problem, tiling.config, tiling.device
+    read, sums = rows.element_bytes(*rows.inputs), 2 * rows.width * rows.element_bytes(*rows.column_sums)
+    per_row = rows.width * (read + rows.element_bytes(*rows.outputs))
+    if tiling.streamed:  # What does not fit in shared memory comes from the L2 cache, or misses that too.
+        reread = (tiling.covered - tiling.stash_columns) * rows.element_bytes(*rows.kept)
+        per_row += REREAD * reread + max(0, reread - device.l2_bytes / (4 * resident))
+        per_row += 0 if tiling.sum_columns else sums
     # Past 16 bytes of sums for each thread, each store fills only a part of its sectors.
-    partial_sums = cut.grid * cut.tile.rows * sums * max(config.vector / 4, 1)
-    traffic = math.prod(job.shape[:-1]) * per_row + partial_sums
-    access = config.vector * job.read_bytes / len(job.inputs)
+    partial_sums = tiling.grid * tiling.tile.rows * sums * max(config.vector / 4, 1)
+    traffic = math.prod(rows.leading) * per_row + partial_sums
+    access = config.vector * read / len(rows.inputs)
     return traffic / device.bandwidth * (1 + ACCESS_LOSS / access + ROW_LOSS / (access * config.lanes))
 
 
-def _tile_seconds(cut: RowTiling) -> tuple[float, float]:
-    """The time for which one tile keeps an SM issuing, and the time that it takes alone."""
-    job, config = cut.job, cut.config
-    spans = (*cut.held, *cut.streamed)
-    columns = sum(span.columns * span.count for span in spans)
-    issuing = _per_thread(cut, columns) * (job.work + ACCESS_WORK / config.vector) * CLOCK + TILE_START
+def _tile_cycles(tiling: RowTiling) -> tuple[float, float]:
+    """Returns the cycles for which one tile keeps an SM issuing, and those that it takes alone."""
+    rows, config, device = tiling.problem, tiling.config, tiling.device
+    spans = (*tiling.held, *tiling.streamed)
+    columns = sum(span.columns * span.chunks for span in spans)
+    issuing = _per_thread(tiling, columns) * (rows.work + ACCESS_WORK / config.vector) * STALLS + TILE_CYCLES
     # Column sums are read and written, and 32 bytes for each thread meet in the same banks.
-    issuing = max(issuing, 2 * cut.sums_in_smem * max(config.vector // 4, 1) / 128 * CLOCK)
-    computing = issuing + (PIECE + BARRIERS * (config.lanes > WARP)) * sum(span.count for span in spans)
-    chunks = sum(span.count for span in cut.streamed)
-    again = sum(span.count for span in cut.streamed if job.kept and not span.stashed)
-    transfer = columns * cut.tile.rows * job.read_bytes / SM_BANDWIDTH
-    waiting = transfer + LATENCY * (1 if cut.rows_ahead else max(chunks, 1))
-    hidden = computing if cut.rows_ahead else computing * config.prefetch * (1 - 1 / max(chunks, 1))
-    hidden /= 2 if job.kept and not cut.rows_ahead else 1
-    return issuing, computing + max(waiting - hidden, 0) + again * LATENCY / 2
-
-
-def seconds(cut: RowTiling) -> float:
-    """A smooth maximum of the times that memory, instruction issue and one block's latency would allow."""
-    resident = min(cut.grid, occupancy(cut) * cut.device.sms)
-    issuing, alone = _tile_seconds(cut)
-    waves = pl.cdiv(cut.tiles, resident) + (cut.job.shape[-2] % cut.tile.rows > 0)
-    limits = _memory_seconds(cut, resident), pl.cdiv(cut.tiles, cut.device.sms) * issuing, waves * alone
-    return sum(limit**4 for limit in limits) ** 0.25
+    sums = 2 * tiling.sum_columns * rows.element_bytes(*rows.column_sums) * max(config.vector // 4, 1)
+    issuing = max(issuing, sums / device.smem_rate * STALLS)
+    reduction = SHUFFLE_CYCLES + (BARRIER_CYCLES if config.lanes > WARP else 0)
+    computing = issuing + reduction * sum(span.chunks for span in spans)
+    loads = 1 if tiling.prefetches_tiles else max(sum(span.chunks for span in tiling.streamed), 1)
+    transfer = columns * tiling.tile.rows * rows.element_bytes(*rows.inputs) / (L2_SHARE * device.l2_rate)
+    hidden = computing if config.prefetch else 0
+    if not tiling.prefetches_tiles:  # A prefetched chunk hides behind the first pass alone.
+        hidden *= (1 - 1 / loads) / (2 if rows.kept else 1)
+    again = sum(span.chunks for span in tiling.streamed if rows.kept and not span.stashed)
+    waiting = max(transfer + loads * device.load_cycles - hidden, 0) + again * device.load_cycles / 2
+    return issuing, computing + waiting

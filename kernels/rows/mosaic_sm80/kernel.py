@@ -1,186 +1,122 @@
-"""The one kernel under every row op. An op is a program that sweeps over the pieces of a tile of rows.
+"""The one kernel under the norms, softmax and the losses. An op is a program of passes over a tile of rows.
 
 One warpgroup runs each block, with plain loads and stores, so the source serves sm_80 and later. More
 warpgroups would share the one scratch buffer of Mosaic's reductions, and race on it.
 """
 
-import dataclasses
 import functools
-import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
-import jax
 import jax.numpy as jnp
-from jax import lax
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax import Array, lax
 
 from pallas_spec import Config, Kernel, Problem, View
-from pallas_spec.caches import cached
-from pallas_spec.kernels.rows.mosaic_sm80.heuristics import objection, seconds, space
-from pallas_spec.kernels.rows.mosaic_sm80.layout import Place, compiler_params, store, visit_tile
-from pallas_spec.kernels.rows.mosaic_sm80.passes import Arrays, Buffers, Rows, repeat
+from pallas_spec.kernels.common.types import Index
+from pallas_spec.kernels.rows.mosaic_sm80.heuristics import RowHeuristics
+from pallas_spec.kernels.rows.mosaic_sm80.layout import TileOrigin, make_kernel, store, visit_tile
+from pallas_spec.kernels.rows.mosaic_sm80.passes import Fetched, RowPasses, RowRefs, Sums, repeat
+from pallas_spec.kernels.rows.mosaic_sm80.problem import RowProblem
 from pallas_spec.kernels.rows.mosaic_sm80.tiling import RowTiling, Span
-from pallas_spec.kernels.rows.problem import RowProblem, copy_first, direct, obstacle
 
-type Program = Callable[[Rows], Any]
-
-FEW_WIDE_ROWS = 32768  # Past this width, one block takes longer over a row than the launches that XLA adds.
+type Program = Callable[[RowPasses], None]
 
 
-def _run_tile(
-    cut: RowTiling, program: Program, buffers: Buffers, index: Any, sums: list[Arrays]
-) -> list[Arrays]:
-    def visit(place: Place, sums: list[Arrays]) -> list[Arrays]:
-        rows = Rows(cut, buffers, place, sums)
+def row_kernel(
+    describe: Callable[..., RowProblem], program: Callable[..., None], *results: str, **fixed: object
+) -> Kernel:
+    """Makes the kernel of an op.
+
+    Args:
+      describe: Takes the op's operands and options by name, and says what is read and written.
+      program: `program(rows, **options, **fixed)` makes the passes over one tile of rows.
+      results: The names of the op's results. One that `describe` leaves out is None.
+    """
+
+    def run(problem: Problem, config: Config, *views: View | None) -> Array | tuple[Array | None, ...]:
+        given = describe(**problem.named(views)._asdict(), **problem.options)
+        tiling = RowTiling(given.merged(), config, problem.device)
+        bound = functools.partial(program, **problem.options, **fixed)
+        body = lambda block, read, written, *smem: _body(tiling, bound, RowRefs(read | written, *smem), block)
+        operands, descs = tiling.problem.descs(tiling.tile.rows, tiling.grid)
+        scratch = given.scratch(*tiling.scratch_columns)
+        (out,) = make_kernel(problem.op.name, body, tiling.grid, descs, given.approx_math, scratch)(operands)
+        arrays = {name: out[name].array.sum((0, 1)) for name in given.column_sums}
+        arrays |= {name: out[name].array.reshape(given.first_input.shape) for name in given.outputs}
+        arrays |= {name: out[name].array.reshape(given.leading) for name in given.row_outputs}
+        return arrays[results[0]] if len(results) == 1 else tuple(map(arrays.get, results))
+
+    heuristics = functools.partial(RowHeuristics, describe=describe)
+    return Kernel.of(heuristics, backend="mosaic", name="rows", run=run, poisons=True)
+
+
+def _body(tiling: RowTiling, program: Program, refs: RowRefs, block: Array) -> None:
+    if not tiling.problem.column_sums:  # One tile for each block.
+        _run_tile(tiling, program, refs, block, [{} for _ in tiling.held])
+        return
+    # A persistent block leaves one partial sum. What does not fit on chip adds up there directly.
+    partials = {name: refs.descs[name].at(block, 0, 0) for name in tiling.problem.column_sums}
+    tile, refs = tiling.tile, refs._replace(sums=refs.sums or partials)
+
+    # Copy the parameters to shared memory, and clear the sums.
+    @_for_each_chunk([*tiling.streamed, *tiling.held])
+    def _(span: Span, index: Index) -> None:
+        for name, ref in refs.parameters.items():
+            source = refs.descs[name].at(0).at[span.at(index)]
+            store(ref.at[tiling.slot(span, index)], tile.load(source, axis=1))
+
+    @_for_each_chunk(tiling.streamed)
+    def _(span: Span, index: Index) -> None:
+        for ref in refs.sums.values():
+            store(ref.at[:, span.at(index)], tile.zeros(span.columns))
+
+    # Main loop.
+    zeros = [{name: tile.zeros(span.columns) for name in partials} for span in tiling.held]
+    held_sums = _run_tiles(tiling, program, refs, block, zeros)
+
+    # Store the sums, from shared memory and from registers.
+    @_for_each_chunk(tiling.streamed if tiling.sum_columns else [])
+    def _(span: Span, index: Index) -> None:
+        for name, ref in refs.sums.items():
+            store(partials[name].at[:, span.at(index)], tile.load(ref.at[:, span.at(index)]))
+
+    for span, sums in zip(tiling.held, held_sums):  # A tail holds the same sums as the columns it overlaps.
+        for name, total in sums.items():
+            store(partials[name].at[:, span.at()], total)
+
+
+def _for_each_chunk(spans: Sequence[Span]) -> Callable[[Callable[[Span, Index], None]], None]:
+    def loop(visit: Callable[[Span, Index], None]) -> None:
+        for span in spans:
+            repeat(span.chunks, lambda index, _, span=span: visit(span, index), None)  # type: ignore[misc]
+
+    return loop
+
+
+def _run_tile(tiling: RowTiling, program: Program, refs: RowRefs, index: Index, sums: Sums) -> Sums:
+    def visit(origin: TileOrigin, sums: Sums) -> Sums:
+        rows = RowPasses(tiling, refs, origin, sums)
         program(rows.receive(rows.fetch()))
         return rows.held_sums
 
-    return visit_tile(index, cut.job.shape[:-1], cut.tile.rows, visit, sums)
+    return visit_tile(index, tiling.problem.leading, tiling.tile.rows, visit, sums)
 
 
-def _run_tiles(
-    cut: RowTiling, program: Program, buffers: Buffers, block: Any, sums: list[Arrays]
-) -> list[Arrays]:
+def _run_tiles(tiling: RowTiling, program: Program, refs: RowRefs, block: Array, sums: Sums) -> Sums:
     """Runs every `grid`-th tile, from number `block` on."""
-    steps = lax.div(cut.tiles + cut.grid - 1 - block, jnp.int32(cut.grid))
-    if not cut.rows_ahead:
-        step = lambda i, sums: _run_tile(cut, program, buffers, block + i * cut.grid, sums)
+    steps = lax.div(tiling.tiles + tiling.grid - 1 - block, jnp.int32(tiling.grid))
+    if not tiling.prefetches_tiles:
+        step = lambda i, sums: _run_tile(tiling, program, refs, block + i * tiling.grid, sums)
         return lax.fori_loop(jnp.int32(0), steps, step, sums)
 
-    def at(i: Any, sums: Sequence[Arrays] = ()) -> Rows:
-        return Rows(cut, buffers, Place.of(block + i * cut.grid, cut.job.shape[:-1], cut.tile.rows), sums)
+    def at(i: Index, sums: Sums = ()) -> RowPasses:
+        origin = TileOrigin.of(block + i * tiling.grid, tiling.problem.leading, tiling.tile.rows)
+        return RowPasses(tiling, refs, origin, sums)
 
-    def overlapped(i: Any, carry: Any) -> Any:
+    def overlapped(i: Array, carry: tuple[Sums, Fetched]) -> tuple[Sums, Fetched]:
         sums, fetched = carry
         rows = at(i, sums).receive(fetched)
-        following = at(jnp.minimum(i + 1, steps - 1)).fetch()
+        following = at(jnp.minimum(i + 1, steps - 1)).fetch()  # In flight during the work on this tile.
         program(rows)
         return rows.held_sums, following
 
     return lax.fori_loop(jnp.int32(0), steps, overlapped, (sums, at(0).fetch()))[0]
-
-
-def _each_piece(spans: Sequence[Span], visit: Callable[[Span, Any], None]) -> None:
-    for span in spans:
-        repeat(span.count, lambda index, _, span=span: visit(span, index), None)  # type: ignore[misc]
-
-
-def _persist(cut: RowTiling, program: Program, buffers: Buffers) -> None:
-    """Runs this block's tiles, and leaves its part of each column sum."""
-    block, tile = lax.axis_index("block"), cut.tile
-    partials = {name: buffers.results[name].at[block] for name in cut.job.column_sums}
-    buffers = dataclasses.replace(buffers, sums=buffers.sums or partials)
-
-    def columns(span: Span, index: Any = 0) -> Any:
-        return pl.ds(span.start + index * span.columns, span.columns)
-
-    def keep_parameters(span: Span, index: Any) -> None:
-        for name, ref in buffers.parameters.items():
-            source = buffers.operands[name].starting_at(0).at[columns(span, index)]
-            store(ref.at[cut.slot(span, index)], tile.load(source, axis=1))
-
-    def clear(span: Span, index: Any) -> None:
-        for ref in buffers.sums.values():
-            store(ref.at[:, cut.slot(span, index)], tile.zeros(span.columns))
-
-    def publish(span: Span, index: Any) -> None:
-        for name, ref in buffers.sums.items():
-            store(partials[name].at[:, columns(span, index)], tile.load(ref.at[:, cut.slot(span, index)]))
-
-    _each_piece([*cut.streamed, *cut.held], keep_parameters)
-    _each_piece(cut.streamed, clear)
-    zeros = [{name: tile.zeros(span.columns) for name in partials} for span in cut.held]
-    held_sums = _run_tiles(cut, program, buffers, block, zeros)
-    _each_piece(cut.streamed if cut.sums_in_smem else [], publish)
-    for span, sums in zip(cut.held, held_sums):  # A tail holds the same sums as the columns it overlaps.
-        for name, total in sums.items():
-            store(partials[name].at[:, columns(span)], total)
-
-
-def _scratch(cut: RowTiling) -> list[dict[str, Any]]:
-    job = cut.job
-    kinds = [
-        ({name: job.inputs[name].dtype for name in job.kept}, (1, cut.stash_columns)),
-        (dict.fromkeys(job.column_sums, jnp.float32), (1, cut.covered if cut.sums_in_smem else 0)),
-        ({name: x.dtype for name, x in job.parameters.items()}, (cut.parameter_columns,)),
-    ]
-    return [
-        {name: plgpu.SMEM(shape, t) for name, t in dtypes.items() if shape[-1]} for dtypes, shape in kinds
-    ]
-
-
-def launch(cut: RowTiling, program: Program, name: str) -> Arrays:
-    job, rows = cut.job, cut.tile.rows
-    blocks = [
-        (job.inputs, (rows, job.width)),
-        (job.parameters, (job.width,)),
-        (job.row_inputs, (rows,)),
-        (job.constants, (1,)),
-    ]
-    operands = {name: direct(x, *block).addressable() for views, block in blocks for name, x in views.items()}
-    results = {name: jax.ShapeDtypeStruct(job.shape, dtype) for name, dtype in job.outputs.items()}
-    results |= dict.fromkeys(job.row_outputs, jax.ShapeDtypeStruct(job.shape[:-1], jnp.float32))
-    results |= dict.fromkeys(job.column_sums, jax.ShapeDtypeStruct((cut.grid, rows, job.width), jnp.float32))
-
-    def body(*memory: Any) -> None:
-        if job.column_sums:
-            _persist(cut, program, Buffers(*memory))
-        else:
-            _run_tile(cut, program, Buffers(*memory), lax.axis_index("block"), [{} for _ in cut.held])
-
-    (arrays,) = plgpu.kernel(
-        body,
-        out_type=(results,),
-        scratch_types=_scratch(cut),
-        grid=(cut.grid,),
-        grid_names=("block",),
-        kernel_name=name,
-        compiler_params=compiler_params(approx_math=job.approx_math),
-    )(operands)
-    return arrays | {name: arrays[name].sum((0, 1)) for name in job.column_sums}
-
-
-def row_kernel(
-    describe: Callable[..., RowProblem], program: Callable[..., Any], results: str | Sequence[str]
-) -> Kernel:
-    """The kernel of an op.
-
-    Args:
-      describe: `describe(*views, **options)` is the job.
-      program: `program(rows, **options)` sweeps over one tile of rows.
-      results: The name of the op's result, or of each. A name that the job lacks gives None.
-    """
-
-    @cached(maxsize=256)
-    def job_of(problem: Problem) -> RowProblem:
-        return describe(*problem.operands, **problem.options).merged()
-
-    def run(problem: Problem, config: Config, *views: View | None) -> Any:
-        job = describe(*views, **problem.options)
-        cut = RowTiling(job.merged(), config, problem.device)
-        arrays = launch(cut, functools.partial(program, **problem.options), problem.op.name)
-        arrays |= {name: arrays[name].reshape(job.shape) for name in job.outputs}
-        arrays |= {name: arrays[name].reshape(job.shape[:-1]) for name in job.row_outputs}
-        return arrays[results] if isinstance(results, str) else tuple(map(arrays.get, results))
-
-    def slower(problem: Problem) -> str | None:
-        job = job_of(problem)
-        rows = math.prod(job.shape[:-1])
-        if why := copy_first(*map(obstacle, job.inputs.values())):
-            return why
-        if rows < problem.device.sms // 2 and job.width > FEW_WIDE_ROWS:
-            return f"one block takes a whole row, so {rows} rows of {job.width} leave most of the GPU idle"
-        return None
-
-    return Kernel(
-        backend="mosaic",
-        name="rows",
-        run=run,
-        space=lambda problem: space(job_of(problem)),
-        illegal=lambda problem, config: objection(RowTiling(job_of(problem), config, problem.device)),
-        cost=lambda problem, config: seconds(RowTiling(job_of(problem), config, problem.device)),
-        slower=slower,
-        poisons=True,
-    )

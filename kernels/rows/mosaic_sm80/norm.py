@@ -1,77 +1,75 @@
-"""`rms_norm` and `layer_norm`, which differ in whether rows are centred."""
+"""The programs of `rms_norm` and `layer_norm`, which differ in whether rows are centred."""
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
-import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
 from pallas_spec import View
-from pallas_spec.kernels.rows.mosaic_sm80.passes import Arrays, Chunk, Rows
-from pallas_spec.kernels.rows.problem import RowProblem, present
+from pallas_spec.kernels.rows.mosaic_sm80.kernel import row_kernel
+from pallas_spec.kernels.rows.mosaic_sm80.passes import Arrays, Chunk, RowPasses
+from pallas_spec.kernels.rows.mosaic_sm80.problem import RowProblem, present
+
+type Values = Callable[[Chunk], Array]
 
 
-def describe_norm(
-    x: View, residual: View | None, scale: View | None, offset: View | None, **_: Any
+def _deviations(rows: RowPasses, values: Values, centred: bool) -> Values:
+    """Subtracts the mean, found in a pass of its own: a variance from sums of squares would cancel.
+
+    float32 results would show the mean's rounding, so for those a second pass takes it out.
+    """
+
+    def less_mean(values: Values) -> Values:
+        (mean,) = rows.means(lambda chunk: [values(chunk)], 1)
+        return lambda chunk: values(chunk) - chunk.spread(mean)
+
+    if not centred:
+        return values
+    return less_mean(less_mean(values)) if rows.is_float32 else less_mean(values)
+
+
+def _scaled(chunk: Chunk, values: Array) -> Array:
+    return values * chunk["scale"] if "scale" in chunk.rows.problem.parameters else values
+
+
+def _describe_forward(
+    x: View, residual: View | None, scale: View | None, offset: View | None, **_: object
 ) -> RowProblem:
     inputs = present(x=x, residual=residual)
-    total = residual and jnp.promote_types(x.dtype, residual.dtype)
+    total = None if residual is None else jnp.promote_types(x.dtype, residual.dtype)
     return RowProblem(
         inputs=inputs,
         outputs=present(normed=x.dtype, total=total),
         parameters=present(scale=scale, offset=offset),
         kept=tuple(inputs),
-        live=0.75 + 0.5 * (offset is not None),
+        live=0.75 if offset is None else 1.25,
         work=7 + 3 * len(present(residual=residual, offset=offset)),
     )
 
 
-def _deviations(rows: Rows, values: Callable[[Chunk], jax.Array], centred: bool) -> Callable[[Chunk], Any]:
-    """The mean takes a sweep of its own: a variance from sums of squares would cancel.
-
-    float32 results would show the mean's rounding, so for those a second sweep takes it out.
-    """
-
-    def less_mean(values: Callable[[Chunk], jax.Array]) -> Callable[[Chunk], jax.Array]:
-        (mean,) = rows.means(lambda piece: [values(piece)], 1)
-        return lambda piece: values(piece) - piece.spread(mean)
-
-    if not centred:
-        return values
-    deviations = less_mean(values)
-    return less_mean(deviations) if rows.cut.job.inputs["x"].dtype == jnp.float32 else deviations
-
-
-def norm_program(rows: Rows, *, eps: float, centred: bool) -> None:
-    job = rows.cut.job
-
-    def total(piece: Chunk) -> jax.Array:
-        if "residual" not in job.inputs:
-            return piece["x"]
+def _forward(rows: RowPasses, *, eps: float, centred: bool, **_: object) -> None:
+    def total(chunk: Chunk) -> Array:
+        if "residual" not in rows.problem.inputs:
+            return chunk["x"]
         # The sum is normed as it is stored, which is what the backward kernel reads.
-        return (piece["x"] + piece["residual"]).astype(job.outputs["total"]).astype(jnp.float32)
+        return (chunk["x"] + chunk["residual"]).astype(rows.problem.outputs["total"]).astype(jnp.float32)
 
+    # Mean and variance.
     deviations = _deviations(rows, total, centred)
-    (variance,) = rows.means(lambda piece: [jnp.square(deviations(piece))], 1)
-    gain = lax.rsqrt(variance + eps)
+    (variance,) = rows.means(lambda chunk: [jnp.square(deviations(chunk))], 1)
+    rstd = lax.rsqrt(variance + eps)
 
-    def results(piece: Chunk) -> Arrays:
-        normed = _scaled(rows, piece, deviations(piece) * piece.spread(gain))
-        return {
-            "normed": normed + piece["offset"] if "offset" in job.parameters else normed,
-            "total": total(piece),
-        }
-
-    rows.write(results)
+    # Normalize, scale and shift.
+    @rows.write
+    def _results(chunk: Chunk) -> Arrays:
+        normed = _scaled(chunk, deviations(chunk) * chunk.spread(rstd))
+        normed = normed + chunk["offset"] if "offset" in rows.problem.parameters else normed
+        return {"normed": normed, "total": total(chunk)}
 
 
-def _scaled(rows: Rows, piece: Chunk, values: jax.Array) -> jax.Array:
-    return values * piece["scale"] if "scale" in rows.cut.job.parameters else values
-
-
-def describe_norm_gradient(
-    x: View, scale: View | None, d_normed: View, d_total: View | None, *, sums: Sequence[str], **_: Any
+def _describe_backward(
+    x: View, scale: View | None, d_normed: View, d_total: View | None, sums: Sequence[str], **_: object
 ) -> RowProblem:
     return RowProblem(
         inputs=present(x=x, d_normed=d_normed, d_total=d_total),
@@ -84,22 +82,27 @@ def describe_norm_gradient(
     )
 
 
-def norm_gradient_program(rows: Rows, *, eps: float, centred: bool, sums: Sequence[str]) -> None:
-    """Finds each row's statistics again, which is free beside the memory traffic."""
-    deviations = _deviations(rows, lambda piece: piece["x"], centred)
+def _backward(rows: RowPasses, *, eps: float, centred: bool, **_: object) -> None:
+    # Each row's statistics again, which are free beside the memory traffic.
+    deviations = _deviations(rows, lambda chunk: chunk["x"], centred)
 
-    def terms(piece: Chunk) -> list[jax.Array]:
-        deviation, slope = deviations(piece), _scaled(rows, piece, piece["d_normed"])
-        return [deviation * deviation, deviation * slope, *[slope] * centred]
+    def terms(chunk: Chunk) -> list[Array]:
+        deviation, dy = deviations(chunk), _scaled(chunk, chunk["d_normed"])
+        return [deviation * deviation, deviation * dy, *([dy] if centred else [])]
 
-    variance, covariance, *mean_slope = rows.means(terms, 2 + centred)
-    gain = lax.rsqrt(variance + eps)
+    variance, covariance, *mean_dy = rows.means(terms, 3 if centred else 2)
+    rstd = lax.rsqrt(variance + eps)
 
-    def results(piece: Chunk) -> Arrays:
-        unit = deviations(piece) * piece.spread(gain)
-        dx = _scaled(rows, piece, piece["d_normed"]) - unit * piece.spread(covariance * gain)
-        dx = (dx - piece.spread(*mean_slope) if centred else dx) * piece.spread(gain)
-        dx = dx + piece["d_total"] if "d_total" in rows.cut.job.inputs else dx
-        return {"dx": dx, "d_scale": piece["d_normed"] * unit, "d_offset": piece["d_normed"]}
+    # dx, and this tile's terms of the parameters' gradients.
+    @rows.write
+    def _results(chunk: Chunk) -> Arrays:
+        unit = deviations(chunk) * chunk.spread(rstd)
+        dx = _scaled(chunk, chunk["d_normed"]) - unit * chunk.spread(covariance * rstd)
+        dx = (dx - chunk.spread(*mean_dy) if centred else dx) * chunk.spread(rstd)
+        dx = dx + chunk["d_total"] if "d_total" in rows.problem.inputs else dx
+        return {"dx": dx, "d_scale": chunk["d_normed"] * unit, "d_offset": chunk["d_normed"]}
 
-    rows.write(results)
+
+# Both take `centred`.
+forward_kernel = functools.partial(row_kernel, _describe_forward, _forward, "normed", "total")
+backward_kernel = functools.partial(row_kernel, _describe_backward, _backward, "dx", "d_scale", "d_offset")
