@@ -6,10 +6,11 @@ from pallas_spec.descriptors.shared_memory import smem_bytes
 from pallas_spec.descriptors.tensor import TensorDesc
 from pallas_spec.descriptors.view import View, as_strided, view
 from pallas_spec.device import Device
+from pallas_spec.dispatch.call import Op
 from pallas_spec.dispatch.entry import entry
 from pallas_spec.explanation import explain
 from pallas_spec.notes import copied
-from pallas_spec.op import Composite, Config, Context, Heuristics, Kernel, Op, Problem
+from pallas_spec.op import Composite, Config, Context, Heuristics, Kernel, Problem
 from pallas_spec.settings import assume_device, backend, reload_store, use_store
 from pallas_spec.specialization.function import specialize
 from pallas_spec.triton_bridge import triton_call, triton_kernel

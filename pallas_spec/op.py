@@ -15,7 +15,7 @@ from pallas_spec.axes import Axes
 from pallas_spec.cache_key import describe, tag
 from pallas_spec.caches import cached
 from pallas_spec.descriptors.tensor import TensorDesc
-from pallas_spec.descriptors.view import DynamicStride, Operand, View, materialize
+from pallas_spec.descriptors.view import DynamicStride, View, materialize
 from pallas_spec.device import Device
 
 SEEDS = 4  # How many of the best-ranked configs a search starts from.
@@ -56,7 +56,7 @@ class Problem:
     `operands` is a named tuple of views of ShapeDtypeStructs, with None for those that are absent.
     """
 
-    op: Op
+    op: OpDefinition
     operands: Any
     options: Mapping[str, Any]
     device: Device
@@ -73,7 +73,7 @@ class Problem:
 
     @classmethod
     def of(
-        cls, op: Op, operands: Sequence[View | None], options: Mapping[str, Any], device: Device
+        cls, op: OpDefinition, operands: Sequence[View | None], options: Mapping[str, Any], device: Device
     ) -> Problem:
         abstract = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(jnp.shape(x), jnp.result_type(x)), tuple(operands)
@@ -294,10 +294,8 @@ def _keep_operands(context: Context, *operands: View | None) -> tuple[Any, Any]:
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class Op:
-    """An operation with kernels. Call it as `op(*operands, config=None, **static_options)`.
-
-    Operands are arrays, views or None. The result is an array or a tuple of arrays and Nones.
+class OpDefinition:
+    """The fields of `Op`, which adds the call itself. Dispatch is built on these.
 
     Attributes:
       name: Its name in keys and reports.
@@ -349,13 +347,6 @@ class Op:
                 f"{', '.join(sorted(names))}."
             )
         return axes
-
-    def __call__(
-        self, *operands: Operand | None, config: Mapping[str, Any] | None = None, **options: Any
-    ) -> Any:
-        from pallas_spec.dispatch.call import dispatch  # The wrappers there are built on these records.
-
-        return dispatch(self, operands, options, config)
 
     def __repr__(self) -> str:
         return f"Op({self.name})"

@@ -20,6 +20,7 @@ from jax.extend import core
 from pallas_spec import settings
 from pallas_spec.descriptors.view import DynamicStride, View, contiguous_strides, view
 from pallas_spec.device import Device
+from pallas_spec.dispatch.call import Op
 from pallas_spec.dispatch.launch import SHARDS
 from pallas_spec.explanation import Call, explain
 from pallas_spec.op import Problem
@@ -122,6 +123,12 @@ def calls_of(subject: Any, *args: Any) -> list[Call]:
 def _shards(call: Call) -> list[Call]:
     found = SHARDS.get(call.problem, ())
     return [Call(x.problem, x.choice, call.count, ()) for x in found if x.problem != call.problem]
+
+
+def call_op(problem: Problem, *operands: View | None) -> Any:
+    """Calls the problem's op with its options, as a model would."""
+    assert isinstance(problem.op, Op)
+    return problem.op(*operands, **problem.options)
 
 
 def find_tasks(device: Device, subject: Any, *args: Any) -> list[Task]:

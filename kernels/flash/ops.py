@@ -10,12 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
+from pallas_spec import Op
 from pallas_spec.descriptors.view import materialize, view
 from pallas_spec.kernels.flash import reference
 from pallas_spec.kernels.flash.mosaic_sm90 import few_queries, heuristics
 from pallas_spec.kernels.flash.operands import TYPICAL_SPAN, Operands, is_matrix
 from pallas_spec.kernels.flash.triton import heuristics as triton_seeds
-from pallas_spec.op import Context, Kernel, Op, Problem
+from pallas_spec.op import Context, Kernel, Problem
 from pallas_spec.triton_bridge import late
 
 RESIDUAL_NAMES = ("attention_out", "attention_lse")  # Save these under remat to run the forward once.

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from pallas_spec import Op
 from pallas_spec.cache_key import Static
 from pallas_spec.descriptors.scatter import Chunks, ScatterDesc
 from pallas_spec.descriptors.view import Operand, View, materialize, view
@@ -18,7 +19,7 @@ from pallas_spec.kernels.indexing import reference
 from pallas_spec.kernels.indexing.mosaic_sm80 import copy, heuristics
 from pallas_spec.kernels.indexing.segments import live_lanes, survivors, write_runs
 from pallas_spec.notes import reshaped
-from pallas_spec.op import Config, Context, Kernel, Op, Problem
+from pallas_spec.op import Config, Context, Kernel, Problem
 
 
 def gather(

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from pallas_spec import Op
 from pallas_spec.cache_key import Static
 from pallas_spec.caches import cached
 from pallas_spec.descriptors.scatter import Chunks, ScatterDesc, as_array
@@ -17,7 +18,7 @@ from pallas_spec.dtypes import require_floats, require_integers
 from pallas_spec.kernels.indexing import reference
 from pallas_spec.kernels.indexing.mosaic_sm80 import copy, heuristics
 from pallas_spec.kernels.indexing.segments import write_runs
-from pallas_spec.op import Config, Context, Op, Problem
+from pallas_spec.op import Config, Context, Problem
 
 
 def embedding(

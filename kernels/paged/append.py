@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from pallas_spec import Op
 from pallas_spec.caches import cached
 from pallas_spec.descriptors.scatter import Chunks, ScatterDesc
 from pallas_spec.descriptors.slicing import BaseSlice
@@ -23,7 +24,7 @@ from pallas_spec.kernels.indexing import reference
 from pallas_spec.kernels.indexing.mosaic_sm80 import heuristics
 from pallas_spec.kernels.indexing.segments import write_runs
 from pallas_spec.kernels.paged.ops import reference_gradient, typical_sequences
-from pallas_spec.op import Config, Op, Problem
+from pallas_spec.op import Config, Problem
 
 
 @dataclasses.dataclass(frozen=True)

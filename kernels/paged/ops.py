@@ -9,13 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from pallas_spec import Op
 from pallas_spec.descriptors.view import View, materialize, view
 from pallas_spec.kernels.flash.checks import scaled_sinks
 from pallas_spec.kernels.flash.mosaic_sm90 import decode, decode_heuristics
 from pallas_spec.kernels.flash.operands import Scaling
 from pallas_spec.kernels.flash.split_kv import causal_bounds
 from pallas_spec.kernels.paged import reference, triton_decode
-from pallas_spec.op import Config, Context, Op, Problem
+from pallas_spec.op import Config, Context, Problem
 
 _TYPICAL_WINDOW = 1024
 

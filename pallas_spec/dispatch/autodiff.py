@@ -13,7 +13,7 @@ from jax.interpreters import ad, batching, mlir
 from pallas_spec.cache_key import Static
 from pallas_spec.descriptors.view import View, materialize
 from pallas_spec.dispatch.sharding import vary, varying_axes
-from pallas_spec.op import Context, Op
+from pallas_spec.op import Context, OpDefinition
 from pallas_spec.settings import Settings
 
 
@@ -33,7 +33,7 @@ batching.defvectorized(_reverse_only_p)
 mlir.register_lowering(_reverse_only_p, _refuse)
 
 
-def _reverse_only(op: Op, x: Any) -> Any:
+def _reverse_only(op: OpDefinition, x: Any) -> Any:
     if not jnp.issubdtype(x.dtype, jnp.inexact):
         return x
     identity = jax.custom_jvp(lambda x: x)
@@ -41,7 +41,7 @@ def _reverse_only(op: Op, x: Any) -> Any:
     return identity(x)
 
 
-def without_gradient(op: Op, launch: Callable[..., Any]) -> Callable[..., Any]:
+def without_gradient(op: OpDefinition, launch: Callable[..., Any]) -> Callable[..., Any]:
     """`launch`, with a clear error in place of an attempt to differentiate a kernel's body."""
 
     def refuse(*_: Any) -> Any:
@@ -58,7 +58,7 @@ def without_gradient(op: Op, launch: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def with_gradient(
-    op: Op,
+    op: OpDefinition,
     launch: Callable[..., Any],
     operands: Sequence[View | None],
     options: Mapping[str, Any],

@@ -1,4 +1,17 @@
-"""The path of every op call: shard_map, gradient, vmap, choice of kernel, launch."""
+"""`Op`, and the wrappers that each call of one passes through. From the outermost to the innermost:
+
+1. `_dispatch`: an inlined jit, so that each distinct call is traced once. It checks the operands' ranks.
+2. `sharding.per_shard`: a shard_map over the explicit mesh axes, if there are any.
+3. `_merged`: merges the dimensions under each `*name` into one.
+4. `batching.foldable`: the vmap rule outside the gradient, for grad(vmap(f)).
+5. `autodiff.with_gradient`: a custom_vjp with the op's `forward` and `backward`.
+6. `autodiff.without_gradient`: refuses any other derivative.
+7. `batching.foldable`: the vmap rule inside the gradient, for vmap(grad(f)).
+8. `sharding.per_shard` for explicit axes that are still split, or `sharding.partitioned` for Auto axes.
+9. `Launch`: a named jit around the kernel that `selection.choose` picks, or around the reference.
+
+The xla backend skips 4 to 8, and an op with no `backward` skips 4 and 5.
+"""
 
 import dataclasses
 import functools
@@ -23,21 +36,30 @@ from pallas_spec.dispatch.launch import SHARDS, Launch, Shards
 from pallas_spec.dispatch.selection import Choice, choose
 from pallas_spec.dispatch.sharding import vary, varying_axes
 from pallas_spec.notes import named_jit, reshaped
-from pallas_spec.op import Op, Problem
+from pallas_spec.op import OpDefinition, Problem
 
 type Explicit = Mapping[str, Any] | None
 
 LOOP_BYTES = 2**23  # An example this large takes about as long to read as a kernel takes to launch.
 
 
-def dispatch(op: Op, operands: Sequence[Operand | None], options: Mapping[str, Any], config: Explicit) -> Any:
-    require_no_wraparound(op.name, enumerate(operands))
-    with settings.standard_promotion():
-        return _dispatch(op, Static((options, config)), *operands)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Op(OpDefinition):
+    """An operation with kernels. `OpDefinition` lists its fields.
+
+    Operands are arrays, views or None. The result is an array or a tuple of arrays and Nones.
+    """
+
+    def __call__(self, *operands: Operand | None, config: Explicit = None, **options: Any) -> Any:
+        require_no_wraparound(self.name, enumerate(operands))
+        with settings.standard_promotion():
+            return _dispatch(self, Static((options, config)), *operands)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
-def _dispatch(op: Op, static: Static[tuple[Mapping[str, Any], Explicit]], *operands: Operand | None) -> Any:
+def _dispatch(
+    op: OpDefinition, static: Static[tuple[Mapping[str, Any], Explicit]], *operands: Operand | None
+) -> Any:
     options, config = static.value
     views = _views(operands)
     op.axes_for(options).check(op.name, views)
@@ -52,14 +74,14 @@ def _views(operands: Sequence[Operand | None]) -> tuple[View | None, ...]:
     return tuple(None if x is None else view(x) for x in operands)
 
 
-def _result_shapes(op: Op, views: Sequence[View | None], options: Mapping[str, Any]) -> Any:
+def _result_shapes(op: OpDefinition, views: Sequence[View | None], options: Mapping[str, Any]) -> Any:
     whole = [x and view(jax.ShapeDtypeStruct(x.shape, x.dtype)) for x in views]
     reference = lambda *views, **options: op.reference(*(x and x.materialize() for x in views), **options)
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         return jax.eval_shape(functools.partial(_merged, op, reference, **options), *whole)
 
 
-def _merged(op: Op, call: Callable[..., Any], /, *operands: Operand | None, **options: Any) -> Any:
+def _merged(op: OpDefinition, call: Callable[..., Any], /, *operands: Operand | None, **options: Any) -> Any:
     """`call`, with the dimensions under each `*name` as one."""
     views, axes = _views(operands), op.axes_for(options)
     starred = axes.starred(views)
@@ -81,7 +103,7 @@ def _merged(op: Op, call: Callable[..., Any], /, *operands: Operand | None, **op
 class _Layers:
     """The steps of one call that follow shard_map, outermost first."""
 
-    op: Op
+    op: OpDefinition
     config: Explicit
     now: settings.Settings
 

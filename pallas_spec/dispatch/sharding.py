@@ -11,7 +11,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from pallas_spec.axes import Axes, Names, positional, splittable
 from pallas_spec.descriptors.view import View, contiguous_strides, view
-from pallas_spec.op import Op
+from pallas_spec.op import OpDefinition
 
 type Split = dict[str, tuple[Any, ...]]  # A dimension's name, and the mesh axes that it is split over.
 
@@ -33,7 +33,7 @@ def is_split(operands: Sequence[View | None]) -> bool:
 class Plan:
     """How one call is spread over a mesh. `results` are the shapes of the whole call's results."""
 
-    op: Op
+    op: OpDefinition
     axes: Axes
     options: Mapping[str, Any]
     results: Any
@@ -43,7 +43,7 @@ class Plan:
     @classmethod
     def resolve(
         cls,
-        op: Op,
+        op: OpDefinition,
         axes: Axes,
         operands: Sequence[View | None],
         options: Mapping[str, Any],
@@ -156,7 +156,7 @@ def _view_dims(x: View) -> list[int | None]:
 
 
 def per_shard(
-    op: Op,
+    op: OpDefinition,
     launch: Callable[..., Any],
     operands: Sequence[View | None],
     options: Mapping[str, Any],
@@ -191,7 +191,7 @@ def _gathered(x: View, mesh: Any) -> View:
 
 
 def partitioned(
-    op: Op,
+    op: OpDefinition,
     launch: Callable[..., Any],
     operands: Sequence[View | None],
     options: Mapping[str, Any],

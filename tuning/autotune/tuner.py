@@ -20,7 +20,7 @@ from pallas_spec.tuning import formatting
 from pallas_spec.tuning.autotune import search
 from pallas_spec.tuning.autotune.checkpoint import Checkpoint
 from pallas_spec.tuning.autotune.search import STRATEGIES, XLA, Space
-from pallas_spec.tuning.discovery import Task, find_tasks, random_operands, sampled
+from pallas_spec.tuning.discovery import Task, call_op, find_tasks, random_operands, sampled
 from pallas_spec.tuning.measure.runner import Case, Outcome, Program
 from pallas_spec.tuning.measure.supervisor import NoReference, Supervisor, device_for
 from pallas_spec.tuning.measure.timer import Timer, device_time
@@ -242,9 +242,7 @@ class Tuner:
         if result.winner in (result.default, XLA):
             return []
         with settings.using(Store.read(self.path)):
-            found = find_tasks(
-                problem.device, functools.partial(problem.op, **problem.options), *problem.operands
-            )
+            found = find_tasks(problem.device, functools.partial(call_op, problem), *problem.operands)
         return [Task(task.problem, task.count * result.task.count) for task in found]
 
     def _spend(self, todo: list[Result]) -> None:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from pallas_spec import settings
 from pallas_spec.device import Device
 from pallas_spec.store import Store
-from pallas_spec.tuning.discovery import Task, calls_of, random_operands, random_workloads, sampled
+from pallas_spec.tuning.discovery import Task, call_op, calls_of, random_operands, random_workloads, sampled
 from pallas_spec.tuning.measure.runner import Case, Outcome, Program
 from pallas_spec.workload import Suite, Workload, normal
 
@@ -181,7 +181,7 @@ def call_row(task: Task, seed: int) -> Row:
     flops, moved = task.work if task.dense else (0, 0)
     workload = Workload(
         name=problem.key.split(" | ", 2)[2],
-        fn=lambda *operands: problem.op.checked(problem.op(*operands, **problem.options)),
+        fn=lambda *operands: problem.op.checked(call_op(problem, *operands)),
         args=functools.partial(random_operands, problem, seed),
         flops=flops,
         bytes=moved,

@@ -24,7 +24,7 @@ import cloudpickle
 import jax
 import psutil
 
-from pallas_spec.op import Op
+from pallas_spec.dispatch.call import Op
 from pallas_spec.tuning.formatting import one_line
 
 START_SECONDS = 180
