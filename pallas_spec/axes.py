@@ -43,7 +43,7 @@ class Axes:
         return cls(split(inputs), split(results), names)
 
     def named(self, values: Iterable[Any]) -> Any:
-        """One value for each operand, as a named tuple."""
+        """Packs one value for each operand into a named tuple."""
         return _tuple_type(self.operand_names)(*values)
 
     def check(self, op: str, operands: Sequence[View | None]) -> None:
@@ -57,7 +57,7 @@ class Axes:
                 )
 
     def starred(self, operands: Sequence[View | None]) -> dict[str, tuple[int, ...]]:
-        """The extents that each `*name` stands for."""
+        """Returns the extents that each `*name` stands for."""
         found: dict[str, tuple[int, ...]] = {}
         for x, names in zip(operands, self.inputs):
             for d, name in enumerate(names):
@@ -70,13 +70,11 @@ class Axes:
         return found
 
     def expanded(self, operands: Sequence[View | None]) -> "Axes":
-        """One name for each dimension: `*rows` becomes `rows.0 rows.1`, and so on."""
-        parts = {
-            name: [f"{name[1:]}.{i}" for i in range(len(n))] for name, n in self.starred(operands).items()
-        }
-        expand = lambda side: tuple(
-            tuple(p for name in names for p in parts.get(name, [name])) for names in side
-        )
+        """Gives each dimension a name of its own: `*rows` becomes `rows.0 rows.1`, and so on."""
+        starred = self.starred(operands)
+        parts = {name: [f"{name[1:]}.{i}" for i in range(len(shape))] for name, shape in starred.items()}
+        expand_one = lambda names: tuple(part for name in names for part in parts.get(name, [name]))
+        expand = lambda side: tuple(map(expand_one, side))
         return Axes(expand(self.inputs), expand(self.outputs), self.operand_names)
 
     def map_outputs(self, fn: Callable[[Any, Names], Any], result: Any) -> Any:
@@ -92,7 +90,7 @@ class Axes:
 
 
 def positional_name(position: int) -> str:
-    """The name of an operand that `axes` gives none."""
+    """Returns the name of an operand that `axes` leaves unnamed."""
     return f"x{position}"
 
 

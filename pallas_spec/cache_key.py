@@ -16,8 +16,8 @@ import numpy as np
 _OPAQUE = sys.stdlib_module_names - {"argparse", "types"} | {"jax", "jaxlib", "numpy", "pallas_spec"}
 
 
-def tag(value: Any, seen: dict[int, int] | None = None) -> tuple[Any, ...]:
-    """A key that tells 2 from 2.0 and 0.0 from -0.0, and under which NaN equals NaN.
+def tag(value: object, seen: dict[int, int] | None = None) -> tuple[Any, ...]:
+    """Returns a key that tells 2 from 2.0 and 0.0 from -0.0, and under which NaN equals NaN.
 
     It holds a snapshot of what an object or a function refers to. `seen` numbers those met on the way here.
     """
@@ -44,7 +44,7 @@ def tag(value: Any, seen: dict[int, int] | None = None) -> tuple[Any, ...]:
     return _tag_object(value, seen or {})
 
 
-def _tag_object(value: Any, seen: dict[int, int]) -> tuple[Any, ...]:
+def _tag_object(value: object, seen: dict[int, int]) -> tuple[Any, ...]:
     if id(value) in seen:
         return None, seen[id(value)]
     nested, seen[id(value)] = bool(seen), len(seen)
@@ -53,7 +53,7 @@ def _tag_object(value: Any, seen: dict[int, int]) -> tuple[Any, ...]:
     return type(value), own, *(tag(part, seen) for part in _state(value))
 
 
-def _state(value: Any) -> Iterator[Any]:
+def _state(value: object) -> Iterator[Any]:
     if isinstance(value, types.MethodType):
         yield from (value.__func__, value.__self__)
     elif isinstance(value, set):
@@ -69,7 +69,7 @@ def _state(value: Any) -> Iterator[Any]:
 
 
 def _captured(fn: types.FunctionType) -> Iterator[Any]:
-    """Its defaults, its closure, and the globals that it names, but for functions of other modules."""
+    """Yields a function's defaults, closure and named globals. Other modules' functions count by identity."""
     names, referred = list(_names(fn.__code__)), []
     for cell in fn.__closure__ or ():
         with contextlib.suppress(ValueError):  # It is not assigned yet.
@@ -85,7 +85,7 @@ def _captured(fn: types.FunctionType) -> Iterator[Any]:
 
 
 def _data(attributes: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of a class or a module that are no definitions."""
+    """Keeps the attributes of a class or a module that are data, not functions or descriptors."""
     is_data = lambda x: not (callable(x) or hasattr(type(x), "__get__"))
     return {name: x for name, x in attributes.items() if not name.startswith("__") and is_data(x)}
 
@@ -97,7 +97,7 @@ def _names(code: types.CodeType) -> Iterator[str]:
             yield from _names(inner)
 
 
-def _package(definition: Any) -> str:
+def _package(definition: object) -> str:
     return (definition.__module__ or "").partition(".")[0]
 
 
@@ -110,7 +110,7 @@ def _bytes(x: jax.Array) -> bytes:
 class _Same:
     """Compares by identity. A JAX array never changes, so one that an object holds need not be read."""
 
-    value: Any
+    value: object
 
     def __hash__(self) -> int:
         return id(self.value)
@@ -120,7 +120,7 @@ class _Same:
 
 
 def describe(value: Any) -> str:
-    """A short text for a static value that is the same in every process."""
+    """Prints a static value briefly, and the same way in every process."""
     if isinstance(value, functools.partial):
         parts = [*map(describe, value.args), *(f"{k}={describe(v)}" for k, v in value.keywords.items())]
         return f"{describe(value.func)}({','.join(parts)})"

@@ -7,7 +7,7 @@ from jax.extend.backend import register_backend_cache
 
 
 def cached[R](maxsize: int) -> Callable[[Callable[..., R]], Callable[..., R]]:
-    """An `lru_cache` that `jax.clear_caches()` empties."""
+    """Decorates a function with an `lru_cache` that `jax.clear_caches()` empties."""
 
     def decorate(fn: Callable[..., R]) -> Callable[..., R]:
         cache = functools.lru_cache(maxsize)(fn)

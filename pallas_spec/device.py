@@ -5,6 +5,7 @@ import functools
 import re
 
 import jax
+from jax.experimental import pallas as pl
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,7 +79,7 @@ def device_named(name: str) -> Device:
 
 
 def identify(kind: str, capability: tuple[int, int], sms: int) -> Device:
-    """The record for a GPU as JAX reports it. An unlisted model borrows from its closest listed relative."""
+    """Returns the record for a GPU as JAX reports it. An unlisted model borrows from its closest relative."""
     words = re.findall(r"[a-z0-9]+", kind.lower().removeprefix("nvidia"))
     # The L40S has the least shared memory of all supported GPUs, so its limits are safe on any.
     closeness = lambda d: (
@@ -90,21 +91,19 @@ def identify(kind: str, capability: tuple[int, int], sms: int) -> Device:
     like = max(DEVICES.values(), key=closeness)
     name = like.name if like.name in words and like.sms == sms else "-".join([*words, f"{sms}sm"])
     listed = like.sms, like.l2_bytes, like.bandwidth, like.flops, like.clock
-    all_sms, l2, bandwidth, flops, clock = next(
-        (v for k, v in _RELATIVES.items() if set(k) <= set(words)), listed
-    )
+    relatives = (figures for model, figures in _RELATIVES.items() if set(model) <= set(words))
+    all_sms, l2, bandwidth, flops, clock = next(relatives, listed)
     if instance := re.search(r"MIG (\d)g", kind):
-        share = (1 << (int(instance[1]) - 1).bit_length()) / _MIG_SLICES
+        share = pl.next_power_of_2(int(instance[1])) / _MIG_SLICES
         l2, bandwidth = int(l2 * share), bandwidth * share
-    found = Device(
-        name, capability, sms, like.smem_bytes, l2, bandwidth, flops * (sms / all_sms), clock=clock
-    )
+    flops *= sms / all_sms
+    found = Device(name, capability, sms, like.smem_bytes, l2, bandwidth, flops, clock=clock)
     return like if found == like else found
 
 
 @functools.cache
 def local_gpu() -> Device | None:
-    """This process's NVIDIA GPU, if it has one. Starts JAX's backends."""
+    """Returns this process's NVIDIA GPU, if it has one. Starts JAX's backends."""
     try:
         gpu = jax.local_devices(backend="cuda")[0]
     except RuntimeError:

@@ -1,11 +1,11 @@
 """The dtypes that ops take."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from pallas_spec.descriptors.view import Operand, View, view
 from pallas_spec.notes import before_kernel
@@ -14,20 +14,20 @@ from pallas_spec.notes import before_kernel
 FLOATS = tuple(map(jnp.dtype, (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64)))
 
 
-def wide(dtype: Any) -> np.dtype:
-    """The dtype that sums run in."""
+def wide(dtype: DTypeLike) -> np.dtype:
+    """Returns the dtype that sums of `dtype` accumulate in."""
     dtype = jnp.dtype(dtype)
     return dtype if dtype.kind in "fc" and dtype.itemsize >= 4 else jnp.dtype(jnp.float32)
 
 
 def common_dtype(*operands: Operand) -> np.dtype:
-    """The dtype that `jnp` would compute these in."""
+    """Returns the dtype that `jnp` would promote these operands to."""
     with jax.numpy_dtype_promotion("standard"):
         return jnp.result_type(*(view(x).base for x in operands))
 
 
-def cast(x: Operand, dtype: Any) -> View:
-    """`x` in that dtype, through a reported copy if it has another."""
+def cast(x: Operand, dtype: DTypeLike) -> View:
+    """Casts `x` to `dtype`. If that takes a copy, `explain` reports it."""
     x = view(x)
     if x.dtype == dtype:
         return x
@@ -38,7 +38,7 @@ def cast(x: Operand, dtype: Any) -> View:
 
 
 def promoted(op: str, **operands: Operand) -> list[View]:
-    """Floating-point operands in their common dtype."""
+    """Checks that the operands are floats, and casts them to their common dtype."""
     require_floats(op, **operands)
     dtype = common_dtype(*operands.values())
     return [cast(x, dtype) for x in operands.values()]

@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -13,6 +13,7 @@ from pallas_spec.dispatch.launch import LAUNCHES, Launch
 from pallas_spec.dispatch.selection import Choice
 from pallas_spec.notes import AFTER, BEFORE
 from pallas_spec.op import Config, Problem
+from pallas_spec.tracing import substituted
 
 SUMMARIZED = 4  # From this many distinct calls on, a report leads with a summary.
 
@@ -75,7 +76,7 @@ class Explanation(tuple[Call, ...]):
         return calls if len(self) < SUMMARIZED else f"{self.summary()}\n\n{calls}"
 
     def summary(self) -> str:
-        """The number of calls and of copies, and which ops each backend serves."""
+        """Counts the calls and the copies, and lists the ops that each backend serves."""
         served: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
         for call in self:
             served[call.backend][call.op] += call.count
@@ -88,24 +89,22 @@ class Explanation(tuple[Call, ...]):
 
 
 def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
-    """For each kernel call in `fn(*args, **kwargs)`: its key, backend, config and copies, with reasons.
+    """Lists each kernel call in `fn(*args, **kwargs)` with its key, backend, config and copies, and why.
 
     Arrays may be given as `jax.ShapeDtypeStruct`s. Arguments that are not arrays stay Python values.
     """
     leaves, tree = jax.tree.flatten((args, kwargs))
-    traced = [isinstance(x, jax.Array | np.ndarray | jax.ShapeDtypeStruct) for x in leaves]
+    places = [i for i, x in enumerate(leaves) if isinstance(x, jax.Array | np.ndarray | jax.ShapeDtypeStruct)]
 
-    def flat(*arrays: Any) -> Any:
-        rest = iter(arrays)
-        args, kwargs = jax.tree.unflatten(tree, [next(rest) if t else x for x, t in zip(leaves, traced)])
+    def flat(*arrays: jax.Array) -> Any:
+        args, kwargs = jax.tree.unflatten(tree, substituted(leaves, places, arrays))
         return fn(*args, **kwargs)
 
-    jaxpr = jax.make_jaxpr(flat)(*(x for x, t in zip(leaves, traced) if t))
-    return _collect(list(_walk(jaxpr.jaxpr, 1)))
+    return _collect(_walk(jax.make_jaxpr(flat)(*(leaves[i] for i in places)).jaxpr, 1))
 
 
-def _walk(jaxpr: Any, count: int, inside: Launch | None = None) -> Iterator[tuple[Launch | str, int]]:
-    """Launches and notes in program order, with how often each runs. A launch follows its copies."""
+def _walk(jaxpr: core.Jaxpr, count: int, inside: Launch | None = None) -> Iterator[tuple[Launch | str, int]]:
+    """Yields launches and notes in program order, with how often each runs. A launch follows its copies."""
     for eqn in jaxpr.eqns:
         name = eqn.params.get("name") if eqn.primitive.name == "jit" else None
         launch = LAUNCHES.get(name or "")
@@ -128,7 +127,7 @@ def _walk(jaxpr: Any, count: int, inside: Launch | None = None) -> Iterator[tupl
             yield from within
 
 
-def _collect(found: Sequence[tuple[Launch | str, int]]) -> Explanation:
+def _collect(found: Iterable[tuple[Launch | str, int]]) -> Explanation:
     calls: list[tuple[Launch, int, list[str]]] = []
     waiting: list[str] = []
     for item, count in found:
@@ -139,10 +138,7 @@ def _collect(found: Sequence[tuple[Launch | str, int]]) -> Explanation:
             calls[-1][2].append(item)
         else:
             waiting.append(item)
-    counts: dict[tuple[Problem, Choice, tuple[str, ...]], int] = {}
+    counts: collections.Counter[tuple[Problem, Choice, tuple[str, ...]]] = collections.Counter()
     for launch, count, notes in calls:
-        key = launch.problem, launch.choice, tuple(notes)
-        counts[key] = counts.get(key, 0) + count
-    return Explanation(
-        Call(problem, choice, count, notes) for (problem, choice, notes), count in counts.items()
-    )
+        counts[launch.problem, launch.choice, tuple(notes)] += count
+    return Explanation(Call(problem, choice, n, notes) for (problem, choice, notes), n in counts.items())

@@ -11,20 +11,20 @@ from pallas_spec.descriptors.view import Operand, View, view
 BEFORE, AFTER = "before the kernel: ", "after the kernel: "
 
 
-def named_jit[F: Callable[..., Any]](name: str, fn: F) -> Callable[..., Any]:
-    """`fn` as one equation called `name` in the enclosing jaxpr."""
+def named_jit(name: str, fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Jits `fn`, so that it is one equation called `name` in the enclosing jaxpr."""
     wrapper = lambda *args: fn(*args)
     wrapper.__name__ = name
     return jax.jit(wrapper)
 
 
 def before_kernel(reason: str, fn: Callable[..., Any]) -> Callable[..., Any]:
-    """`fn`, reported as a copy that the next kernel call needs."""
+    """Wraps `fn`, so that `explain` reports it as a copy that the next kernel call needs."""
     return named_jit(BEFORE + reason, fn)
 
 
 def after_kernel(reason: str, fn: Callable[..., Any]) -> Callable[..., Any]:
-    """`fn`, reported as an extra pass over the results of the kernel call that precedes it."""
+    """Wraps `fn`, so that `explain` reports it as an extra pass over the last kernel call's results."""
 
     def call(*args: Any) -> Any:  # Called eagerly, a new jit would compile each time.
         traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(args))
@@ -34,7 +34,7 @@ def after_kernel(reason: str, fn: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def copied(x: Operand, reason: str, shape: Sequence[int] | None = None) -> View:
-    """A contiguous copy of `x`, padded with zeros at the end of each dimension to `shape`.
+    """Copies `x` into a contiguous array, padded with zeros at the end of each dimension to `shape`.
 
     The copy of an abstract view is abstract, so heuristics can describe what a kernel will really read.
     """
@@ -47,7 +47,7 @@ def copied(x: Operand, reason: str, shape: Sequence[int] | None = None) -> View:
 
 
 def reshaped(x: Operand, shape: Sequence[int]) -> View:
-    """`x` in another shape: in place if its strides allow, and otherwise through a reported copy."""
+    """Reshapes `x`: in place if its strides allow, and otherwise through a copy that `explain` reports."""
     x = view(x)
     result = x.try_reshape(shape)
     if result is None:

@@ -10,12 +10,13 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+from jax.experimental import pallas as pl
 
 from pallas_spec.axes import Axes
 from pallas_spec.cache_key import describe, tag
 from pallas_spec.caches import cached
 from pallas_spec.descriptors.tensor import TensorDesc
-from pallas_spec.descriptors.view import DynamicStride, View, materialize
+from pallas_spec.descriptors.view import View, layout_key, materialize
 from pallas_spec.device import Device
 
 SEEDS = 4  # How many of the best-ranked configs a search starts from.
@@ -68,17 +69,15 @@ class Problem:
         return Problem, (self.op, tuple(self.operands), self.options, self.device)
 
     def named(self, values: Iterable[Any]) -> Any:
-        """One value for each operand, as a named tuple."""
+        """Packs one value for each operand into a named tuple."""
         return self.op.axes_for(self.options).named(values)
 
     @classmethod
     def of(
         cls, op: OpDefinition, operands: Sequence[View | None], options: Mapping[str, Any], device: Device
     ) -> Problem:
-        abstract = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(jnp.shape(x), jnp.result_type(x)), tuple(operands)
-        )
-        return cls(op, abstract, dict(options), device)
+        abstract = lambda x: jax.ShapeDtypeStruct(jnp.shape(x), jnp.result_type(x))
+        return cls(op, jax.tree.map(abstract, tuple(operands)), dict(options), device)
 
     @functools.cached_property
     def _identity(self) -> tuple[Any, ...]:
@@ -93,7 +92,7 @@ class Problem:
 
     @property
     def key(self) -> str:
-        """Shapes, dtypes, strides and options, exactly."""
+        """The exact key: shapes, dtypes, strides and options."""
         operands = {name: _exact(x) for name, x in self.operands._asdict().items() if x is not None}
         return self._text(operands, self.options)
 
@@ -114,27 +113,24 @@ class Problem:
         return self._text(operands, options)
 
     def _text(self, operands: Mapping[str, str], options: Mapping[str, Any]) -> str:
-        """What is None or False is left out, so that a new operand or option changes no existing key."""
+        """Prints a key. None and False are left out, so that a new operand or option changes no old key."""
         given = {name: describe(x) for name, x in sorted(options.items()) if x is not None and x is not False}
         lists = (" ".join(f"{name}={text}" for name, text in part.items()) for part in (operands, given))
         return " | ".join(filter(None, (f"{self.op.name} v{self.op.version}", self.device.name, *lists)))
 
     def reference(self, *operands: View | None) -> Any:
-        """The op's plain-JAX form on these operands."""
+        """Runs the op's plain-JAX form on these operands."""
         return self.op.reference(*map(materialize, operands), **self.options)
 
 
 def _exact(x: View) -> str:
-    text = f"{x.dtype.name}{list(x.shape)}"
-    if not x.is_whole:
-        step = lambda s: f"?*{s.multiple_of}" if isinstance(s, DynamicStride) else str(s)
-        text += f"@({','.join(map(step, x.strides))})+{step(x.offset)}" + "+?" * len(x.picks)
-    return text.replace(" ", "")
+    layout = "" if x.is_whole else "@" + "+".join(layout_key(x))
+    return f"{x.dtype.name}{list(x.shape)}{layout}".replace(" ", "")
 
 
 def _bucketed(x: View, names: Sequence[str], bucketed: Sequence[str]) -> str:
     extents = [
-        1 << (n - 1).bit_length() if name.lstrip("*") in bucketed and n > 1 else n
+        pl.next_power_of_2(n) if name.lstrip("*") in bucketed and n > 1 else n
         for n, name in zip(x.shape, names, strict=True)
     ]
     text = f"{x.dtype.name}[{','.join(map(str, extents))}]"
@@ -145,13 +141,13 @@ def _bucketed(x: View, names: Sequence[str], bucketed: Sequence[str]) -> str:
     return text if order == dims else f"{text}/{''.join(map(str, order))}"
 
 
-def _no_reason(*_: Any) -> None:
+def _no_reason(*_: object) -> None:
     return None
 
 
 @dataclasses.dataclass(frozen=True)
 class Heuristics:
-    """What a kernel knows of one problem, for `Kernel.of`. Each method is the `Kernel` field of its name."""
+    """A kernel's configs and cost model for one problem. Each method is the `Kernel` field of its name."""
 
     problem: Problem
 
@@ -176,7 +172,7 @@ class Heuristics:
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Kernel:
-    """An op on one backend.
+    """An implementation of an op on one backend.
 
     Attributes:
       backend: "mosaic" or "triton".
@@ -214,7 +210,7 @@ class Kernel:
 
     @classmethod
     def of(cls, heuristics: Callable[[Problem], Heuristics], **fields: Any) -> Self:
-        """A kernel whose configs, legality and ranking come from the methods of `heuristics(problem)`."""
+        """Builds a kernel whose configs, legality and ranking come from `heuristics(problem)`."""
         of_problem = cached(maxsize=256)(lambda problem: heuristics(problem))
         method = lambda name: lambda problem, *config: getattr(of_problem(problem), name)(*config)
         names = ("space", "blocks", "illegal", "cost", "unsupported", "slower")
@@ -226,7 +222,7 @@ class Kernel:
         return backend in ("auto", self.backend)
 
     def refusal(self, problem: Problem) -> str | None:
-        """Why this kernel cannot serve `problem` at all, or None."""
+        """Returns why this kernel cannot serve `problem` at all, or None."""
         major, minor = problem.device.capability
         if major < 8 or (self.architectures and major not in self.architectures):
             return f"it is not written for sm_{major}{minor}"
@@ -239,7 +235,7 @@ class Kernel:
         return {None: 0, "": 2}.get(self.slower(problem), 1)
 
     def objection(self, problem: Problem, config: Config) -> str | None:
-        """Like `illegal`, for a config from outside, which may hold anything."""
+        """Like `illegal`, but first checks a config from a user or a store against the space."""
         space = self.space(problem)
         if set(config) != set(space):
             return f"its fields are {', '.join(space) or 'none'}"
@@ -249,18 +245,18 @@ class Kernel:
         return self.illegal(problem, config)
 
     def configs(self, problem: Problem) -> list[Config]:
-        """Every point of the space, legal or not."""
+        """Returns every config of the space, legal or not."""
         space = self.space(problem)
         return [Config(zip(space, values)) for values in itertools.product(*space.values())]
 
     @cached(maxsize=1024)
     def ranked(self, problem: Problem) -> tuple[Config, ...]:
-        """The legal configs, most promising first."""
+        """Returns the legal configs, cheapest first by the cost model."""
         legal = [config for config in self.configs(problem) if self.illegal(problem, config) is None]
         return tuple(sorted(legal, key=lambda config: self.cost(problem, config)))
 
     def seeds(self, problem: Problem) -> tuple[Config, ...]:
-        """Where a search starts. The first is the untuned default."""
+        """Returns the configs that a search starts from. The first is the untuned default."""
         return self.ranked(problem)[:SEEDS]
 
 

@@ -46,23 +46,23 @@ def use_store(path: str | os.PathLike[str] | None) -> AbstractContextManager[Non
 
 
 def using(store: Store) -> AbstractContextManager[None]:
-    return _store(_first_equal(store))
+    return _store(_interned(store))
 
 
 @functools.cache
-def _first_equal(store: Store) -> Store:
-    """jit compares its key on every call, which for one and the same object takes no time."""
+def _interned(store: Store) -> Store:
+    """Returns one object for all equal stores, so that jit compares its key by identity, which is fast."""
     return store
 
 
 def reload_store() -> None:
     """Reads the default store again. A process otherwise reads it once."""
-    _store.set_global(_first_equal(_read_or_warn(default_path())))
+    _store.set_global(_interned(_read_or_warn(default_path())))
 
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """`device` is None when there is no GPU to choose for."""
+    """The settings in force at a call. `device` is None when there is no GPU to choose for."""
 
     backend: str
     device: Device | None
@@ -71,7 +71,7 @@ class Settings:
 
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:
-        """For the parts of a call that JAX traces later, when the caller's contexts may have ended."""
+        """Puts these settings back, for the parts of a call that JAX traces after its contexts end."""
         with (
             _backend(self.backend),
             _device(self.device),
@@ -83,7 +83,7 @@ class Settings:
 
     @property
     def stores(self) -> tuple[Store, ...]:
-        """In order of precedence."""
+        """The stores to look in, in order of precedence."""
         return () if self.store is UNTUNED else (self.store, shipped())
 
 
@@ -95,7 +95,7 @@ def current() -> Settings:
 
 @contextlib.contextmanager
 def standard_promotion() -> Iterator[None]:
-    """JAX's strict modes are for the caller's own arithmetic, and not for ours."""
+    """Turns off JAX's strict promotion modes, which are meant for the caller's own arithmetic."""
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         yield
 

@@ -14,7 +14,7 @@ def is_symbolic(*sizes: Any) -> bool:
 
 
 def is_wide(size: Any) -> bool:
-    """Whether positions among so many need 64 bits. A symbolic size has as many as JAX's integers."""
+    """Whether indexing `size` elements needs 64 bits. For a symbolic size, whether JAX's integers have 64."""
     return jnp.result_type(int) == jnp.int64 if is_symbolic(size) else size > INT32_MAX
 
 
@@ -23,7 +23,7 @@ def index_dtype(size: Any) -> Any:
 
 
 def common_divisor(*sizes: Any) -> Any:
-    """The greatest. Where a size is symbolic, one that can be shown to divide them all."""
+    """Returns the greatest common divisor. With symbolic sizes, a divisor that provably divides them all."""
     known = math.gcd(*(n for n in sizes if not is_symbolic(n)))
     if not is_symbolic(*sizes):
         return known

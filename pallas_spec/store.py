@@ -40,14 +40,14 @@ class Entry:
 
     @classmethod
     def of(cls, kernel: Kernel | None, config: Config) -> Self:
-        """None stands for the op's reference."""
+        """Returns the entry for a kernel and its config. None stands for the op's reference."""
         return cls("xla", config) if kernel is None else cls(kernel.backend, config, kernel=kernel.name)
 
     def with_details(self, **details: Any) -> Self:
         return dataclasses.replace(self, details=details)
 
     def seconds(self, detail: str = "us") -> float | None:
-        """A time among the details, which are in microseconds."""
+        """Converts one of the times in `details` from microseconds to seconds."""
         value = self.details.get(detail)
         return value / 1e6 if isinstance(value, int | float) and 0 < value < 1e12 else None
 
@@ -69,14 +69,10 @@ class Store:
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> Self:
-        """A missing or blank file is an empty store. Anything else that is no store raises StoreError."""
+        """Reads a store. A missing or blank file is empty, and any other file that is no store raises."""
         path = Path(path).expanduser()
         try:
-            with path.open("rb") as file:
-                data = file.read(MAX_BYTES + 1)
-            if len(data) > MAX_BYTES:
-                raise ValueError(f"it is larger than {MAX_BYTES >> 20} MiB")
-            text = data.decode(json.detect_encoding(data))
+            text = read_text(path, MAX_BYTES)
             if re.search(r"^<{7} ", text, re.MULTILINE):
                 raise ValueError("it has a merge conflict. Resolve that, or join both sides with --merge")
             return cls(path, *_parse(json.loads(text))) if text.strip() else cls(path, {})
@@ -88,14 +84,14 @@ class Store:
             ) from None
 
     def text(self) -> str:
-        """The file's contents: sorted, one line for each entry, so that two people's changes merge."""
+        """Prints the file: sorted, with one line for each entry, so that two people's changes merge."""
         fields = lambda e: {"backend": e.backend, "kernel": e.kernel, "config": dict(e.config), **e.details}
         lines = [f"  {json.dumps(key)}: {json.dumps(fields(e))}" for key, e in sorted(self.entries.items())]
         head = json.dumps({MAGIC: FORMAT, **self.notes}).removesuffix("}")
         return f'{head}, "entries": {{\n' + ",\n".join(lines) + "\n}}\n"
 
     def nearest(self, key: str) -> list[Entry]:
-        """Entries that differ from `key` only in extents, and not by much, nearest first."""
+        """Returns the entries that differ from `key` only in extents, and by little, nearest first."""
         family, extents = _split(key)
         distances = [
             (sum(abs(math.log2(max(a, 1) / max(b, 1))) for a, b in set(zip(extents, others))), other)
@@ -114,6 +110,15 @@ class Store:
 
 
 EMPTY = Store(Path(os.devnull), {})
+
+
+def read_text(path: Path, max_bytes: int) -> str:
+    """Reads a file in UTF-8, UTF-16 or UTF-32. Raises ValueError if it is larger than `max_bytes`."""
+    with path.open("rb") as file:
+        data = file.read(max_bytes + 1)
+    if len(data) > max_bytes:
+        raise ValueError(f"it is larger than {max_bytes >> 20} MiB")
+    return data.decode(json.detect_encoding(data))
 
 
 def check_writable(path: str | os.PathLike[str]) -> Path:
@@ -171,18 +176,18 @@ def merge(path: str | os.PathLike[str], others: Sequence[Store]) -> Store:
 
 
 def default_path() -> Path:
-    """`$PALLAS_SPEC_STORE`, or else a file in the user's configuration folder."""
+    """Returns `$PALLAS_SPEC_STORE`, or else a file in the user's configuration folder."""
     folder = Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config")
     return Path(os.environ.get(STORE_VARIABLE, "").strip() or folder / "pallas_spec/store.json").expanduser()
 
 
 @functools.cache
 def shipped() -> Store:
-    """The entries that come with the package."""
+    """Returns the store that comes with the package."""
     return Store.read(Path(__file__).with_name("shipped_store.json"))
 
 
-def _parse(data: Any) -> tuple[dict[str, Entry], dict[str, Any]]:
+def _parse(data: object) -> tuple[dict[str, Entry], dict[str, Any]]:
     if not isinstance(data, dict) or MAGIC not in data:
         raise ValueError(f'it has no "{MAGIC}" field')
     if data[MAGIC] not in (1, FORMAT):
@@ -206,7 +211,7 @@ def _parse(data: Any) -> tuple[dict[str, Entry], dict[str, Any]]:
     return entries, {name: value for name, value in data.items() if name not in (MAGIC, "entries")}
 
 
-def _entry(backend: str, config: Mapping[str, Any], kernel: Any = "", **details: Any) -> Entry:
+def _entry(backend: str, config: Mapping[str, Any], kernel: object = "", **details: Any) -> Entry:
     return Entry(backend, Config(config), details, str(kernel).strip().lower())
 
 

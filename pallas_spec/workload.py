@@ -6,11 +6,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
-from pallas_spec.descriptors.view import View
+from pallas_spec.descriptors.view import is_view
+from pallas_spec.tracing import substituted
 
 
-def normal(seed: int, shape: Sequence[int], dtype: Any = jnp.bfloat16, scale: float = 1.0) -> jax.Array:
+def normal(seed: int, shape: Sequence[int], dtype: DTypeLike = jnp.bfloat16, scale: float = 1.0) -> jax.Array:
     return (jax.random.normal(jax.random.key(seed), tuple(shape), jnp.float32) * scale).astype(dtype)
 
 
@@ -47,37 +49,32 @@ class Workload:
     target: str = ""
 
     @property
-    def tile(self) -> Any:
+    def tile(self) -> int | tuple[int, int]:
         """The accuracy check's tile for each part of what `step()` returns."""
         return (0, self.gradient_tile) if self.grad else 0
 
     def step(self, fn: Callable[..., Any] | None = None) -> Callable[..., Any]:
-        """The whole work for `fn` or a peer: `step(*inputs())` returns the result and the gradients."""
+        """Returns `fn`, or a peer, with its gradients: `step(*inputs())` gives the result and those."""
         forward = fn or self.fn
         if not self.grad:
             return forward
 
         def with_gradients(*inputs: Any) -> Any:
             *args, cotangent = inputs
-
-            def of_wanted(*wanted: Any) -> Any:
-                given = dict(zip(self.grad, wanted))
-                return forward(*(given.get(i, x) for i, x in enumerate(args)))
-
+            of_wanted = lambda *wanted: forward(*substituted(args, self.grad, wanted))
             result, pullback = jax.vjp(of_wanted, *(args[i] for i in self.grad))
             return result, pullback(jax.tree.map(lambda c, x: c.astype(x.dtype), cotangent, result))
 
         return with_gradients
 
     def inputs(self) -> tuple[Any, ...]:
-        """The arguments, and with `grad` a random cotangent after them."""
+        """Builds the arguments, and with `grad` a random cotangent after them."""
         args = self.args()
         if not self.grad:
             return args
-        results, tree = jax.tree.flatten(jax.eval_shape(self.fn, *args), lambda x: isinstance(x, View))
-        return *args, jax.tree.unflatten(
-            tree, [normal(100 + i, x.shape, x.dtype) for i, x in enumerate(results)]
-        )
+        results, tree = jax.tree.flatten(jax.eval_shape(self.fn, *args), is_view)
+        cotangents = [normal(100 + i, x.shape, x.dtype) for i, x in enumerate(results)]
+        return *args, jax.tree.unflatten(tree, cotangents)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -100,7 +97,7 @@ class Suite:
     small: Sequence[Workload]
     board: Sequence[Workload]
 
-    def at(self, shape: Sequence[int], dtype: Any = jnp.bfloat16) -> Workload:
-        """The typical call at that shape, named after it."""
+    def at(self, shape: Sequence[int], dtype: DTypeLike = jnp.bfloat16) -> Workload:
+        """Builds the typical call at that shape, named after it."""
         workload = self.build(*shape, dtype=jnp.dtype(dtype))
         return dataclasses.replace(workload, name="x".join(map(str, shape)))

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.typing import DTypeLike
 
 from pallas_spec.descriptors.view import Operand, View, value_of, view
 
@@ -18,7 +19,7 @@ class Accessor:
     def __init__(self, x: Operand) -> None:
         if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(x)):
             raise TypeError("An accessor reads values, but got a tracer. Make it outside jit, grad and vmap.")
-        self._view = _settled(view(x))
+        self._view = _with_static_layout(view(x))
         if isinstance(self._view.base, np.ndarray):  # Its owner may write to it.
             self._view = dataclasses.replace(self._view, base=self._view.base.copy())
         self._host = _fetch(self._view)
@@ -33,7 +34,7 @@ class Accessor:
     def __len__(self) -> int:
         return len(self._host)
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self._host, dtype, copy=copy)
 
     def to_numpy(self) -> np.ndarray:
@@ -54,14 +55,13 @@ class Accessor:
             _flat(target)[:count] = _flat(self._host)[start : start + count]
 
     def copy_from(self, src: Any, start: int = 0) -> jax.Array:
-        """A new base array, in which the elements from `start` on, in row-major order, are those of `src`."""
+        """Returns a new base array, with `src` in place of the row-major elements from `start` on."""
         src = np.asarray(src)
         self._check(src.dtype, start, src.size)
         base = np.array(self._view.base, order="C")
         _flat(_strided(base, self._view))[start : start + src.size] = src.ravel()
-        return jax.device_put(
-            base, self._view.base.sharding if getattr(self._view.base, "committed", False) else None
-        )
+        committed = getattr(self._view.base, "committed", False)
+        return jax.device_put(base, self._view.base.sharding if committed else None)
 
     def _check(self, dtype: np.dtype, start: int, count: int) -> None:
         if dtype != self.dtype:
@@ -75,12 +75,12 @@ class Accessor:
 
 
 def accessor(x: Operand) -> Accessor:
-    """Host access to an array or a view, after one transfer of only what it covers, and none on the CPU."""
+    """Reads an array or a view on the host, in one transfer of only what it covers, and none on the CPU."""
     return Accessor(x)
 
 
-def _settled(x: View) -> View:
-    """The same view, with its run-time values read."""
+def _with_static_layout(x: View) -> View:
+    """Reads the view's run-time strides, offset and indices, and makes them static."""
     offset = int(value_of(x.offset))
     for pick in x.picks:
         if not pick.valid:
@@ -101,7 +101,7 @@ def _fetch(x: View) -> np.ndarray:
 
 
 def _pack(x: View) -> jax.Array:
-    """The view's elements, gathered on the devices that hold its base."""
+    """Gathers the view's elements on the devices that hold its base."""
     mesh = getattr(x.base.sharding, "mesh", None)
     if mesh is None or not mesh.explicit_axes:
         return _materialize(x)
@@ -112,7 +112,7 @@ def _pack(x: View) -> jax.Array:
 _materialize = jax.jit(View.materialize)
 
 
-def _transfer(x: Any) -> np.ndarray:
+def _transfer(x: jax.Array | np.ndarray) -> np.ndarray:
     if isinstance(x, jax.Array) and x.nbytes >= PINNED_BYTES and {d.platform for d in x.devices()} == {"gpu"}:
         x = jax.device_put(x, x.sharding.with_memory_kind("pinned_host"))
     return np.asarray(x)
@@ -122,9 +122,8 @@ def _strided(base: np.ndarray, x: View) -> np.ndarray:
     if x.size == 0:
         return np.empty(x.shape, base.dtype)
     strides = [stride * base.itemsize for stride in x.strides]
-    return np.ndarray(
-        x.shape, base.dtype, base.reshape(-1).view(np.uint8).data, x.offset * base.itemsize, strides
-    )
+    data = base.reshape(-1).view(np.uint8).data
+    return np.ndarray(x.shape, base.dtype, data, x.offset * base.itemsize, strides)
 
 
 def _flat(x: np.ndarray) -> Any:

@@ -21,14 +21,14 @@ class BaseSlice:
 
 
 def find_base_slice(size: int, shape: Sequence[int], strides: Sequence[int], offset: int) -> BaseSlice | None:
-    """The window for a view of a base of `size` elements, or None if no reshape gives one."""
+    """Expresses a view as a slice of a reshaped base of `size` elements. Returns None if none fits."""
     if size == 0 or 0 in shape:
         return None
     moving = [d for d, stride in enumerate(strides) if stride != 0]
     # The stride of a dimension of extent 1 means nothing, so it may be left out if it is in the way.
     for dims in (moving, [d for d in moving if shape[d] != 1]):
-        if window := _nest(size, shape, strides, offset, dims):
-            return window
+        if found := _nest(size, shape, strides, offset, dims):
+            return found
     return None
 
 

@@ -6,13 +6,14 @@ import contextlib
 import dataclasses
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 from pallas_spec.descriptors.slicing import BaseSlice, find_base_slice
 from pallas_spec.sizes import is_wide
@@ -26,20 +27,20 @@ class DynamicStride:
     value: Any
     multiple_of: int = dataclasses.field(metadata={"static": True})
 
-    def __mul__(self, factor: int) -> Step:
+    def __mul__(self, factor: int) -> Stride:
         return DynamicStride(self.value * factor, self.multiple_of) if factor else 0
 
-    def __add__(self, other: Step) -> DynamicStride:
+    def __add__(self, other: Stride) -> DynamicStride:
         divisor = other.multiple_of if isinstance(other, DynamicStride) else other
         return DynamicStride(self.value + value_of(other), math.gcd(self.multiple_of, divisor))
 
     __rmul__, __radd__ = __mul__, __add__
 
 
-type Step = int | DynamicStride
+type Stride = int | DynamicStride
 
 
-def value_of(step: Step) -> Any:
+def value_of(step: Stride) -> Any:
     return step.value if isinstance(step, DynamicStride) else step
 
 
@@ -65,8 +66,8 @@ def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(math.prod(shape[d + 1 :]) for d in range(len(shape)))
 
 
-def poison(dtype: Any) -> Any:
-    """What a bad run-time index reads: NaN, the minimum for integers, or False."""
+def poison(dtype: DTypeLike) -> np.ndarray:
+    """Returns the value that a bad run-time index reads: NaN, the minimum for integers, or False."""
     if jnp.issubdtype(dtype, jnp.integer):
         return np.array(jnp.iinfo(dtype).min, dtype)
     return np.array(False if dtype == np.bool_ else np.nan, dtype)
@@ -101,15 +102,15 @@ class View:
         steps = (*self.strides, self.offset)
         if DynamicStride not in map(type, steps):
             return (self.base, (), self.picks), (self.shape, steps, self.base_size)
-        late = tuple(s for s in steps if isinstance(s, DynamicStride))
-        early = tuple(None if isinstance(s, DynamicStride) else s for s in steps)
-        return (self.base, late, self.picks), (self.shape, early, self.base_size)
+        dynamic = tuple(s for s in steps if isinstance(s, DynamicStride))
+        static_steps = tuple(None if isinstance(s, DynamicStride) else s for s in steps)
+        return (self.base, dynamic, self.picks), (self.shape, static_steps, self.base_size)
 
     @classmethod
     def tree_unflatten(cls, static: tuple[Any, ...], children: Sequence[Any]) -> Self:
-        (shape, early, size), (base, late, picks) = static, children
-        rest = iter(late)
-        *strides, offset = (next(rest) if s is None else s for s in early)
+        (shape, static_steps, size), (base, dynamic, picks) = static, children
+        rest = iter(dynamic)
+        *strides, offset = (next(rest) if s is None else s for s in static_steps)
         return cls(base, shape, tuple(strides), offset, picks, size, bool(picks) or math.prod(shape) != size)
 
     def __repr__(self) -> str:
@@ -151,7 +152,7 @@ class View:
 
     @property
     def window(self) -> BaseSlice | None:
-        """This view as a slice of its reshaped base. The picks follow the dimensions in `axes`."""
+        """This view as a slice of its reshaped base, or None. In `axes`, `picks` follow the dimensions."""
         if not self.is_static:
             return None
         shape = (*self.shape, *(pick.extent for pick in self.picks))
@@ -166,7 +167,7 @@ class View:
 
     @property
     def mT(self) -> View:
-        """The last two dimensions swapped."""
+        """This view with its last two dimensions swapped."""
         return self.transpose(*range(self.ndim - 2), -1, -2)
 
     def transpose(self, *axes: Any) -> View:
@@ -180,11 +181,8 @@ class View:
 
     def broadcast_to(self, shape: Sequence[int]) -> View:
         new = len(shape) - self.ndim
-        if (
-            new < 0
-            or any(n < 0 for n in shape)
-            or any(o not in (1, n) for o, n in zip(self.shape, shape[new:]))
-        ):
+        fits = new >= 0 and all(old in (1, n) for old, n in zip(self.shape, shape[new:]))
+        if not fits or any(n < 0 for n in shape):
             raise ValueError(
                 f"broadcast_to adds leading dimensions and widens those of extent 1, "
                 f"so {self.shape} cannot become {tuple(shape)}."
@@ -193,7 +191,7 @@ class View:
         return self._with(shape, [0] * new + kept)
 
     def reshape(self, *shape: Any) -> View:
-        """Raises where NumPy's reshape would copy."""
+        """Returns the same elements in another shape. Raises where NumPy's reshape would copy."""
         if (result := self.try_reshape(_as_tuple(shape))) is None:
             raise ValueError(
                 f"reshape merges only dimensions that are adjacent in memory, so shape {self.shape} with "
@@ -202,7 +200,7 @@ class View:
         return result
 
     def try_reshape(self, shape: Sequence[int]) -> View | None:
-        """`reshape`, or None where that would take a copy."""
+        """Like `reshape`, but returns None where that would raise for needing a copy."""
         known = math.prod(n for n in shape if n != -1)
         if list(shape).count(-1) == 1 and known:
             shape = [self.size // known if n == -1 else n for n in shape]
@@ -213,7 +211,7 @@ class View:
         if self.size == 0 or self.is_whole:
             return self._with(shape, contiguous_strides(shape))
         old = [(n, s) for n, s in zip(self.shape, self.strides) if n != 1]
-        strides: list[Step] = []
+        strides: list[Stride] = []
         left, stride = 1, 1  # The part of the current run of adjacent dimensions that is not yet used.
         for extent in reversed(shape):
             while left % extent:
@@ -255,7 +253,7 @@ class View:
                 strides.append(stride * span.step)
                 offset = offset + stride * (span.start if span else 0)
             elif isinstance(_checked_index(item), jax.Array):
-                picks = (*picks, _pick(item, extent, stride))
+                picks = (*picks, _dynamic_index(item, extent, stride))
             elif -extent <= item < extent:
                 offset = offset + stride * (int(item) % extent)
             else:
@@ -263,7 +261,7 @@ class View:
         return dataclasses.replace(self._with(shape, strides), offset=offset, picks=picks)
 
     def materialize(self) -> jax.Array:
-        """The view's elements as an array. A run-time index out of range gives NaN."""
+        """Copies the view's elements into an array. A run-time index out of range gives NaN."""
         base = jnp.asarray(view(self).base)
         if self.is_whole:
             return base.reshape(self.shape)
@@ -300,7 +298,7 @@ class View:
                 at += lax.broadcasted_iota(dtype, self.shape, d) * jnp.asarray(value_of(stride), dtype)
             return base.ravel().at[at].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
-    def _with(self, shape: Sequence[int], strides: Sequence[Step]) -> View:
+    def _with(self, shape: Sequence[int], strides: Sequence[Stride]) -> View:
         return dataclasses.replace(self, shape=tuple(shape), strides=tuple(strides))
 
 
@@ -308,7 +306,7 @@ type Operand = jax.Array | np.ndarray | View
 
 
 def view(x: Operand | jax.ShapeDtypeStruct) -> View:
-    """All of `x`, as a view."""
+    """Returns a view of all of `x`."""
     if isinstance(x, View):
         if math.prod(x.base.shape) != x.base_size:
             raise ValueError(
@@ -323,7 +321,24 @@ def view(x: Operand | jax.ShapeDtypeStruct) -> View:
     return View(x, tuple(x.shape), contiguous_strides(x.shape))
 
 
-def is_wrapper(x: Any) -> bool:
+def map_present[R](
+    fn: Callable[..., R], operands: Iterable[Any], *more: Iterable[Any]
+) -> tuple[R | None, ...]:
+    """Like `map`, but an absent operand stays None."""
+    return tuple(None if x is None else fn(x, *rest) for x, *rest in zip(operands, *more))
+
+
+def layout_key(x: View) -> tuple[str, str]:
+    """Prints the strides and the offset as keys show them, with `?` for a run-time value."""
+    text = lambda s: f"?*{s.multiple_of}" if isinstance(s, DynamicStride) else str(s)
+    return f"({','.join(map(text, x.strides))})", text(x.offset) + "+?" * len(x.picks)
+
+
+def is_view(x: object) -> bool:
+    return isinstance(x, View)
+
+
+def is_wrapper(x: object) -> bool:
     """Whether `x` stands for an array without being one, as a Flax parameter does."""
     return hasattr(type(x), "__jax_array__") and not isinstance(x, jax.Array)
 
@@ -333,14 +348,14 @@ def unwrapped(x: Any) -> Any:
 
 
 def materialize(x: Operand | None) -> Any:
-    """An array for a view or a Flax parameter. Anything else is returned as it is."""
+    """Converts a view or a Flax parameter to an array, and returns anything else as it is."""
     return x.materialize() if isinstance(x, View) else unwrapped(x)
 
 
 def as_strided(
     x: jax.Array | np.ndarray, shape: Sequence[int], strides: Sequence[int], offset: int = 0
 ) -> View:
-    """A view of the row-major `x`, with strides and offset in elements."""
+    """Returns a view of the row-major `x`, with strides and offset in elements."""
     if isinstance(x, View):
         raise TypeError("as_strided takes an array, but got a view. Pass its .base or materialize() it.")
     size = view(x).size
@@ -391,7 +406,7 @@ def _checked_index(item: Any) -> Any:
     return item
 
 
-def _pick(index: jax.Array, extent: int, stride: Step) -> DynamicIndex:
+def _dynamic_index(index: jax.Array, extent: int, stride: Stride) -> DynamicIndex:
     if isinstance(stride, DynamicStride):
         raise ValueError(
             "A traced index needs a static stride, but this dimension's is a run-time value. "
@@ -400,8 +415,7 @@ def _pick(index: jax.Array, extent: int, stride: Step) -> DynamicIndex:
     if extent == 0:
         raise IndexError("A traced index needs a dimension that is not empty, but its extent is 0.")
     if index.dtype.itemsize >= 4:  # Narrowing must not wrap a bad index into range.
-        index = jnp.clip(
-            index, None if jnp.issubdtype(index.dtype, jnp.unsignedinteger) else -extent - 1, extent
-        )
+        lowest = None if jnp.issubdtype(index.dtype, jnp.unsignedinteger) else -extent - 1
+        index = jnp.clip(index, lowest, extent)
     index = index.astype(jnp.int32)
     return DynamicIndex(jnp.where(index < 0, index + extent, index), extent, stride)

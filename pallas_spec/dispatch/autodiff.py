@@ -1,8 +1,9 @@
 """First-order reverse-mode gradients for ops, taken through views to their bases."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -11,13 +12,13 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from pallas_spec.cache_key import Static
-from pallas_spec.descriptors.view import View, materialize
+from pallas_spec.descriptors.view import View, map_present, materialize
 from pallas_spec.dispatch.sharding import vary, varying_axes
 from pallas_spec.op import Context, OpDefinition
 from pallas_spec.settings import Settings
 
 
-def _refuse(*_: Any, op: str) -> Any:
+def _refuse(*_: object, op: str) -> NoReturn:
     raise TypeError(
         f"{op} has first-order reverse-mode gradients only. For jvp, jacfwd or higher orders, "
         f'call it under `with ps.backend("xla"):`.'
@@ -33,7 +34,7 @@ batching.defvectorized(_reverse_only_p)
 mlir.register_lowering(_reverse_only_p, _refuse)
 
 
-def _reverse_only(op: OpDefinition, x: Any) -> Any:
+def _reverse_only(op: OpDefinition, x: jax.Array) -> jax.Array:
     if not jnp.issubdtype(x.dtype, jnp.inexact):
         return x
     identity = jax.custom_jvp(lambda x: x)
@@ -42,9 +43,9 @@ def _reverse_only(op: OpDefinition, x: Any) -> Any:
 
 
 def without_gradient(op: OpDefinition, launch: Callable[..., Any]) -> Callable[..., Any]:
-    """`launch`, with a clear error in place of an attempt to differentiate a kernel's body."""
+    """Wraps `launch`, so that differentiating a kernel's body raises a clear error."""
 
-    def refuse(*_: Any) -> Any:
+    def refuse(*_: object) -> NoReturn:
         if op.backward is not None:
             _refuse(op=op.name)
         raise TypeError(
@@ -62,7 +63,7 @@ def with_gradient(
     launch: Callable[..., Any],
     operands: Sequence[View | None],
     options: Mapping[str, Any],
-    now: Settings,
+    settings: Settings,
 ) -> Any:
     """Calls `launch(*operands, **options)` with the op's own `forward` and `backward` as its gradient."""
     if (backward := op.backward) is None:
@@ -70,17 +71,14 @@ def with_gradient(
     leaves, tree = jax.tree.flatten(tuple(operands))
     counts = [len(jax.tree.leaves(x)) for x in operands]  # A view's first leaf is its base.
     bases = [sum(counts[:i]) if count else None for i, count in enumerate(counts)]
-    dtypes = [x and x.dtype for x in operands]
+    dtypes = map_present(lambda x: x.dtype, operands)
     count, axes = len(leaves), varying_axes(leaves)
 
     def context(wanted: tuple[bool, ...]) -> Context:
-        return Context(
-            options,
-            op.axes_for(options).named(wanted),
-            lambda *operands, **changes: launch(*operands, **{**options, **changes}),
-        )
+        relaunch = functools.partial(launch, **options)
+        return Context(options, op.axes_for(options).named(wanted), relaunch)
 
-    @now.restored()
+    @settings.restored()
     def fwd(*primals: CustomVJPPrimal) -> tuple[Any, Any]:
         views = jax.tree.unflatten(tree, [primal.value for primal in primals])
         wanted = tuple(
@@ -88,13 +86,10 @@ def with_gradient(
             for i, x in zip(bases, views)
         )
         result, residuals = op.forward(context(wanted), *views)
-        return result, (
-            Static(wanted),
-            residuals,
-            [_to_base(x) if w else None for x, w in zip(views, wanted)],
-        )
+        pullbacks = [_to_base(x) if is_wanted else None for x, is_wanted in zip(views, wanted)]
+        return result, (Static(wanted), residuals, pullbacks)
 
-    @now.restored()
+    @settings.restored()
     def bwd(saved: Any, cotangent: Any) -> tuple[Any, ...]:
         wanted, residuals, pullbacks = saved
         gradients = backward(context(wanted.value), residuals, jax.tree.map(_instantiate, cotangent))
@@ -113,7 +108,5 @@ def _to_base(x: View) -> Callable[..., Any]:
     return jax.vjp(lambda base: dataclasses.replace(x, base=base).materialize(), x.base)[1]
 
 
-def _instantiate(cotangent: Any) -> Any:
-    if not isinstance(cotangent, SymbolicZero):
-        return cotangent
-    return ad.zeros_like_aval(cotangent.aval)
+def _instantiate(cotangent: jax.Array | SymbolicZero) -> jax.Array:
+    return ad.zeros_like_aval(cotangent.aval) if isinstance(cotangent, SymbolicZero) else cotangent

@@ -1,6 +1,7 @@
 """vmap for ops: one call over a longer dimension where the op's axes allow it."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from jax.interpreters import ad, batching, mlir
 from pallas_spec.axes import Axes, positional, splittable
 from pallas_spec.descriptors.view import View
 from pallas_spec.notes import reshaped
+from pallas_spec.tracing import substituted
 
 # `separately(one, stacks)` maps `one(slices) -> operands` over the stacks, where vmap cannot fold.
 type Separately = Callable[[Callable[..., Any], Sequence[Any]], Any]
@@ -20,21 +22,19 @@ type Separately = Callable[[Callable[..., Any], Sequence[Any]], Any]
 def foldable(
     axes: Axes, call: Callable[..., Any], separately: Separately, operands: Sequence[View | None]
 ) -> Any:
-    """`call(*operands)`, which vmap turns into the same call on more rows or a larger batch."""
+    """Runs `call(*operands)`, which vmap turns into the same call on more rows or a larger batch."""
     leaves, tree = jax.tree.flatten(tuple(operands))
     flat: Any = lambda *xs: call(*jax.tree.unflatten(tree, xs))
     jaxpr, results = jax.make_jaxpr(flat, (), None, True)(*leaves)
 
     def rule(size: int, leaves: Sequence[Any], mapped: Sequence[bool]) -> Any:
-        def one(slices: Sequence[Any]) -> tuple[Any, ...]:
-            rest = iter(slices)
-            return jax.tree.unflatten(tree, [next(rest) if m else x for x, m in zip(leaves, mapped)])
-
+        places = [i for i, is_mapped in enumerate(mapped) if is_mapped]
+        one = lambda slices: jax.tree.unflatten(tree, substituted(leaves, places, slices))
         stacked = jax.tree.unflatten(tree, leaves)
         batched = [x is not None and x.base for x in jax.tree.unflatten(tree, mapped)]
-        name = size and sum(batched) == sum(mapped) and _foldable(axes, stacked, batched, results)
+        name = size and sum(batched) == sum(mapped) and _fold_axis(axes, stacked, batched, results)
         if not name:
-            return separately(one, [x for x, m in zip(leaves, mapped) if m])
+            return separately(one, [leaves[i] for i in places])
         folded = [
             _fold(x, size, is_batched, names.index(name)) if x is not None and name in names else x
             for x, is_batched, names in zip(stacked, batched, axes.inputs)
@@ -45,21 +45,19 @@ def foldable(
     return jax.tree.unflatten(jax.tree.structure(results), _call_p.bind(*leaves, jaxpr=jaxpr, rule=rule))
 
 
-def _run(*leaves: Any, jaxpr: Any, rule: Any) -> Any:
+def _run(*leaves: Any, jaxpr: core.ClosedJaxpr, rule: Any) -> Any:
     return core.jaxpr_as_fun(jaxpr)(*leaves)
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
     moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
-
-    def of_moving(*values: Any) -> Any:
-        given = dict(zip(moving, values))
-        return _run(*(given.get(i, x) for i, x in enumerate(primals)), **params)
-
+    of_moving = lambda *values: _run(*substituted(primals, moving, values), **params)
     return jax.jvp(of_moving, [primals[i] for i in moving], [tangents[i] for i in moving])
 
 
-def _batch(leaves: Sequence[Any], dims: Sequence[int | None], *, jaxpr: Any, rule: Any) -> tuple[Any, Any]:
+def _batch(
+    leaves: Sequence[Any], dims: Sequence[int | None], *, jaxpr: core.ClosedJaxpr, rule: Any
+) -> tuple[Any, Any]:
     leaves = [x if d is None else jax.numpy.moveaxis(x, d, 0) for x, d in zip(leaves, dims)]
     size = next(x.shape[0] for x, d in zip(leaves, dims) if d is not None)
     results = jax.tree.leaves(rule(size, leaves, [d is not None for d in dims]))
@@ -77,19 +75,13 @@ ad.primitive_jvps[_call_p] = _jvp
 batching.primitive_batchers[_call_p] = _batch
 
 
-def _foldable(
+def _fold_axis(
     axes: Axes, operands: Sequence[View | None], batched: Sequence[bool], results: Any
 ) -> str | None:
-    """A name that is outermost in every result and every mapped operand, so that examples stay apart."""
+    """Finds a name that is outermost in every result and mapped operand, so that examples stay apart."""
     results = results if isinstance(results, tuple) else (results,)
-    arrays = [
-        (x.shape, names, needed)
-        for x, names, needed in (
-            *zip(operands, axes.inputs, batched),
-            *zip(results, axes.outputs, [True] * len(results)),
-        )
-        if x is not None
-    ]
+    described = [*zip(operands, axes.inputs, batched), *zip(results, axes.outputs, itertools.repeat(True))]
+    arrays = [(x.shape, names, needed) for x, names, needed in described if x is not None]
 
     def fits(name: str) -> bool:
         holders = [(shape, names.index(name)) for shape, names, _ in arrays if name in names]
@@ -106,8 +98,6 @@ def _foldable(
 
 
 def _fold(x: View, size: int, batched: bool, dim: int) -> View:
-    stride = x.base.size // size if batched else 0
-    stacked = dataclasses.replace(
-        x, shape=(size, *x.shape), strides=(stride, *x.strides), base_size=x.base.size
-    )
+    strides = (x.base.size // size if batched else 0, *x.strides)
+    stacked = dataclasses.replace(x, shape=(size, *x.shape), strides=strides, base_size=x.base.size)
     return reshaped(stacked, (*x.shape[:dim], size * x.shape[dim], *x.shape[dim + 1 :]))

@@ -26,7 +26,7 @@ from jax.sharding import AxisType
 
 from pallas_spec import settings
 from pallas_spec.cache_key import Static
-from pallas_spec.descriptors.view import Operand, View, view
+from pallas_spec.descriptors.view import Operand, View, map_present, materialize, view
 from pallas_spec.device import DEVICES
 from pallas_spec.dispatch import sharding
 from pallas_spec.dispatch.autodiff import with_gradient, without_gradient
@@ -34,7 +34,7 @@ from pallas_spec.dispatch.batching import foldable
 from pallas_spec.dispatch.entry import require_no_wraparound
 from pallas_spec.dispatch.launch import SHARDS, Launch, Shards
 from pallas_spec.dispatch.selection import Choice, choose
-from pallas_spec.dispatch.sharding import vary, varying_axes
+from pallas_spec.dispatch.sharding import ShardedCall, vary, varying_axes
 from pallas_spec.notes import named_jit, reshaped
 from pallas_spec.op import OpDefinition, Problem
 
@@ -61,71 +61,68 @@ def _dispatch(
     op: OpDefinition, static: Static[tuple[Mapping[str, Any], Explicit]], *operands: Operand | None
 ) -> Any:
     options, config = static.value
-    views = _views(operands)
+    views = map_present(view, operands)
     op.axes_for(options).check(op.name, views)
-    local = functools.partial(_merged, op, _Layers(op, config, settings.current()).differentiable)
+    local = functools.partial(_merged, op, _Wrappers(op, config, settings.current()).differentiable)
     mesh = sharding.mesh_with(AxisType.Explicit, views)
     if mesh is None or mesh.manual_axes:  # JAX cannot differentiate one shard_map inside another.
         return local(*views, **options)
-    return sharding.per_shard(op, local, views, options, _result_shapes(op, views, options))
+    return sharding.per_shard(_sharded_call(op, local, views, options), views)
 
 
-def _views(operands: Sequence[Operand | None]) -> tuple[View | None, ...]:
-    return tuple(None if x is None else view(x) for x in operands)
-
-
-def _result_shapes(op: OpDefinition, views: Sequence[View | None], options: Mapping[str, Any]) -> Any:
-    whole = [x and view(jax.ShapeDtypeStruct(x.shape, x.dtype)) for x in views]
-    reference = lambda *views, **options: op.reference(*(x and x.materialize() for x in views), **options)
+def _sharded_call(
+    op: OpDefinition, run: Callable[..., Any], views: Sequence[View | None], options: Mapping[str, Any]
+) -> ShardedCall:
+    whole = map_present(lambda x: view(jax.ShapeDtypeStruct(x.shape, x.dtype)), views)
+    reference = lambda *views, **options: op.reference(*map(materialize, views), **options)
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-        return jax.eval_shape(functools.partial(_merged, op, reference, **options), *whole)
+        results = jax.eval_shape(functools.partial(_merged, op, reference, **options), *whole)
+    return ShardedCall(op, run, options, results)
 
 
 def _merged(op: OpDefinition, call: Callable[..., Any], /, *operands: Operand | None, **options: Any) -> Any:
-    """`call`, with the dimensions under each `*name` as one."""
-    views, axes = _views(operands), op.axes_for(options)
+    """Runs `call` with the dimensions under each `*name` merged into one, and splits them in the result."""
+    views, axes = map_present(view, operands), op.axes_for(options)
     starred = axes.starred(views)
 
     def merge(x: View, names: Sequence[str]) -> View:
         extents = iter(x.shape)
         return reshaped(x, [math.prod(next(extents) for _ in starred.get(name, [1])) for name in names])
 
-    def restore(x: Any, names: Sequence[str]) -> Any:
-        return jnp.reshape(
-            x, [n for name, extent in zip(names, x.shape) for n in starred.get(name, [extent])]
-        )
+    def restore(x: jax.Array, names: Sequence[str]) -> jax.Array:
+        return jnp.reshape(x, [n for name, size in zip(names, x.shape) for n in starred.get(name, [size])])
 
-    result = call(*(x and merge(x, names) for x, names in zip(views, axes.inputs)), **options)
+    result = call(*map_present(merge, views, axes.inputs), **options)
     return axes.map_outputs(restore, result) if starred else result
 
 
 @dataclasses.dataclass(frozen=True)
-class _Layers:
-    """The steps of one call that follow shard_map, outermost first."""
+class _Wrappers:
+    """Wrappers 4 to 9 of one call."""
 
     op: OpDefinition
     config: Explicit
-    now: settings.Settings
+    settings: settings.Settings
 
     def differentiable(self, /, *views: View | None, **options: Any) -> Any:
         views = vary(views, varying_axes(views))
-        if self.now.backend == "xla":
+        if self.settings.backend == "xla":
             return self.plan(views, options)(*views)
-        call = lambda *views: with_gradient(self.op, self.primal, views, options, self.now)
+        call = lambda *views: with_gradient(self.op, self.primal, views, options, self.settings)
         if self.op.backward is None:
             return call(*views)
         separately = lambda one, stacks: jax.vmap(lambda slices: call(*one(slices)))(stacks)
-        return foldable(self.op.axes_for(options), self.now.restored()(call), separately, views)
+        return foldable(self.op.axes_for(options), self.settings.restored()(call), separately, views)
 
     def primal(self, /, *operands: Operand | None, **options: Any) -> Any:
         def call(*views: View | None) -> Any:
             return foldable(self.op.axes_for(options), whole, separately, views)
 
-        @self.now.restored()
+        @self.settings.restored()
         def whole(*views: View | None) -> Any:
             return self.launch(views, options)
 
-        @self.now.restored()
+        @self.settings.restored()
         def separately(one: Callable[..., Any], stacks: Sequence[Any]) -> Any:
             example = one([jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in stacks])
             launch = self.plan(example, options)
@@ -133,40 +130,41 @@ class _Layers:
                 launch = Launch(launch.problem, Choice(None, "an operand is empty"))
             elif launch.choice.kernel is not None:
                 small = sum(x.nbytes for x in example if x is not None) < LOOP_BYTES
-                if self.now.backend != "auto" or not (small or sharding.mesh_with(AxisType.Auto, stacks)):
+                if self.settings.backend != "auto" or not (
+                    small or sharding.mesh_with(AxisType.Auto, stacks)
+                ):
                     return lax.map(lambda slices: call(*one(slices)), stacks)
                 launch = Launch(launch.problem, Choice(None, "vmap would launch a kernel for each example"))
             return jax.vmap(lambda slices: launch(*one(slices)))(stacks)
 
-        return without_gradient(self.op, call)(*_views(operands))
+        return without_gradient(self.op, call)(*map_present(view, operands))
 
     def launch(self, views: Sequence[View | None], options: Mapping[str, Any]) -> Any:
         launches = Shards()
 
-        @self.now.restored()
+        @self.settings.restored()
         def on_shard(*shards: Operand | None, **options: Any) -> Any:
-            views = vary(_views(shards), varying_axes(shards))
+            views = vary(map_present(view, shards), varying_axes(shards))
             launch = self.plan(views, options)
             launches[launch] = None
             return launch(*views)
 
         if sharding.is_split(views):  # Over explicit axes that vmap or a caller's shard_map has left.
-            return sharding.per_shard(
-                self.op, on_shard, views, options, _result_shapes(self.op, views, options)
-            )
+            return sharding.per_shard(_sharded_call(self.op, on_shard, views, options), views)
         whole, mesh = self.plan(views, options), sharding.mesh_with(AxisType.Auto, views)
         # References run on shards too: XLA's own partitioner gathers whatever one of them flattens.
         sized = all(x is None or (isinstance(x.size, int) and x.size) for x in views)
         if mesh is None or (whole.choice.kernel is None and (mesh.manual_axes or not sized)):
             return whole(*views)
-        if mesh.manual_axes and self.now.backend == "auto":
+        if mesh.manual_axes and self.settings.backend == "auto":
             reason = "under a shard_map over only some Auto axes, XLA would gather a kernel's operands"
             return Launch(whole.problem, Choice(None, reason))(*views)
-        results = _result_shapes(self.op, views, options)
+        call = _sharded_call(self.op, on_shard, views, options)
         launches = SHARDS.setdefault(whole.problem, launches)
-        spread = lambda *views: sharding.partitioned(self.op, on_shard, views, options, results)
-        return named_jit(whole.name, spread)(*views)
+        return named_jit(whole.name, lambda *views: sharding.partitioned(call, views))(*views)
 
     def plan(self, views: Sequence[View | None], options: Mapping[str, Any]) -> Launch:
-        problem = Problem.of(self.op, views, options, self.now.device or DEVICES["h100"])
-        return Launch(problem, choose(problem, self.config, self.now), portable=self.now.backend == "auto")
+        problem = Problem.of(self.op, views, options, self.settings.device or DEVICES["h100"])
+        return Launch(
+            problem, choose(problem, self.config, self.settings), portable=self.settings.backend == "auto"
+        )

@@ -12,6 +12,8 @@ from pallas_spec import settings
 from pallas_spec.cache_key import Static
 from pallas_spec.descriptors.view import is_wrapper, unwrapped
 
+_NUMPY = (np.ndarray, np.generic)  # A tuple, as each eager call tests every operand against it.
+
 
 def entry[**P, R](*static: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Jits an op's public function, with the parameters named in `static` as part of its key.
@@ -52,11 +54,11 @@ def entry[**P, R](*static: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
     return decorate
 
 
-def require_no_wraparound(op: str, operands: Iterable[tuple[Any, Any]]) -> None:
-    """jit narrows NumPy's 64-bit integers silently, which could turn a bad index into a good one."""
+def require_no_wraparound(op: str, operands: Iterable[tuple[str | int, object]]) -> None:
+    """Refuses NumPy integers that jit would silently narrow, which could turn a bad index into a good one."""
     for name, operand in operands:
         for x in jax.tree.leaves(operand):
-            if isinstance(x, np.ndarray | np.generic) and x.dtype.kind in "iu" and x.itemsize > 4:
+            if isinstance(x, _NUMPY) and x.dtype.kind in "iu" and x.itemsize > 4:
                 narrow = jax.dtypes.canonicalize_dtype(x.dtype)
                 if (wrong := np.extract(x != x.astype(narrow), x)).size:
                     raise ValueError(

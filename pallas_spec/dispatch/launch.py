@@ -67,7 +67,7 @@ class Launch:
 
 
 class _Name(str):
-    """A jaxpr keeps only the name of a launch, so the name keeps the launch."""
+    """A jit's name that keeps its launch alive, because a jaxpr refers to the launch only by this name."""
 
     launch: Launch | None
 
@@ -78,7 +78,7 @@ class _Name(str):
 
 
 class Shards(dict[Launch, None]):
-    """The launches on the shards of a problem under Auto mesh axes. They come when it is compiled."""
+    """The launches on the shards of a problem under Auto mesh axes. Compiling the program fills it."""
 
 
 # An entry lasts as long as a traced program refers to it.
@@ -93,7 +93,7 @@ def _jitted(launch: Launch) -> Callable[..., Any]:
 
 
 def poisoned(result: Any, operands: Sequence[Any]) -> Any:
-    """`result`, or NaN if a view among the operands has a traced index that is out of range."""
+    """Replaces `result` with NaN if a view among the operands has a traced index that is out of range."""
     checks: list[Any] = [x.valid for x in operands if isinstance(x, View) and x.picks]
     if not checks:
         return result

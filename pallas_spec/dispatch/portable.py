@@ -12,7 +12,7 @@ from jax.interpreters import mlir
 
 
 def on_cuda_alone(kernel: Callable[..., Any], reference: Callable[..., Any], operands: Sequence[Any]) -> Any:
-    """`kernel(*operands)` in a program for CUDA only, and `reference(*operands)` in any other."""
+    """Runs `kernel(*operands)` in a program for CUDA only, and `reference(*operands)` in any other."""
     trace = lambda fn: jax.make_jaxpr(jax.jit(fn), return_shape=True)(*operands)
     (fast, got), (plain, wanted) = trace(kernel), trace(reference)
     types = lambda results: jax.tree.map(lambda x: f"{x.dtype}{list(x.shape)}", results)
@@ -22,7 +22,7 @@ def on_cuda_alone(kernel: Callable[..., Any], reference: Callable[..., Any], ope
     return jax.tree.unflatten(jax.tree.structure(wanted), results)
 
 
-def _lower(context: Any, *args: Any, kernel: Any, reference: Any) -> Any:
+def _lower(context: Any, *args: Any, kernel: core.ClosedJaxpr, reference: core.ClosedJaxpr) -> Any:
     platforms = tuple(context.platforms or context.module_context.platforms)
     return mlir.lower_fun(core.jaxpr_as_fun(kernel if platforms == ("cuda",) else reference))(context, *args)
 

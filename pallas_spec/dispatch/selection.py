@@ -9,6 +9,7 @@ import jax
 from pallas_spec import store
 from pallas_spec.op import Config, Kernel, Problem
 from pallas_spec.settings import Settings
+from pallas_spec.sizes import is_symbolic
 
 
 class NotInstalled(ValueError):
@@ -17,7 +18,7 @@ class NotInstalled(ValueError):
 
 @dataclasses.dataclass(frozen=True)
 class Choice:
-    """`kernel` is None where the reference serves. `tuned` says that a store has this very key."""
+    """A kernel, or None for the reference, with its config. `tuned` says that a store has this very key."""
 
     kernel: Kernel | None
     reason: str
@@ -35,12 +36,11 @@ class Choice:
 
 
 def choose(problem: Problem, explicit: Mapping[str, Any] | None, settings: Settings) -> Choice:
-    """In order: `config=`, the user's store, the shipped store, the user's nearest entry, the first seed."""
+    """Tries in order: `config=`, the user's store, the shipped one, the nearest entry, the first seed."""
     forced = settings.backend != "auto"
     if settings.backend == "xla":
         return Choice(None, "forced")
-    extents = [n for x in jax.tree.leaves(problem.operands) for n in x.shape]
-    if any(map(jax.export.is_symbolic_dim, extents)):
+    if any(is_symbolic(*x.shape) for x in jax.tree.leaves(problem.operands)):
         return Choice(None, "the shapes are symbolic")
     if any(x is not None and x.size == 0 for x in problem.operands):
         return Choice(None, "an operand is empty")
@@ -57,15 +57,12 @@ def choose(problem: Problem, explicit: Mapping[str, Any] | None, settings: Setti
     given = None if explicit is None else _explicit(problem, offered, explicit)
     if settings.device is None:
         return Choice(None, "there is no NVIDIA GPU")
-    return (
-        given
-        or _stored(problem, offered, settings.stores, forced)
-        or _untuned(problem, offered, settings.store, forced)
-    )
+    found = given or _stored(problem, offered, settings.stores, forced)
+    return found or _untuned(problem, offered, settings.store, forced)
 
 
 def obstacle(kernel: Kernel, problem: Problem) -> str | None:
-    """Why `kernel` cannot serve `problem` here, or None."""
+    """Returns why `kernel` cannot serve `problem` on this machine, or None."""
     return kernel.refusal(problem) or _no_legal_config(kernel, problem) or kernel.missing()
 
 
@@ -115,7 +112,7 @@ def _untuned(problem: Problem, kernels: Sequence[Kernel], own: store.Store, forc
 
 
 def _explicit(problem: Problem, kernels: Sequence[Kernel], given: Mapping[str, Any]) -> Choice | None:
-    """Fields that are left out take the values of the best-ranked config that agrees with the rest."""
+    """Completes a caller's `config=` from the best-ranked config that agrees with the given fields."""
     if not isinstance(given, Mapping):
         raise TypeError(f"config maps field names to values, but got {given!r}. Pass a dict.")
     objections = []

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from pallas_spec.cache_key import tag
-from pallas_spec.descriptors.view import DynamicStride, View
+from pallas_spec.descriptors.view import DynamicStride, Stride, View, is_view
 
 ALIGNMENT = 16  # A run-time stride's key keeps its largest power-of-two divisor, up to this.
 MAX_CONSTANT_BYTES = 2**20
@@ -26,7 +26,7 @@ class CallLayout:
       defaults: Those of the constants that the caller left out.
       names: The parameter that each ordered value belongs to.
       constants: Which of the ordered values are constants.
-      identity: Equal for forms that pass the same parameters.
+      identity: Equal for layouts that pass the same parameters.
       tree: Turns ordered values into a mapping from parameter names.
     """
 
@@ -41,44 +41,41 @@ class CallLayout:
     def of(
         cls, signature: inspect.Signature, count: int, keywords: Sequence[str], constants: Collection[str]
     ) -> "CallLayout":
-        given = signature.bind(
-            *range(count), **{name: count + i for i, name in enumerate(keywords)}
-        ).arguments
+        by_keyword = {name: count + i for i, name in enumerate(keywords)}
+        given = signature.bind(*range(count), **by_keyword).arguments
         left_out = [p for p in signature.parameters.values() if p.name in constants and p.name not in given]
         left_out = [p for p in left_out if p.default is not p.empty]
         given |= {p.name: count + len(keywords) + i for i, p in enumerate(left_out)}
         places = [{name: given[name]} for name in signature.parameters if name in given]
         order, tree = jax.tree.flatten(places)
         names = tuple(name for place in places for name in place for _ in jax.tree.leaves(place))
-        defaults, bound = (
-            tuple(p.default for p in left_out),
-            tuple(i for i, n in enumerate(names) if n in constants),
-        )
-        return cls(None if order == sorted(order) else tuple(order), defaults, names, bound, str(tree), tree)
+        defaults = tuple(p.default for p in left_out)
+        static = tuple(i for i, name in enumerate(names) if name in constants)
+        return cls(None if order == sorted(order) else tuple(order), defaults, names, static, str(tree), tree)
 
 
 def split_constant(name: str, value: Any, scalars_only: bool) -> tuple[Any, Any]:
-    """A key for the concrete leaves of `value`, and a list of its other leaves."""
+    """Returns a key for the concrete leaves of `value`, and a list of its other leaves."""
     if isinstance(value, SCALARS):
         return tag(value), None
     leaves, tree = jax.tree.flatten(value)
-    bound = [is_bound(x, scalars_only) for x in leaves]
-    if (size := sum(getattr(x, "nbytes", 0) for x, b in zip(leaves, bound) if b)) > MAX_CONSTANT_BYTES:
+    concrete = [is_constant(x, scalars_only) for x in leaves]
+    if (size := sum(getattr(x, "nbytes", 0) for x, b in zip(leaves, concrete) if b)) > MAX_CONSTANT_BYTES:
         raise ValueError(
             f"A constant holds at most {MAX_CONSTANT_BYTES} bytes of arrays, but `{name}` has {size}. "
             f"Take it out of constants=."
         )
-    key = tag(tree), tuple(tag(x) if b else None for x, b in zip(leaves, bound))
+    key = tag(tree), tuple(tag(x) if b else None for x, b in zip(leaves, concrete))
     try:
         hash(key)
     except TypeError as error:
         raise TypeError(
             f"A constant must be hashable or a pytree of such values, but `{name}` has an {error}."
         ) from None
-    return key, [x for x, b in zip(leaves, bound) if not b]
+    return key, [x for x, b in zip(leaves, concrete) if not b]
 
 
-def is_bound(leaf: Any, scalars_only: bool) -> bool:
+def is_constant(leaf: object, scalars_only: bool) -> bool:
     if isinstance(leaf, jax.core.Tracer | jax.ShapeDtypeStruct):
         return False
     return not (scalars_only and isinstance(leaf, jax.Array | np.ndarray))
@@ -90,7 +87,7 @@ class Constant:
     def __init__(self, value: Any, scalars_only: bool) -> None:
         leaves, self.tree = jax.tree.flatten(value)
         private = lambda x: x.copy() if isinstance(x, np.ndarray) else x  # The caller may change theirs.
-        self.leaves = [private(x) if is_bound(x, scalars_only) else None for x in leaves]
+        self.leaves = [private(x) if is_constant(x, scalars_only) else None for x in leaves]
 
     def fill(self, others: Sequence[Any] | None) -> Any:
         rest = iter(others or ())
@@ -102,15 +99,17 @@ class StaticArguments:
     """jit's static argument. There is one for each key, so that jit hashes it by identity, which is fast."""
 
     key: Any
-    form: CallLayout
+    layout: CallLayout
     constants: Mapping[int, Constant]
     general: bool
 
     def arguments(self, values: Sequence[Any]) -> dict[str, Any]:
-        """By parameter name, with the constants put back among the run-time `values`."""
-        values = values[: len(self.form.names)]
+        """Returns the arguments by name, with the constants put back among the run-time `values`."""
+        values = values[: len(self.layout.names)]
         filled = [self.constants[i].fill(x) if i in self.constants else x for i, x in enumerate(values)]
-        return {name: x for place in jax.tree.unflatten(self.form.tree, filled) for name, x in place.items()}
+        return {
+            name: x for place in jax.tree.unflatten(self.layout.tree, filled) for name, x in place.items()
+        }
 
 
 def relax_views(name: str, value: Any, static: Mapping[str, Sequence[int]] | None) -> Any:
@@ -124,10 +123,9 @@ def relax_views(name: str, value: Any, static: Mapping[str, Sequence[int]] | Non
         if not isinstance(x, View) or x.base.size >= 2**31:  # Run-time values are int32.
             return x
         if static is None:
-            unaligned = lambda step: DynamicStride(_late(step).value, 1)
-            return dataclasses.replace(
-                x, strides=tuple(map(unaligned, x.strides)), offset=unaligned(x.offset)
-            )
+            unaligned = lambda step: DynamicStride(_dynamic(step).value, 1)
+            strides = tuple(map(unaligned, x.strides))
+            return dataclasses.replace(x, strides=strides, offset=unaligned(x.offset))
         where = f"{name}.{jax.tree_util.keystr(path, simple=True, separator='.')}."
         rule = max((p for p in static if where.startswith(p + ".")), key=len, default=None)
         if rule is None:
@@ -138,13 +136,13 @@ def relax_views(name: str, value: Any, static: Mapping[str, Sequence[int]] | Non
                 f'strides["{rule}"] names the dimensions {dims}, but the view has shape {x.shape}.'
             )
         kept = {d % x.ndim for d in dims}
-        strides = tuple(s if d in kept else _late(s) for d, s in enumerate(x.strides))
-        return dataclasses.replace(x, strides=strides, offset=_late(x.offset))
+        strides = tuple(s if d in kept else _dynamic(s) for d, s in enumerate(x.strides))
+        return dataclasses.replace(x, strides=strides, offset=_dynamic(x.offset))
 
-    return jax.tree.map_with_path(relax, value, is_leaf=lambda x: isinstance(x, View))
+    return jax.tree.map_with_path(relax, value, is_leaf=is_view)
 
 
-def _late(step: int | DynamicStride) -> DynamicStride:
-    return (
-        step if isinstance(step, DynamicStride) else DynamicStride(np.int32(step), math.gcd(step, ALIGNMENT))
-    )
+def _dynamic(step: Stride) -> DynamicStride:
+    if isinstance(step, DynamicStride):
+        return step
+    return DynamicStride(np.int32(step), math.gcd(step, ALIGNMENT))

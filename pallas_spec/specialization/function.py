@@ -3,6 +3,7 @@
 import concurrent.futures
 import functools
 import inspect
+import itertools
 import types
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -13,24 +14,25 @@ import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
 from pallas_spec.specialization.arguments import CallLayout, StaticArguments, relax_views
-from pallas_spec.specialization.padding import buckets as padding
-from pallas_spec.specialization.padding.check import Checks, Lengths
-from pallas_spec.specialization.variant_cache import Overtaken, VariantCache
+from pallas_spec.specialization.padding.buckets import Buckets, Rule, cut_results, pad_results
+from pallas_spec.specialization.padding.check import Lengths, PaddingChecks
+from pallas_spec.specialization.variant_cache import LimitReached, VariantCache
 from pallas_spec.specialization.variants import Variant, Variants, difference, key_fields
+from pallas_spec.tracing import substituted
 
 with jax.core.eval_context():
     _UNTRACED = get_opaque_trace_state()
 
 
 class Specialized:
-    """What `specialize` returns. `constants` is None in the automatic mode."""
+    """The function that `specialize` returns. `constants` is None in the automatic mode."""
 
     def __init__(
         self,
         fn: Callable[..., Any],
         constants: Collection[str] | None,
         strides: Mapping[str, Any],
-        buckets: Mapping[str, Mapping[int, padding.Rule]],
+        buckets: Mapping[str, Mapping[int, Rule]],
         cut: Mapping[str, Any],
         max_variants: int,
         donated: Collection[str],
@@ -40,7 +42,7 @@ class Specialized:
         self._fn, self._name = fn, getattr(fn, "__name__", type(fn).__name__)
         self._declared = constants, donated, strides, buckets, cut, jit_options
         self._full = inspect.signature(fn)
-        self._buckets = {name: padding.Buckets.parse(name, rules) for name, rules in buckets.items()}
+        self._buckets = {name: Buckets.parse(name, rules) for name, rules in buckets.items()}
         lengths = {f"{name}_length" for name in buckets}
         passed = {name: p for name, p in self._full.parameters.items() if name not in lengths}
         self.__signature__ = self._full.replace(parameters=list(passed.values()))
@@ -48,10 +50,8 @@ class Specialized:
         self._strides = {path: (d,) if isinstance(d, int) else tuple(d) for path, d in strides.items()}
         self._relaxed = {path.partition(".")[0] for path in strides}
         self._cut, self._donated, self._jit_options = cut, donated, dict(jit_options)
-        named = dict(
-            constants=self._constants, strides=self._relaxed, buckets=buckets, donate_argnames=donated
-        )
-        for option, names in named.items():
+        options = ("constants", "strides", "buckets", "donate_argnames")
+        for option, names in zip(options, (self._constants, self._relaxed, buckets, donated)):
             if unknown := set(names) - set(passed):
                 raise ValueError(
                     f"{option} names `{min(unknown)}`, but {self._name} takes {', '.join(passed)}."
@@ -65,25 +65,22 @@ class Specialized:
 
         shardings = self._jit_options.pop("in_shardings", None)
         traced = [name for name in passed if constants is None or name not in constants]
-        self._shardings = (
-            dict(zip(traced, shardings))
-            if isinstance(shardings, tuple | list)
-            else dict.fromkeys(traced, shardings)
-        )
-        self._admission = VariantCache(self._name, self._apply, max_variants, automatic=constants is None)
-        self._forms: dict[Any, CallLayout] = {}
+        each = shardings if isinstance(shardings, tuple | list) else itertools.repeat(shardings)
+        self._shardings = dict(zip(traced, each))
+        self._cache = VariantCache(self._name, self._apply, max_variants, automatic=constants is None)
+        self._layouts: dict[Any, CallLayout] = {}
         self._variants: dict[Any, Variant] = {}
         self._warned = False
-        self._jits: dict[str, Any] = {}  # By the identity of a form.
-        self._checks = Checks(self._name, self._apply, self._buckets, cut)
+        self._jits: dict[str, jax.stages.Wrapped] = {}  # By the identity of a layout.
+        self._checks = PaddingChecks(self._name, self._apply, self._buckets, cut)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        form, values = self._ordered(args, kwargs)
+        layout, values = self._ordered(args, kwargs)
         try:
             if self._buckets:
-                return self._call_padded(form, values)
-            result, variant = self._jits[form.identity](*self._admission.bind(form, values))
-        except Overtaken:
+                return self._call_padded(layout, values)
+            result, variant = self._jits[layout.identity](*self._cache.bind(layout, values))
+        except LimitReached:
             return self(*args, **kwargs)
         variant.hit()
         return result
@@ -92,20 +89,16 @@ class Specialized:
         return self if instance is None else types.MethodType(self, instance)
 
     def variants(self) -> Variants:
-        """Each variant's key, hits and compile time, and the fields that set it apart."""
+        """Lists each variant's key, hits and compile time, and the fields that set it apart."""
         return Variants(self._variants.values())
 
     def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
-        """As jit's. Once compiled, it takes the arguments that are not constants, by position."""
-        form, values = self._ordered(args, kwargs)
-        (bound, *rest), _ = self._padded(form, values, self._lengths(form, values))
-        places = [i for i, x in enumerate(rest) if i not in bound.constants or jax.tree.leaves(x)]
-
-        def whole(*given: Any) -> Any:
-            filled = dict(zip(places, given))
-            return self._apply(bound, [filled.get(i, x) for i, x in enumerate(rest)])
-
-        whole.__name__, names = self._name, [(*form.names, None)[i] for i in places]
+        """Lowers a call as jit does. Once compiled, it takes the non-constant arguments, by position."""
+        layout, values = self._ordered(args, kwargs)
+        (static, *rest), _ = self._padded(layout, values, self._lengths(layout, values))
+        places = [i for i, x in enumerate(rest) if i not in static.constants or jax.tree.leaves(x)]
+        whole = lambda *given: self._apply(static, substituted(rest, places, given))
+        whole.__name__, names = self._name, [(*layout.names, None)[i] for i in places]
         return jax.jit(whole, **self._options(names, 0)).lower(*(rest[i] for i in places))
 
     def precompile(self, calls: Iterable[Sequence[Any] | Mapping[str, Any]]) -> None:
@@ -120,102 +113,96 @@ class Specialized:
 
         def lower(call: Any) -> Any:
             args, kwargs = ((), call) if isinstance(call, Mapping) else (call, {})
-            form, values = self._ordered(args, kwargs)
-            padded, _ = self._padded(form, values, self._lengths(form, values))
-            return self._jits[form.identity].lower(*padded)
+            layout, values = self._ordered(args, kwargs)
+            padded, _ = self._padded(layout, values, self._lengths(layout, values))
+            return self._jits[layout.identity].lower(*padded)
 
         with concurrent.futures.ThreadPoolExecutor() as pool:
             list(pool.map(finish, map(lower, calls)))
 
     def _options(self, names: Sequence[str | None], first: int) -> dict[str, Any]:
-        """jit's options, where its arguments from `first` on belong to these parameters."""
+        """Returns jit's options, where its arguments from `first` on belong to these parameters."""
         options = dict(self._jit_options)
         if any(sharding is not None for sharding in self._shardings.values()):
             options["in_shardings"] = tuple(self._shardings.get(name or "") for name in names)
-        return options | {
-            "donate_argnums": [i for i, name in enumerate(names, first) if name in self._donated]
-        }
+        donated = [i for i, name in enumerate(names, first) if name in self._donated]
+        return options | {"donate_argnums": donated}
 
-    def _jit(self, form: CallLayout) -> Any:
-        traced = lambda bound, *values: self._trace(bound, values)
+    def _jit(self, layout: CallLayout) -> jax.stages.Wrapped:
+        traced = lambda static, *values: self._trace(static, values)
         traced.__name__ = self._name
-        options = self._options([*form.names, *[None] * bool(self._buckets)], 1)
+        options = self._options([*layout.names, None] if self._buckets else layout.names, 1)
         if "out_shardings" in options:
             options["out_shardings"] = options["out_shardings"], None
         return jax.jit(traced, static_argnums=0, **options)
 
     def _ordered(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[CallLayout, list[Any]]:
         way = (len(args), *kwargs)
-        if (form := self._forms.get(way)) is None:
-            form = CallLayout.of(self.__signature__, len(args), list(kwargs), self._constants)
-            self._jits.setdefault(form.identity, self._jit(form))
-            self._forms[way] = form
-        values = [*args, *kwargs.values(), *form.defaults]
-        if form.order is not None:
-            values = [values[i] for i in form.order]
+        if (layout := self._layouts.get(way)) is None:
+            layout = CallLayout.of(self.__signature__, len(args), list(kwargs), self._constants)
+            self._jits.setdefault(layout.identity, self._jit(layout))
+            self._layouts[way] = layout
+        values = [*args, *kwargs.values(), *layout.defaults]
+        if layout.order is not None:
+            values = [values[i] for i in layout.order]
         if self._relaxed:
-            values = [
-                relax_views(n, x, self._strides) if n in self._relaxed else x
-                for n, x in zip(form.names, values)
-            ]
-        return form, values
+            relax = lambda name, x: relax_views(name, x, self._strides) if name in self._relaxed else x
+            values = list(map(relax, layout.names, values))
+        return layout, values
 
-    def _lengths(self, form: CallLayout, values: Sequence[Any]) -> Lengths:
-        return {n: self._buckets[n].lengths(x) for n, x in zip(form.names, values) if n in self._buckets}
+    def _lengths(self, layout: CallLayout, values: Sequence[Any]) -> Lengths:
+        return {n: self._buckets[n].lengths(x) for n, x in zip(layout.names, values) if n in self._buckets}
 
-    def _bound(self, form: CallLayout, values: list[Any], lengths: Lengths) -> list[Any]:
-        """The call, with any true lengths last."""
-        return self._admission.bind(
-            form, [*values, jax.tree.map(np.int32, lengths)] if self._buckets else values
-        )
+    def _bind(self, layout: CallLayout, values: list[Any], lengths: Lengths) -> list[Any]:
+        """Returns jit's arguments for the call, with any true lengths last."""
+        last = [jax.tree.map(np.int32, lengths)] if self._buckets else []
+        return self._cache.bind(layout, values + last)
 
-    def _padded(self, form: CallLayout, values: list[Any], lengths: Lengths) -> tuple[list[Any], Any]:
-        """The call, padded. Or one that is too short for that, with the shapes to fill its results up to."""
-        padded = [self._buckets[n].pad(x) if n in self._buckets else x for n, x in zip(form.names, values)]
-        call = self._bound(form, padded, lengths)
+    def _padded(self, layout: CallLayout, values: list[Any], lengths: Lengths) -> tuple[list[Any], Any]:
+        """Pads and binds a call. One too short to pad is left as it is, with its padded results' shapes."""
+        padded = [self._buckets[n].pad(x) if n in self._buckets else x for n, x in zip(layout.names, values)]
+        call = self._bind(layout, padded, lengths)
         shapes = self._checks.too_short(call, lengths)
-        return call if shapes is None else self._bound(form, values, lengths), shapes
+        return call if shapes is None else self._bind(layout, values, lengths), shapes
 
-    def _call_padded(self, form: CallLayout, values: list[Any]) -> Any:
-        lengths = self._lengths(form, values)
-        if _is_tracing():  # Padding would spare no compilation.
-            call, shapes = self._bound(form, values, lengths), None
+    def _call_padded(self, layout: CallLayout, values: list[Any]) -> Any:
+        lengths = self._lengths(layout, values)
+        if get_opaque_trace_state() != _UNTRACED:  # Under a trace, padding would spare no compilation.
+            call, shapes = self._bind(layout, values, lengths), None
         else:
-            call, shapes = self._padded(form, values, lengths)
-        result, variant = self._jits[form.identity](*call)
+            call, shapes = self._padded(layout, values, lengths)
+        result, variant = self._jits[layout.identity](*call)
         variant.hit()
-        result = result if shapes is None else padding.filled_up(result, shapes)
+        result = result if shapes is None else pad_results(result, shapes)
         for name, axes in self._cut.items():
-            result = padding.cut(result, axes, lengths[name][0])
+            result = cut_results(result, axes, lengths[name][0])
         return result
 
-    def _arguments(self, bound: StaticArguments, values: Sequence[Any]) -> dict[str, Any]:
-        arguments = bound.arguments(values)
+    def _arguments(self, static: StaticArguments, values: Sequence[Any]) -> dict[str, Any]:
+        arguments = static.arguments(values)
         for name, lengths in (values[-1] if self._buckets else {}).items():
             if f"{name}_length" in self._full.parameters:
                 arguments[f"{name}_length"] = lengths[0] if len(lengths) == 1 else lengths
         return arguments
 
-    def _apply(self, bound: StaticArguments, values: Sequence[Any]) -> Any:
-        call = inspect.BoundArguments(self._full, self._arguments(bound, values))
+    def _apply(self, static: StaticArguments, values: Sequence[Any]) -> Any:
+        call = inspect.BoundArguments(self._full, self._arguments(static, values))
         return self._fn(*call.args, **call.kwargs)
 
-    def _trace(self, bound: StaticArguments, values: Sequence[Any]) -> tuple[Any, Variant]:
-        key = key_fields(bound.arguments(values))
-        identity = bound, tuple(key.items())
+    def _trace(self, static: StaticArguments, values: Sequence[Any]) -> tuple[Any, Variant]:
+        key = key_fields(static.arguments(values))
+        identity = static, tuple(key.items())
         variant = self._variants.get(identity)
-        variant = variant or Variant(key, difference(key, list(self._variants.values())), bound.general)
-        result = self._apply(bound, values)
-        self._admission.record(bound, values)
-        alike = [v for v in self._variants.values() if v.general == bound.general and v is not variant]
-        past = self._admission.full if bound.general else self._admission.exceeded
+        variant = variant or Variant(key, difference(key, list(self._variants.values())), static.general)
+        result = self._apply(static, values)
+        self._cache.record(static, values)
+        alike = [v for v in self._variants.values() if v.general == static.general and v is not variant]
+        past = self._cache.full if static.general else self._cache.exceeded
         if past and alike and not self._warned:
             self._warned = True
-            why = (
-                "For lengths, use buckets=."
-                if bound.general
-                else "With that traced, it would compute something else."
-            )
+            why = "With that traced, it would compute something else."
+            if static.general:
+                why = "For lengths, use buckets=."
             warnings.warn(
                 f"{self._name} is past max_variants and still compiles anew for each change in "
                 f"{', '.join(difference(key, alike))}. {why}",
@@ -223,10 +210,6 @@ class Specialized:
             )
         self._variants[identity] = variant
         return result, variant
-
-
-def _is_tracing() -> bool:
-    return get_opaque_trace_state() != _UNTRACED
 
 
 def _names(given: Any) -> set[Any]:
@@ -241,7 +224,7 @@ def specialize(
     fn: Callable[..., Any] | None = None,
     constants: Collection[str] = (),
     strides: Mapping[str, int | Sequence[int]] | None = None,
-    buckets: Mapping[str, Mapping[int, padding.Rule]] | None = None,
+    buckets: Mapping[str, Mapping[int, Rule]] | None = None,
     max_variants: int = 16,
     cut: Mapping[str, Any] | None = None,
     **jit_options: Any,
@@ -272,10 +255,10 @@ def specialize(
     names = None if constants == "auto" else _names(constants) | static
     declared: list[Any] = [dict(option or {}) for option in (strides, buckets, cut, jit_options)]
     if isinstance(fn, Specialized):  # A second jit would hand the first one's constants to it as tracers.
-        earlier, given_up, *options = fn._declared
+        earlier, earlier_donated, *options = fn._declared
         names = None if names is None or earlier is None else names | set(earlier)
         fn, declared = fn._fn, [{**old, **new} for old, new in zip(options, declared)]
-        donated |= set(given_up)
+        donated |= set(earlier_donated)
     if info := getattr(fn, "_jit_info", None):  # Only the outermost jit donates, and sees Python values.
         names = None if names is None else names | set(info.static_argnames) & set(parameters)
         donated |= set(info.donate_argnames) & set(parameters) - {f"{name}_length" for name in declared[1]}

@@ -5,7 +5,6 @@ computes with unbounded integers and in float64, where on the device `n * n` may
 """
 
 import contextlib
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,11 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from pallas_spec.specialization.jaxprs import bodies, opened
+from pallas_spec.tracing import bodies, opened, params_text
 
 ULPS = 4
 
-type Value = int | np.ndarray  # The number of the step that gives it, or a known array.
+type Node = int | np.ndarray  # The number of the step that gives it, or a known array.
 
 
 def same_program(general: Any, constants: Mapping[int, Any], own: Any) -> bool:
@@ -26,16 +25,16 @@ def same_program(general: Any, constants: Mapping[int, Any], own: Any) -> bool:
     types = lambda shapes: (jax.tree.structure(shapes), [(x.shape, x.dtype) for x in jax.tree.leaves(shapes)])
     if types(general[1]) != types(own[1]):
         return False
-    (steps, arrays), (own_steps, own_arrays) = (_Program(x, constants).listing() for x, _ in (general, own))
+    (steps, arrays), (own_steps, own_arrays) = (_FlatJaxpr(x, constants).listing() for x, _ in (general, own))
     return steps == own_steps and all(map(_is_close, arrays, own_arrays))
 
 
-class _Program:
+class _FlatJaxpr:
     """A jaxpr with its calls inlined, and with the work on constants alone carried out."""
 
     def __init__(self, closed: Any, constants: Mapping[int, Any]) -> None:
-        self._steps: list[tuple[Any, Sequence[Value]]] = []  # What each does, and its operands.
-        self._effects: list[Value] = []
+        self._steps: list[tuple[Any, Sequence[Node]]] = []  # What each does, and its operands.
+        self._effects: list[Node] = []
         self._largest = max(map(np.size, constants.values()))  # Nothing larger is computed here.
         inputs = [
             self._constant(constants[i], aval) if i in constants else self._step(("input", i))
@@ -44,7 +43,7 @@ class _Program:
         self._results = self._follow(closed, inputs)
 
     def listing(self) -> tuple[list[Any], list[np.ndarray]]:
-        """The steps that matter and the known arrays, in an order that depends only on the flow of data."""
+        """Lists the live steps and the known arrays, in an order that depends only on the flow of data."""
         queue, steps, arrays = [self._step("results", [*self._results, *self._effects])], [], []
         numbers = {queue[0]: 0}
         for step in queue:
@@ -57,18 +56,18 @@ class _Program:
             steps.append((what, [numbers[x] if isinstance(x, int) else x.shape for x in operands]))
         return steps, arrays
 
-    def _step(self, what: Any, operands: Sequence[Value] = ()) -> int:
+    def _step(self, what: Any, operands: Sequence[Node] = ()) -> int:
         self._steps.append((what, operands))
         return len(self._steps) - 1
 
-    def _constant(self, x: Any, aval: Any) -> Value:
+    def _constant(self, x: Any, aval: Any) -> Node:
         is_large_on_device = isinstance(x, jax.Array) and aval.size > self._largest
         if isinstance(x, jax.core.Tracer) or not _is_numeric(aval) or is_large_on_device:
             return self._step(("constant", id(x)))
         with np.errstate(over="ignore"):
             return np.asarray(x).astype(aval.dtype, copy=False)
 
-    def _follow(self, closed: Any, inputs: Sequence[Value]) -> list[Value]:
+    def _follow(self, closed: Any, inputs: Sequence[Node]) -> list[Node]:
         jaxpr, consts = opened(closed)
         known = dict(zip(jaxpr.invars, inputs))
         known |= {x: self._constant(value, x.aval) for x, value in zip(jaxpr.constvars, consts)}
@@ -77,17 +76,14 @@ class _Program:
             known.update(zip(eqn.outvars, self._apply(eqn, list(map(read, eqn.invars)))))
         return list(map(read, jaxpr.outvars))
 
-    def _apply(self, eqn: Any, xs: list[Value]) -> list[Value]:
+    def _apply(self, eqn: Any, xs: list[Node]) -> list[Node]:
         name, params, avals = eqn.primitive.name, eqn.params, [x.aval for x in eqn.outvars]
         if name == "jit":
             return self._follow(params["jaxpr"], xs)
         if name in ("convert_element_type", "pvary") and eqn.invars[0].aval.dtype == avals[0].dtype:
             return xs
         if bodies(eqn):
-            xs, params = (
-                self._through_bodies(eqn, xs),
-                {key: params.get(key) for key in ("length", "reverse")},
-            )
+            xs, params = self._through_bodies(eqn, xs), {k: params.get(k) for k in ("length", "reverse")}
         elif (arrays := self._evaluate(eqn, xs)) is not None:
             return arrays
         elif name == "integer_pow":  # This and the next two are JAX's own tests of a type.
@@ -96,16 +92,15 @@ class _Program:
             name, params, xs = "dynamic_slice", {}, [*xs, *map(np.asarray, params["start_indices"])]
         elif name == "dynamic_slice":
             params = {}
-        step = self._step((name, re.sub(r" at 0x\w+", "", str(params))), xs)
-        self._effects += [step] * bool(eqn.effects)
-        return [
-            self._step((i, getattr(x, "shape", ()), getattr(x, "dtype", None)), [step])
-            for i, x in enumerate(avals)
-        ]
+        step = self._step((name, params_text(params)), xs)
+        if eqn.effects:
+            self._effects.append(step)
+        types = [(getattr(x, "shape", ()), getattr(x, "dtype", None)) for x in avals]
+        return [self._step((i, *each), [step]) for i, each in enumerate(types)]
 
-    def _through_bodies(self, eqn: Any, xs: list[Value]) -> list[Value]:
-        """The results of an equation's bodies, after the index that picks one."""
-        results = xs[: eqn.primitive.name == "cond"]
+    def _through_bodies(self, eqn: Any, xs: list[Node]) -> list[Node]:
+        """Returns the results of an equation's bodies, after the index that picks one for `cond`."""
+        results = xs[:1] if eqn.primitive.name == "cond" else []
         for body, places in bodies(eqn):
             inputs = [xs[i] for i in places]
             first = len(inputs) - _changing(eqn, opened(body)[0])
@@ -113,7 +108,7 @@ class _Program:
             results += self._follow(body, inputs)
         return results
 
-    def _evaluate(self, eqn: Any, xs: list[Value]) -> list[Value] | None:
+    def _evaluate(self, eqn: Any, xs: list[Node]) -> list[Node] | None:
         is_small = all(_is_numeric(x.aval) and x.aval.size <= self._largest for x in eqn.outvars)
         if not xs or any(isinstance(x, int) for x in xs) or eqn.effects or not is_small:
             return None
@@ -124,7 +119,7 @@ class _Program:
 
 
 def _changing(eqn: Any, body: Any) -> int:
-    """How many inputs of a body, the last ones, differ from one trip of a loop to the next."""
+    """Counts the inputs of a body, the last ones, that differ from one trip of a loop to the next."""
     if eqn.primitive.name != "scan":
         return len(eqn.outvars) if eqn.primitive.name == "while" else 0
     carried = sum(x.aval.ndim == y.aval.ndim for x, y in zip(body.outvars, eqn.outvars))
@@ -132,9 +127,7 @@ def _changing(eqn: Any, body: Any) -> int:
 
 
 def _is_numeric(aval: Any) -> bool:
-    return hasattr(aval, "dtype") and any(
-        jnp.issubdtype(aval.dtype, kind) for kind in (jnp.bool_, jnp.number)
-    )
+    return hasattr(aval, "dtype") and any(jnp.issubdtype(aval.dtype, x) for x in (jnp.bool_, jnp.number))
 
 
 def _is_close(x: np.ndarray, y: np.ndarray) -> bool:

@@ -8,13 +8,13 @@ from typing import Any
 import jax
 
 from pallas_spec.cache_key import describe
-from pallas_spec.descriptors.view import DynamicStride, View
+from pallas_spec.descriptors.view import View, layout_key
 
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(eq=False)
 class Variant:
-    """One compiled form. It rides out of jit as a static result, so jit's own cache counts the hits.
+    """One compiled variant. jit returns it as a static result, so that jit's own cache counts the hits.
 
     Attributes:
       key: What it is specialized on, by field.
@@ -43,43 +43,33 @@ class Variant:
     def __str__(self) -> str:
         why = f"new {', '.join(self.differs_in)}" if self.differs_in else "first"
         key = " ".join(f"{field}={value}" for field, value in self.key.items())
-        return (
-            f"{self.hits:6} hits {self.compile_seconds or 0:7.3f} s  {'general, ' * self.general}{why}: {key}"
-        )
+        why = f"general, {why}" if self.general else why
+        return f"{self.hits:6} hits {self.compile_seconds or 0:7.3f} s  {why}: {key}"
 
 
 class Variants(tuple[Variant, ...]):
-    """Oldest first. Print it for a table."""
+    """The variants of a function, oldest first. Print it for a table."""
 
     def __repr__(self) -> str:
         return "\n".join(map(str, self)) or "No variants yet."
 
 
 def key_fields(arguments: Mapping[str, Any]) -> dict[str, str]:
-    """The key of a call that is being traced: tracers give their type, and constants their value."""
+    """Prints the key of a call that is being traced: each tracer's type, and each constant's value."""
     fields = {}
     for name, value in arguments.items():
         leaves = jax.tree.leaves_with_path(value, is_leaf=lambda x: x is None or isinstance(x, View))
         for path, leaf in leaves:
             field = name + jax.tree_util.keystr(path)
             if isinstance(leaf, View):
-                fields[f"{field}.base"] = _type(leaf.base)
+                fields[f"{field}.base"] = str(jax.typeof(leaf.base))
                 fields[f"{field}.shape"] = describe(leaf.shape)
-                fields[f"{field}.strides"] = describe([_step(stride) for stride in leaf.strides])
-                fields[f"{field}.offset"] = _step(leaf.offset) + "+?" * len(leaf.picks)
+                fields[f"{field}.strides"], fields[f"{field}.offset"] = layout_key(leaf)
             else:
-                fields[field] = _type(leaf) if isinstance(leaf, jax.core.Tracer) else repr(leaf)
+                fields[field] = str(jax.typeof(leaf)) if isinstance(leaf, jax.core.Tracer) else repr(leaf)
     return fields
 
 
 def difference(key: Mapping[str, str], earlier: list[Variant]) -> tuple[str, ...]:
     differing = lambda other: tuple(f for f in {**key, **other.key} if key.get(f) != other.key.get(f))
     return min(map(differing, reversed(earlier)), key=len, default=())
-
-
-def _type(x: Any) -> str:
-    return str(jax.typeof(x))
-
-
-def _step(step: Any) -> str:
-    return f"?*{step.multiple_of}" if isinstance(step, DynamicStride) else str(step)

@@ -85,7 +85,7 @@ def triton_kernel(
     zeroed: bool = False,
     **fields: Any,
 ) -> Kernel:
-    """A `@triton.jit` function as a `Kernel`, whose results have the shapes and dtypes of the reference's.
+    """Wraps a `@triton.jit` function as a `Kernel`, whose results are shaped like the reference's.
 
     Args:
       kernel: Takes `arguments`, and then by name any of the op's options and of the config's fields.
@@ -102,10 +102,8 @@ def triton_kernel(
         return {**given, **{name: values for name, values in LAUNCH_SPACE.items() if name not in given}}
 
     def from_middle(problem: Problem, config: Config) -> float:
-        places = [
-            (list(values).index(config[name]), len(values)) for name, values in whole_space(problem).items()
-        ]
-        return 1e-12 * sum(abs(place - count // 2) for place, count in places)  # A rank, and no estimate.
+        distance = lambda name, values: abs(list(values).index(config[name]) - len(values) // 2)
+        return 1e-12 * sum(distance(*field) for field in whole_space(problem).items())  # Only a rank.
 
     def run(problem: Problem, config: Config, *operands: View | None) -> Any:
         shapes = jax.eval_shape(problem.reference, *problem.operands)
@@ -120,13 +118,13 @@ def triton_kernel(
 
 
 def on_triton(**fields: Any) -> Kernel:
-    """A `Kernel` whose `run` uses `triton_call`. Selection passes it over where that cannot work."""
+    """Builds a `Kernel` whose `run` uses `triton_call`. Selection skips it where Triton is missing."""
     return Kernel(backend="triton", missing=missing, **fields)
 
 
 @functools.cache
 def missing() -> str | None:
-    """Why Triton kernels cannot run here and what to install, or None if they can."""
+    """Returns why Triton kernels cannot run here and what to install, or None if they can."""
     with ThreadPoolExecutor(1) as thread:  # Which is outside the caller's trace and mesh.
         error = thread.submit(_lower_a_kernel).exception()
     if error is None:
@@ -141,7 +139,7 @@ def missing() -> str | None:
 
 
 def _lower_a_kernel() -> None:
-    """jax-triton builds on private parts of jax and triton, so only a trial shows whether they fit.
+    """Lowers a trivial kernel. jax-triton uses private parts of jax and triton, so versions may clash.
 
     The trial runs none of our own code, whose faults must not pass for a bad installation.
     """
@@ -160,7 +158,7 @@ def _lower_a_kernel() -> None:
 
 
 def import_cleanly(module: str) -> Any:
-    """For jax-triton and what imports it: it sets TRITON_CACHE_DIR to "", which breaks `torch.compile`."""
+    """Imports a module and restores TRITON_CACHE_DIR. jax-triton empties it, which breaks `torch.compile`."""
     before = os.environ.get(_CACHE_VARIABLE)
     try:
         return importlib.import_module(module)
@@ -171,5 +169,5 @@ def import_cleanly(module: str) -> Any:
 
 
 def late(path: str) -> Callable[..., Any]:
-    """The function at "module:name", imported when it is first called, as its module needs Triton."""
+    """Returns a function that imports "module:name" when it is first called, as that module needs Triton."""
     return lambda *args, **kwargs: pkgutil.resolve_name(path)(*args, **kwargs)

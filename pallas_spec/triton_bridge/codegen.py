@@ -82,7 +82,7 @@ class _Int64:
 
 
 def triton_tensor(x: Any) -> Tensor:
-    """The parts of `x`, for a kernel that takes pointers, extents and strides as separate arguments."""
+    """Splits `x` into pointer, extents and strides, for a kernel that takes them as separate arguments."""
     source, block = (x.view, x.block) if isinstance(x, TensorDesc) else (view(x), ())
     wide = source.base.size >= INT32_ELEMENTS
     strides = tuple(_Int64(s) if wide and s != 1 else s for s in source.strides)
@@ -155,7 +155,7 @@ class EntryPoint:
 
 
 def _check_nesting(items: Sequence[Any]) -> None:
-    """Triton 3.6 types a tuple when it binds its last plain item, and loses constants that it binds later."""
+    """Refuses a tuple whose last constants Triton 3.6 would lose: it types it at its last plain item."""
     nested = [isinstance(x, tuple | list) or len(getattr(x, "shape", ())) > 0 for x in items]
     if any(nested) and not all(nested) and not isinstance(items[-1], int | float | str | None):
         raise TypeError(
@@ -165,7 +165,7 @@ def _check_nesting(items: Sequence[Any]) -> None:
 
 
 def literal(x: float | str | None) -> str:
-    """Source text for a constant."""
+    """Returns the source text of a constant."""
     if isinstance(x, float):
         return repr(float(x)) if math.isfinite(x) else f'float("{x}")'
     return repr(int(x) if isinstance(x, int) and not isinstance(x, bool) else x)
@@ -175,7 +175,7 @@ def literal(x: float | str | None) -> str:
 def jit_source(
     name: str, parameters: tuple[str, ...], body: tuple[str, ...], objects: tuple[Any, ...]
 ) -> Any:
-    """A `triton.jit` function from source, which sees `tl`, and `objects` as object0, object1 and so on."""
+    """Builds a `triton.jit` function from source that sees `tl`, and `objects` as object0, object1, ..."""
     import triton
 
     lines = [f"def {name}({', '.join(parameters)}):\n", *(f"    {line}\n" for line in body)]
@@ -190,7 +190,7 @@ def jit_source(
 
 
 def _position(known: list[Any], x: Any) -> int:
-    """Where the object `x` is in `known`, to which it is added if it is new."""
+    """Returns the index of the object `x` in `known`, after appending it if it is new."""
     if not any(x is other for other in known):
         known.append(x)
     return next(i for i, other in enumerate(known) if x is other)

@@ -8,8 +8,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import pallas as pl
 
-from pallas_spec.descriptors.view import View
+from pallas_spec.descriptors.view import is_view
 
 type Rule = str | int | Sequence[int]
 
@@ -30,11 +31,10 @@ class Buckets:
         return cls(name, {dim: _sizer(name, rule) for dim, rule in rules.items()})
 
     def lengths(self, value: Any) -> tuple[int, ...]:
-        """The true length of each bucketed dimension."""
-        leaves = jax.tree.leaves(value, is_leaf=lambda x: isinstance(x, View))
-        if not leaves or not all(
-            isinstance(x, np.ndarray | jax.Array | jax.ShapeDtypeStruct) for x in leaves
-        ):
+        """Returns the true length of each bucketed dimension."""
+        leaves = jax.tree.leaves(value, is_leaf=is_view)
+        arrays = np.ndarray | jax.Array | jax.ShapeDtypeStruct
+        if not leaves or not all(isinstance(x, arrays) for x in leaves):
             raise TypeError(
                 f"`{self.name}` is bucketed, so it must hold arrays, but got {type(value).__name__}."
             )
@@ -56,11 +56,9 @@ class Buckets:
         return jax.tree.map(self._pad, value)
 
     def abstract(self, value: Any, extents: Sequence[int]) -> Any:
-        """The shapes of `value`, with these extents in the bucketed dimensions."""
-        return jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(self._shape(x, extents), jax.dtypes.canonicalize_dtype(x.dtype)),
-            value,
-        )
+        """Returns the shapes of `value`, with these extents in the bucketed dimensions."""
+        dtype = lambda x: jax.dtypes.canonicalize_dtype(x.dtype)
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(self._shape(x, extents), dtype(x)), value)
 
     def _shape(self, x: Any, extents: Sequence[int]) -> tuple[int, ...]:
         changed = {dim % x.ndim: extent for dim, extent in zip(self.sizes, extents)}
@@ -79,9 +77,9 @@ class Buckets:
 
 def _sizer(name: str, rule: Rule) -> Callable[[int], int]:
     if isinstance(rule, str) and rule.strip().lower() == "pow2":
-        return lambda n: 1 << max(n - 1, 0).bit_length()
+        return pl.next_power_of_2
     if isinstance(rule, int) and rule > 0:
-        return lambda n: -(-n // rule) * rule
+        return lambda n: pl.align_to(n, rule)
     if isinstance(rule, str | int) or not rule or not all(isinstance(n, int) and n > 0 for n in rule):
         raise ValueError(
             f'A bucket rule is "pow2", a positive multiple or a list of sizes, but `{name}` got {rule!r}.'
@@ -98,8 +96,8 @@ def _sizer(name: str, rule: Rule) -> Callable[[int], int]:
     return listed
 
 
-def cut(result: Any, axes: Any, length: int) -> Any:
-    """`result`, cut to `length` along `axes`, which is a prefix of it as vmap's `out_axes` is."""
+def cut_results(result: Any, axes: Any, length: int) -> Any:
+    """Cuts `result` to `length` along `axes`, which is a prefix of it as vmap's `out_axes` is."""
 
     def one(axis: int | None, x: Any) -> Any:
         if axis is None:
@@ -113,9 +111,8 @@ def cut(result: Any, axes: Any, length: int) -> Any:
     return jax.tree.map(subtree, axes, result, is_leaf=lambda x: x is None)
 
 
-def filled_up(result: Any, shapes: Any) -> Any:
-    """An unpadded call's result, with zeros where that of a padded call has its padding."""
-
+def pad_results(result: Any, shapes: Any) -> Any:
+    """Pads an unpadded call's result with zeros, to the shapes that a padded call's has."""
     trees: list[Any] = [jax.tree.structure(result), jax.tree.structure(shapes)]
 
     def one(x: Any, like: Any) -> Any:

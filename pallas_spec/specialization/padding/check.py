@@ -19,17 +19,17 @@ type Lengths = dict[str, tuple[int, ...]]  # The true ones, by parameter.
 type Dims = list[tuple[str, int]]  # Each is a parameter, and a place among its bucketed dimensions.
 
 
-class Checks:
-    """Those of the specialized function `name`, which `apply(bound, values)` calls."""
+class PaddingChecks:
+    """Checks the padded calls of the specialized function `name`, which `apply(static, values)` calls."""
 
     def __init__(
         self, name: str, apply: Callable[..., Any], buckets: Mapping[str, Buckets], cut: Mapping[str, Any]
     ) -> None:
         self._name, self._apply, self._buckets, self._cut = name, apply, buckets, cut
-        self._checks: dict[Any, Check] = {}
+        self._checks: dict[Any, VariantCheck] = {}
 
     def too_short(self, call: Sequence[Any], lengths: Lengths) -> Any:
-        """None if the padded `call` may run. Else the shapes of its results, and it is to run unpadded."""
+        """Returns None if the padded `call` may run, or its results' shapes if it must run unpadded."""
         groups: dict[tuple[int, int], Dims] = {}  # Of one length and size.
         for name, true in lengths.items():
             for i, extents in enumerate(zip(true, self._buckets[name].padded(true))):
@@ -51,36 +51,38 @@ class Checks:
                 ) from why.__cause__
         return None
 
-    def _check(self, call: Sequence[Any], lengths: Lengths, dims: Dims, padded: Callable[[], Any]) -> "Check":
-        bound, *values = call
-        if (key := (signature(bound.key, values), *dims)) not in self._checks:
+    def _check(
+        self, call: Sequence[Any], lengths: Lengths, dims: Dims, padded: Callable[[], Any]
+    ) -> "VariantCheck":
+        static, *values = call
+        if (key := (signature(static.key, values), *dims)) not in self._checks:
             marks = {name: tuple((name, i) in dims for i in range(len(ns))) for name, ns in lengths.items()}
             places = enumerate(jax.tree.leaves(marks), len(jax.tree.leaves(values[:-1])))
             cut = next((axes for name, axes in self._cut.items() if (name, 0) in dims), None)
-            fn = functools.partial(self._apply, bound)
-            self._checks[key] = Check(fn, padded(), cut, [i for i, mark in places if mark])
+            fn = functools.partial(self._apply, static)
+            self._checks[key] = VariantCheck(fn, padded(), cut, [i for i, mark in places if mark])
         return self._checks[key]
 
     def _resized(self, call: Sequence[Any], lengths: Lengths, dims: Dims, extent: int) -> list[Any]:
-        """The values of `call`, with shapes for the padded ones that have this extent in `dims`."""
-        bound, *values = call
+        """Returns the values of `call`, with the padded ones as shapes that have `extent` in `dims`."""
+        static, *values = call
 
         def one(name: str, x: Any) -> Any:
             sizes = enumerate(self._buckets[name].padded(lengths[name]))
             return self._buckets[name].abstract(x, [extent if (name, i) in dims else n for i, n in sizes])
 
-        return [one(n, x) if n in self._buckets else x for n, x in zip((*bound.form.names, ""), values)]
+        return [one(n, x) if n in self._buckets else x for n, x in zip((*static.layout.names, ""), values)]
 
 
-class Check:
-    """Of one variant, along dimensions that have one length.
+class VariantCheck:
+    """Checks the padding of one variant, along dimensions that have one length.
 
     Args:
       fn: Takes one argument.
       call: That argument, padded.
       cut: A prefix of the result, with the axes that are cut to the length.
-      lengths: The places of the true lengths among the argument's leaves. A function that reads one answers
-        for its padding itself.
+      lengths: The places of the true lengths among the argument's leaves. A function that reads one is trusted
+        to mask its own padding.
     """
 
     def __init__(self, fn: Callable[..., Any], call: Any, cut: Any, lengths: Sequence[int]) -> None:
@@ -90,11 +92,9 @@ class Check:
         read = {id(x) for eqn in jaxpr.eqns for x in eqn.invars} | set(map(id, jaxpr.outvars))
         self._trusted = any(id(jaxpr.invars[place]) in read for place in lengths)
         is_none = lambda x: x is None
-        self._cuts = (
-            [None] * len(jaxpr.outvars)
-            if cut is None
-            else jax.tree.leaves(jax.tree.broadcast(cut, self.shapes, is_none), is_none)
-        )
+        self._cuts: list[Any] = [None] * len(jaxpr.outvars)
+        if cut is not None:
+            self._cuts = jax.tree.leaves(jax.tree.broadcast(cut, self.shapes, is_none), is_none)
         self._verdicts: dict[int, bool] = {}
 
     def _trace(self, call: Any) -> Any:
@@ -102,7 +102,7 @@ class Check:
             return jax.make_jaxpr(lambda call: self._fn(call), return_shape=True)(call)
 
     def allows(self, length: int, call: Callable[[], Any]) -> bool:
-        """Whether `call()`, which has this length, may be padded. If not it is short, and is to run as it is.
+        """Whether `call()`, which has this length, may be padded. If not, it is short and runs unpadded.
 
         Raises `Leak` if the padding or the padded size can reach a result.
         """
@@ -112,9 +112,8 @@ class Check:
                 self._verdicts[length] = True
             except Diverged as where:
                 if length >= LEAST_LENGTH:
-                    raise Leak(
-                        " near ".join(["code that differs without the padding", *where.args])
-                    ) from None
+                    why = " near ".join(["code that differs without the padding", *where.args])
+                    raise Leak(why) from None
                 self._verdicts[length] = False
         return self._trusted or self._verdicts[length]
 
@@ -130,10 +129,6 @@ class Check:
                 raise Leak(x.leak)
             if any(run.outer > 1 for run in x.runs.values()):
                 raise Leak("a reshape that leaves padding in the middle of a result")
-            if (
-                cut is not None
-                and -rank <= cut < rank
-                and cut % rank in x.padded
-                and x.shapes[0][cut] < length
-            ):
+            cuts_padding = cut is not None and -rank <= cut < rank and cut % rank in x.padded
+            if cuts_padding and x.shapes[0][cut] < length:
                 raise Leak("`cut`, which keeps more of a result than it has unpadded")

@@ -3,23 +3,23 @@
 Sizes are literals in a jaxpr, so a literal that differs between the two is the padded size at work.
 """
 
-import dataclasses
 import inspect
 import itertools
-import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.extend import core, source_info_util
 
-from pallas_spec.dispatch.launch import LAUNCHES
-from pallas_spec.specialization.jaxprs import bodies, opened
+from pallas_spec.descriptors.view import map_present
+from pallas_spec.dispatch.launch import LAUNCHES, Launch
 from pallas_spec.specialization.padding.masks import Facts
 from pallas_spec.specialization.padding.op_rule import through_op
-from pallas_spec.specialization.padding.rules import RULES, Step
+from pallas_spec.specialization.padding.rules import RULES, Equation
 from pallas_spec.specialization.padding.value import Diverged, Leak, Pair, Run, Value, growing, joined
+from pallas_spec.tracing import bodies, opened, params_text
 
 # JAX leaves these out where they would change nothing, which may be so at one of the two sizes.
 _OPTIONAL = ("slice", "broadcast_in_dim", "reshape")
@@ -29,28 +29,27 @@ _ASSOCIATIVE_SCAN = inspect.unwrap(jax.lax.associative_scan).__code__
 class _AssociativeScan(NamedTuple):
     """All the equations of one `lax.associative_scan`, whose number grows with the length."""
 
-    eqns: list[Any]
-    invars: list[Any]
-    outvars: list[Any]
+    eqns: list[core.JaxprEqn]
+    invars: list[core.Var]
+    outvars: list[core.Var]
     source_info: Any
 
 
 def follow(closed: Pair, inputs: Sequence[Value], within: str | None = None) -> list[Value]:
-    """The results of two jaxprs. `within` names the outermost jitted function, for messages."""
-    return _Walk(closed, inputs, within).results()
+    """Follows padding through both jaxprs to their results. `within` names the outermost jit."""
+    return _PairedTraces(closed, inputs, within).results()
 
 
-class _Walk:
-    """`known` pairs the variables that stand for one array, and holds its value."""
+class _PairedTraces:
+    """Matches the equations of two traces. `known` pairs the variables of one array with its value."""
 
     def __init__(self, closed: Pair, inputs: Sequence[Value], within: str | None) -> None:
         self.jaxprs, consts = zip(*map(opened, closed))
         if any(len({len(getattr(j, part)) for j in self.jaxprs}) > 1 for part in ("invars", "outvars")):
             raise Diverged
         self.constants = [dict(zip(j.constvars, values)) for j, values in zip(self.jaxprs, consts)]
-        self.known: dict[Any, Any] = {
-            _ids(atoms): (atoms, x) for *atoms, x in zip(*(j.invars for j in self.jaxprs), inputs)
-        }
+        invars = zip(*(jaxpr.invars for jaxpr in self.jaxprs))
+        self.known = {_ids(atoms): (atoms, x) for atoms, x in zip(invars, inputs)}
         self.within = within
 
     def results(self) -> list[Value]:
@@ -87,11 +86,11 @@ class _Walk:
         results = _apply(eqns, [self._read(atoms, where) for atoms in operands], where, self.within)
         for atoms, value in zip(zip(eqns[0].outvars, eqns[1].outvars), results):
             if not value.shapes[1] and value.facts.terms is None:  # Such as the first of some positions.
-                value = dataclasses.replace(value, facts=Facts({atoms[1]: 1}))
+                value = replace(value, facts=Facts({atoms[1]: 1}))
             self.known[_ids(atoms)] = atoms, value
 
     def _run_alone(self, eqn: Any, side: int) -> None:
-        """An equation that the other trace lacks."""
+        """Follows an equation that the other trace lacks, by pairing it with a no-op."""
         source, array = eqn.invars[0], self._array(eqn.invars[0], side)
         partners = [atoms[1 - side] for atoms, _ in self.known.values() if atoms[side] is source]
         if array is not None:
@@ -113,7 +112,7 @@ def _is_same(x: Any, y: Any) -> bool:
 
 
 def _no_op(eqn: Any, x: Any) -> Any:
-    """An equation like `eqn` that gives `x` for `x`."""
+    """Returns an equation like `eqn` that gives `x` for `x`."""
     shape = x.aval.shape
     neutral = {"start_indices": (0,) * len(shape), "broadcast_dimensions": tuple(range(len(shape)))}
     params = {name: neutral.get(name, value) for name, value in eqn.params.items()}
@@ -128,15 +127,15 @@ def _describe(eqn: Any, within: str | None) -> str:
     if launch := _launch(eqn):
         return f"`{launch.problem.op.name}`"
     place = source_info_util.summarize(eqn.source_info)
-    return f"`{_name(eqn)}`" + f" in {within}" * bool(within) + f" at {place}" * bool(place)
+    return f"`{_name(eqn)}`" + (f" in {within}" if within else "") + (f" at {place}" if place else "")
 
 
-def _launch(eqn: Any) -> Any:
+def _launch(eqn: Any) -> Launch | None:
     return LAUNCHES.get(eqn.params["name"]) if _name(eqn) == "jit" else None
 
 
-def _equations(jaxpr: Any) -> list[Any]:
-    """Last first, with each associative scan as one."""
+def _equations(jaxpr: core.Jaxpr) -> list[Any]:
+    """Lists a jaxpr's equations, last first, with each associative scan as one."""
 
     def scan_call(eqn: Any) -> Any:
         frames = eqn.source_info.traceback.raw_frames() if eqn.source_info.traceback else ((), ())
@@ -184,15 +183,13 @@ def _apply(eqns: Pair, xs: Sequence[Value], where: str, within: str | None) -> l
         elif name == "associative_scan":
             results = _associative_scan(eqns, xs, shapes)
         elif _launch(eqns[1]):
-            results = through_op([launch and launch.problem for launch in map(_launch, eqns)], xs, shapes)
+            results = through_op(map_present(lambda launch: launch.problem, map(_launch, eqns)), xs, shapes)
         elif name in RULES:
-            step = Step(name, (eqns[0].params, eqns[1].params), shapes[0], eqns[1].outvars[0].aval.dtype)
+            step = Equation(name, (eqns[0].params, eqns[1].params), shapes[0], eqns[1].outvars[0].aval.dtype)
             found = RULES[name](step, *xs)
-            results = (
-                found if isinstance(found, list) else [dataclasses.replace(found, shapes=s) for s in shapes]
-            )
+            results = found if isinstance(found, list) else [replace(found, shapes=s) for s in shapes]
         else:
-            texts = {re.sub(r" at 0x\w+", "", str(eqn.params)) for eqn in eqns}
+            texts = {params_text(eqn.params) for eqn in eqns}
             if len(texts) > 1 or any(x.padded for x in xs) or any(map(growing, shapes)):
                 raise Leak("which has no rule for padding")
             results = [Value(shape) for shape in shapes]
@@ -212,12 +209,14 @@ def _both_bodies(eqns: Pair) -> list[tuple[Pair, Sequence[int]]]:
 
 
 def _merged(x: Value, y: Value) -> Value:
-    """What holds whichever of the two an array is."""
+    """Returns what holds of an array that may be either of the two."""
     leak = x.leak or y.leak
     return Value(x.shapes, {} if leak else joined([x.runs, y.runs]), leak=leak)
 
 
-def _call(eqns: Pair, xs: Sequence[Value], shapes: Any, within: str | None, where: str) -> list[Value]:
+def _call(
+    eqns: Pair, xs: Sequence[Value], shapes: Sequence[Pair], within: str | None, where: str
+) -> list[Value]:
     ((closed, _),) = _both_bodies(eqns)
     inner = [(x.aval.shape, y.aval.shape) for x, y in zip(*(opened(body)[0].invars for body in closed))]
     if inner == [x.shapes for x in xs]:
@@ -225,15 +224,17 @@ def _call(eqns: Pair, xs: Sequence[Value], shapes: Any, within: str | None, wher
     raise Leak("which runs on parts of its operands")
 
 
-def _cond(eqns: Pair, xs: Sequence[Value], shapes: Any, within: str | None, where: str) -> list[Value]:
+def _cond(
+    eqns: Pair, xs: Sequence[Value], shapes: Sequence[Pair], within: str | None, where: str
+) -> list[Value]:
     results = [Value(shape, leak=xs[0].leak) for shape in shapes]
     for closed, _ in _both_bodies(eqns):
         results = list(map(_merged, results, follow(closed, xs[1:], within)))
     return results
 
 
-def _settled(closed: Pair, before: Any, carry: Any, after: Any, within: str | None) -> tuple[Any, Any]:
-    """A loop's carry once nothing more changes, and the body's other results."""
+def _fixed_point(closed: Pair, before: Any, carry: Any, after: Any, within: str | None) -> tuple[Any, Any]:
+    """Returns a loop's carry once nothing more changes, and the body's other results."""
     carry = [_merged(x, x) for x in carry]
     while True:
         results = follow(closed, [*before, *carry, *after], within)
@@ -242,31 +243,34 @@ def _settled(closed: Pair, before: Any, carry: Any, after: Any, within: str | No
             return carry, results[len(carry) :]
 
 
-def _while(eqns: Pair, xs: Sequence[Value], shapes: Any, within: str | None, where: str) -> list[Value]:
+def _while(
+    eqns: Pair, xs: Sequence[Value], shapes: Sequence[Pair], within: str | None, where: str
+) -> list[Value]:
     (condition, tested), (body, places) = _both_bodies(eqns)
     count = len(shapes)
-    carry, _ = _settled(body, [xs[i] for i in places[:-count]], xs[-count:], [], within)
+    carry, _ = _fixed_point(body, [xs[i] for i in places[:-count]], xs[-count:], [], within)
     (goes_on,) = follow(condition, [*(xs[i] for i in tested[:-count]), *carry], within)
-    return [dataclasses.replace(x, leak=x.leak or goes_on.leak) for x in carry]
+    return [replace(x, leak=x.leak or goes_on.leak) for x in carry]
 
 
-def _scan(eqns: Pair, xs: Sequence[Value], shapes: Any, within: str | None, where: str) -> list[Value]:
+def _scan(
+    eqns: Pair, xs: Sequence[Value], shapes: Sequence[Pair], within: str | None, where: str
+) -> list[Value]:
     ((closed, _),) = _both_bodies(eqns)
     body, steps = opened(closed[1])[0], (eqns[0].params["length"], eqns[1].params["length"])
     count = sum(x.aval.ndim == len(shape[1]) for x, shape in zip(body.outvars, shapes))
     first = sum(x.aval.ndim == len(y.shapes[1]) for x, y in zip(body.invars, xs))
     over_padding = steps[0] != steps[1]
-    if over_padding and (
-        eqns[1].params["reverse"] or not all(x.leak or x.run(0).is_plain for x in xs[first:])
-    ):
+    in_order = not eqns[1].params["reverse"]
+    if over_padding and not (in_order and all(x.leak or x.run(0).is_plain for x in xs[first:])):
         raise Leak
     slices = [
         Value((x.shapes[0][1:], x.shapes[1][1:]), {d - 1: run for d, run in x.runs.items() if d}, leak=x.leak)
         for x in xs[first:]
     ]
-    carry, rows = _settled(closed, xs[: first - count], xs[first - count : first], slices, within)
+    carry, rows = _fixed_point(closed, xs[: first - count], xs[first - count : first], slices, within)
     if over_padding:
-        carry = [dataclasses.replace(x, leak=x.leak or f"the last carry of {where}") for x in carry]
+        carry = [replace(x, leak=x.leak or f"the last carry of {where}") for x in carry]
     own = {0: Run(steps)} if over_padding else {}
     stacked = [
         Value(shape, own | {d + 1: run for d, run in x.runs.items()}, leak=x.leak)
@@ -278,26 +282,16 @@ def _scan(eqns: Pair, xs: Sequence[Value], shapes: Any, within: str | None, wher
 _CONTROL = {"cond": _cond, "while": _while, "scan": _scan}
 
 
-def _associative_scan(eqns: Pair, xs: Sequence[Value], shapes: Any) -> list[Value]:
-    """Its function must work element by element, so only its direction and its literals matter."""
-    literals = [
-        {repr(x.val) for e in scan.eqns for x in e.invars if isinstance(x, core.Literal)} for scan in eqns
-    ]
+def _associative_scan(eqns: Pair, xs: Sequence[Value], shapes: Sequence[Pair]) -> list[Value]:
+    """Follows a scan whose function is elementwise, so that only its direction and literals matter."""
+    literals = lambda scan: {repr(x.val) for e in scan.eqns for x in e.invars if isinstance(x, core.Literal)}
     names = {_name(eqn) for eqn in eqns[1].eqns}
-    mixing = any(
-        _name(e).startswith(("reduce", "cum", "arg", "sort")) and e.invars[0].aval.shape for e in eqns[1].eqns
-    )
-    if (
-        literals[0] != literals[1]
-        or "rev" in names
-        or mixing
-        or not all(x.run(d).is_plain for x in xs for d in x.padded)
-    ):
+    mixes = lambda eqn: _name(eqn).startswith(("reduce", "cum", "arg", "sort")) and eqn.invars[0].aval.shape
+    plain = all(x.run(d).is_plain for x in xs for d in x.padded)
+    if literals(eqns[0]) != literals(eqns[1]) or "rev" in names or any(map(mixes, eqns[1].eqns)) or not plain:
         raise Leak
     strides = next(eqn.params["strides"] for eqn in eqns[1].eqns if eqn.params.get("strides"))
-    if any(set(x.padded) - {strides.index(2)} for x in xs) and not names <= {*RULES} - {
-        "dot_general",
-        "gather",
-    }:
+    elementwise = names <= RULES.keys() - {"dot_general", "gather"}
+    if not elementwise and any(set(x.padded) - {strides.index(2)} for x in xs):
         raise Leak
     return [Value.plain(shape) for shape in shapes]

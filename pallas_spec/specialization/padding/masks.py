@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pallas_spec.specialization.jaxprs import NUMPY
+from pallas_spec.tracing import NUMPY
 
 MASKED = -1e4  # A logit from here down stands for -inf, in a row that has a greater one.
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
@@ -27,7 +27,7 @@ class Triangle(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Facts:
-    """Of the elements of a padded array.
+    """What is known of the elements of a padded array.
 
     Attributes:
       terms: They are a sum of multiples of their index along an axis, of unknown scalars, and of 1 (None).
@@ -43,7 +43,7 @@ class Facts:
 
     @classmethod
     def of(cls, array: Any) -> "Facts":
-        """Of a constant: one number, positions, or a causal mask."""
+        """Recognizes a constant that is one number, a range of positions, or a causal mask."""
         dims = [d for d, n in enumerate(np.shape(array)) if n > 1]
         if len(dims) > 2 or np.dtype(array.dtype).kind == "c":
             return cls()
@@ -57,16 +57,15 @@ class Facts:
         offset = x.shape[1] - x.shape[0]
         parts = x[~np.tri(len(x), x.shape[1], offset, bool)], np.diagonal(x, offset)
         above, diagonal = (float(part[0]) if (part == part[0]).all() else None for part in parts)
-        return cls(
-            triangle=Triangle(dims[0], dims[1], above, diagonal), masks_anywhere=parts[1].min() <= MASKED
-        )
+        triangle = Triangle(dims[0], dims[1], above, diagonal)
+        return cls(triangle=triangle, masks_anywhere=parts[1].min() <= MASKED)
 
     @property
     def constant(self) -> Number:
         return self.terms.get(None, 0.0) if self.terms is not None and set(self.terms) <= {None} else None
 
     def moved(self, places: Mapping[int, int]) -> "Facts":
-        """Under new numbers for the axes. Facts about an axis that is left out are dropped."""
+        """Renumbers the axes. Facts about an axis that `places` leaves out are dropped."""
         terms, triangle = self.terms, self.triangle
         if terms is not None and all(key in places for key in terms if isinstance(key, int)):
             terms = {places[key] if isinstance(key, int) else key: factor for key, factor in terms.items()}
@@ -85,12 +84,11 @@ class Facts:
         return above == neutral or stands_in
 
 
-def elementwise(name: str, operands: Sequence[Facts], shape: Sequence[int], dtype: Any) -> Facts:
-    """The facts of an elementwise primitive's result."""
+def elementwise(name: str, operands: Sequence[Facts], shape: Sequence[int], dtype: np.dtype) -> Facts:
+    """Returns the facts of an elementwise primitive's result."""
     constants = [x.constant for x in operands]
-    if (constant := _apply(name, constants, dtype)) is not None and (
-        None not in constants or name == "select_n"
-    ):
+    constant = _apply(name, constants, dtype)
+    if constant is not None and (None not in constants or name == "select_n"):
         return Facts({None: constant})
     if (terms := _linear(name, operands, dtype)) is not None:
         return Facts(terms)
@@ -104,7 +102,7 @@ def elementwise(name: str, operands: Sequence[Facts], shape: Sequence[int], dtyp
     return Facts(triangle=triangle or None, masks_anywhere=anywhere)
 
 
-def _may_mask(name: str, diagonal: Sequence[Number], dtype: Any) -> bool:
+def _may_mask(name: str, diagonal: Sequence[Number], dtype: np.dtype) -> bool:
     """Whether this primitive may put a mask's value on the diagonal."""
     if (result := _apply(name, diagonal, dtype)) is not None:
         return result <= MASKED
@@ -113,7 +111,7 @@ def _may_mask(name: str, diagonal: Sequence[Number], dtype: Any) -> bool:
     return name == "mul" and any(x is not None and abs(x) >= -MASKED for x in diagonal)
 
 
-def _apply(name: str, values: Sequence[Number], dtype: Any) -> Number:
+def _apply(name: str, values: Sequence[Number], dtype: np.dtype) -> Number:
     if name == "select_n":
         return None if values[0] is None else values[1 + int(values[0])]
     if name in ("and", "or", "not") and dtype != np.bool_:
@@ -133,7 +131,7 @@ def _apply(name: str, values: Sequence[Number], dtype: Any) -> Number:
     return None
 
 
-def _linear(name: str, operands: Sequence[Facts], dtype: Any) -> dict[Any, float] | None:
+def _linear(name: str, operands: Sequence[Facts], dtype: np.dtype) -> dict[Any, float] | None:
     if any(x.terms is None for x in operands):
         return None
     first, second = (dict(x.terms or {}) for x in (operands[0], operands[-1]))
@@ -147,7 +145,7 @@ def _linear(name: str, operands: Sequence[Facts], dtype: Any) -> dict[Any, float
 
 
 def _compared(name: str, difference: dict[Any, float], shape: Sequence[int]) -> Facts:
-    """`difference` against 0, where it depends on one position, or on the distance between two."""
+    """Compares `difference` with 0, where it depends on one position or on the distance between two."""
     offset, test = difference.pop(None, 0), NUMPY[name]
     if not all(isinstance(key, int) for key in difference):
         return Facts()
@@ -158,13 +156,11 @@ def _compared(name: str, difference: dict[Any, float], shape: Sequence[int]) -> 
     for rows, columns in (tuple(difference), tuple(difference)[::-1]):
         sign = difference[columns]
         on = offset + sign * (shape[columns] - shape[rows])
-        above = {bool(test(x, 0)) for x in (on + sign, sign * math.inf, *[0] * (sign * on <= -1))}
+        crosses_zero = [0] if sign * on <= -1 else []
+        above = {bool(test(x, 0)) for x in (on + sign, sign * math.inf, *crosses_zero)}
         # Of the two orders, the one that tells the diagonal from what is above it is the causal one.
-        if (
-            len(above) == 1
-            and bool(test(on, 0)) not in above
-            and (name not in ("eq", "ne") or rows < columns)
-        ):
+        is_causal = len(above) == 1 and bool(test(on, 0)) not in above
+        if is_causal and (name not in ("eq", "ne") or rows < columns):
             return Facts(triangle=Triangle(rows, columns, float(above.pop()), float(test(on, 0))))
     rows, columns = sorted(difference)
     on = offset + difference[columns] * (shape[columns] - shape[rows])

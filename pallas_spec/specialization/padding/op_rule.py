@@ -22,8 +22,8 @@ from pallas_spec.specialization.padding.value import (
 )
 
 
-def through_op(problems: Sequence[Any], xs: Sequence[Value], shapes: Any) -> list[Value]:
-    """An op's `axes` say along which dimensions a part of its results needs only that part."""
+def through_op(problems: Sequence[Any], xs: Sequence[Value], shapes: Sequence[Pair]) -> list[Value]:
+    """Follows padding through an op, whose `axes` say along which dimensions its parts are independent."""
     where = f"`{problems[1].op.name}`"
     if not problems[0] or (problems[0].op, problems[0].options) != (problems[1].op, problems[1].options):
         raise Diverged(where)
@@ -36,9 +36,8 @@ def through_op(problems: Sequence[Any], xs: Sequence[Value], shapes: Any) -> lis
             found += [{names[d]: run} for d, run in _through_view(base, views).items()]
     by_name: dict[Any, Run] = joined(found)
     for name, run in by_name.items():
-        if not splittable(name) and not (
-            name in causal and run.is_plain and by_name.get(causal[name]) == run
-        ):
+        is_causal = name in causal and run.is_plain and by_name.get(causal[name]) == run
+        if not (splittable(name) or is_causal):
             raise Leak
     outputs = axes.outputs if len(shapes) == len(axes.outputs) else _outputs_present(problems[1])
     results = []
@@ -52,18 +51,15 @@ def through_op(problems: Sequence[Any], xs: Sequence[Value], shapes: Any) -> lis
 
 @cached(maxsize=256)
 def _outputs_present(problem: Problem) -> list[Names]:
-    """The names of the results that are not None. All lengths of a bucket share the padded problem."""
+    """Returns the axis names of the results that are not None, cached for all lengths of a bucket."""
     results = jax.eval_shape(problem.reference, *problem.operands)
     outputs = problem.op.axes_for(problem.options).outputs
-    return [
-        names
-        for names, x in zip(outputs, results if isinstance(results, tuple) else [results])
-        if x is not None
-    ]
+    results = results if isinstance(results, tuple) else [results]
+    return [names for names, x in zip(outputs, results) if x is not None]
 
 
 def _through_view(base: Value, views: Pair) -> dict[int, Run]:
-    """The runs of a view's dimensions."""
+    """Returns the runs of a view's dimensions."""
     shapes, strides = (views[0].shape, views[1].shape), (views[0].strides, views[1].strides)
     if views[0].size == 0 or not views[1].is_static:
         if base.padded or shapes[0] != shapes[1]:

@@ -34,7 +34,7 @@ class Run(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Value:
-    """`leak` names the operation at which the claim first failed.
+    """An array in both traces. `leak` names the operation at which the claim first failed.
 
     An axis whose extent differs between the traces but that has no entry in `runs` repeats one element.
     """
@@ -46,7 +46,7 @@ class Value:
 
     @classmethod
     def plain(cls, shapes: Pair, facts: Facts | None = None) -> "Value":
-        """With the padding at the end of each axis that has any."""
+        """Returns a value with the padding at the end of each axis that has any."""
         return cls(shapes, {axis: Run(extents(shapes, axis)) for axis in growing(shapes)}, facts or Facts())
 
     @property
@@ -57,7 +57,7 @@ class Value:
         return self.runs.get(axis) or Run(extents(self.shapes, axis))
 
     def moved(self, places: Mapping[int, int]) -> dict[int, Run]:
-        """The runs under new numbers for their axes. Leaving a padded axis out is a leak."""
+        """Renumbers the axes of the runs. Raises `Leak` if `places` leaves out a padded axis."""
         if not set(self.padded) <= set(places):
             raise Leak
         return {places[axis]: run for axis, run in self.runs.items()}
@@ -74,7 +74,7 @@ def growing(shapes: Pair) -> list[int]:
 
 
 def joined(runs: Sequence[Mapping[int, Run]]) -> dict[int, Run]:
-    """Operands that meet along an axis must have their padding in the same places."""
+    """Merges the runs of operands. Raises `Leak` unless they have their padding in the same places."""
     result: dict[int, Run] = {}
     if any(result.setdefault(axis, run) != run for each in runs for axis, run in each.items()):
         raise Leak

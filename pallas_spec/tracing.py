@@ -1,6 +1,7 @@
-"""What the analyses of traced programs have in common."""
+"""Helpers for tracing functions and for reading jaxprs."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,12 +31,12 @@ NUMPY: dict[str, Any] = {
 
 
 def opened(closed: Any) -> tuple[Any, Sequence[Any]]:
-    """A jaxpr, closed or not, and its constants."""
+    """Returns the open jaxpr and the constants of a jaxpr that may be closed."""
     return getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
 
 
 def bodies(eqn: Any) -> list[tuple[Any, Sequence[int]]]:
-    """The jaxprs that an equation runs, each with the places of the operands that it takes."""
+    """Returns the jaxprs that an equation runs, each with the positions of the operands that it takes."""
     params, places = eqn.params, range(len(eqn.invars))
     if eqn.primitive.name == "cond":
         return [(branch, places[1:]) for branch in params["branches"]]
@@ -46,12 +47,20 @@ def bodies(eqn: Any) -> list[tuple[Any, Sequence[int]]]:
             (params["body_jaxpr"], places[split:]),
         ]
     body = params.get("call_jaxpr" if "call_jaxpr" in params else "jaxpr")
-    if not isinstance(body, core.Jaxpr | core.ClosedJaxpr) or eqn.primitive.name in (
-        "reduce",
-        "reduce_window",
-    ):
+    is_reduction = eqn.primitive.name in ("reduce", "reduce_window")
+    if is_reduction or not isinstance(body, core.Jaxpr | core.ClosedJaxpr):
         return []
     inner = opened(body)[0]
-    return (
-        [(body, places)] if (len(inner.invars), len(inner.outvars)) == (len(places), len(eqn.outvars)) else []
-    )
+    fits = (len(inner.invars), len(inner.outvars)) == (len(places), len(eqn.outvars))
+    return [(body, places)] if fits else []
+
+
+def params_text(params: Mapping[str, Any]) -> str:
+    """Prints an equation's parameters without addresses, so that two traces can be compared."""
+    return re.sub(r" at 0x\w+", "", str(params))
+
+
+def substituted(values: Sequence[Any], places: Iterable[int], new: Iterable[Any]) -> list[Any]:
+    """Returns `values` with `new` at these positions, for tracing a function of only some arguments."""
+    given = dict(zip(places, new))
+    return [given.get(i, x) for i, x in enumerate(values)]
