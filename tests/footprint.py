@@ -25,9 +25,8 @@ from jax.extend.core import Var
 import pallas_spec as ps
 from harness import HAS_CUDA_PLUGIN, compiler
 from pallas_spec.device import device_named
-from pallas_spec.tuning import formatting as text
-from pallas_spec.tuning.cli import bench
-from pallas_spec.tuning.cli import flags as command
+from pallas_spec.tuning import formatting
+from pallas_spec.tuning.cli import bench, common
 from pallas_spec.tuning.measure import hlo
 from pallas_spec.tuning.measure.worker import Fault, Worker
 
@@ -181,7 +180,7 @@ class Compiler:
         values = self.values
         with (
             as_on(device_named(values.device), values.devices) as gpus,
-            ps.use_store(command.store_path(values)),
+            ps.use_store(common.store_path(values)),
         ):
             yield bench.chosen_rows(values, calling=True), gpus
 
@@ -246,7 +245,7 @@ def report(values):
         raise RuntimeError("JAX's CUDA plugin is not installed. It comes with the test extra, on Linux.")
     if values["interfaces"].present or values.full:
         raise ValueError("Programs are always compiled under jit, so --interfaces and --full do not apply.")
-    device, path = device_named(values.device), command.output_path(values.json, "json")
+    device, path = device_named(values.device), common.output_path(values.json, "json")
     arguments = [x for name in values if values[name].present for x in values[name].serialize().split("\n")]
     if isinstance(rows := ask(arguments, "contenders"), Exception):
         raise rows
@@ -256,7 +255,7 @@ def report(values):
             found = ask(arguments, "footprint", index, name)
         except Fault as fault:
             found = {"error": str(fault)}
-        text.log(f"{row}: {name}")
+        formatting.log(f"{row}: {name}")
         return {"row": row, "program": name, **found}
 
     jobs = [(index, row, name) for index, (row, names) in enumerate(rows) for name in names]
@@ -266,10 +265,10 @@ def report(values):
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
     print(f"Compiled for {values.devices} x {device.name} with jax {jax.__version__}. Nothing ran.")
-    print(text.table(HEADER, map(_line, records)))
+    print(formatting.table(HEADER, map(_line, records)))
     if path:
         path.write_text(json.dumps(records, indent=1) + "\n", encoding="utf-8")
-    return command.FAILED if any("error" in x for x in records if x["program"] == OURS) else 0
+    return common.FAILED if any("error" in x for x in records if x["program"] == OURS) else 0
 
 
 def _line(record):
@@ -283,7 +282,7 @@ def _line(record):
 
 def main(argv=None):
     values = defined_flags()
-    return command.execute(USAGE, values, lambda: report(values), argv)
+    return common.execute(USAGE, values, lambda: report(values), argv)
 
 
 if __name__ == "__main__":

@@ -48,8 +48,9 @@ def benchmark():
     import dataclasses
 
     from harness.gpu import bench
+    from pallas_spec import kernels
 
-    ps.workload.suites = lambda: {"double": dataclasses.replace(fake_ops.SUITE, board=rows())}
+    kernels.suites = lambda: {"double": dataclasses.replace(fake_ops.SUITE, board=rows())}
     with ps.assume_device(fake_ops.TINY):
         return bench.main(timer=fake_ops.ByName({"untuned": 50}), repeats=1)
 

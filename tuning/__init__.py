@@ -8,11 +8,10 @@ if TYPE_CHECKING:
     from pallas_spec.tuning.benchmark.run import bench
 
 __all__ = ["bench", "tune"]
+_MODULES = {"bench": "benchmark.run", "tune": "autotune.tuner"}
 
 
 def __getattr__(name: str) -> Any:
-    if name not in __all__:
+    if name not in _MODULES:
         raise AttributeError(name)
-    return getattr(
-        importlib.import_module(f"{__name__}.{'autotune.tuner' if name == 'tune' else 'benchmark.run'}"), name
-    )
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

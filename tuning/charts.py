@@ -8,9 +8,9 @@ from pathlib import Path
 import matplotlib
 from matplotlib.figure import Figure
 
-from pallas_spec.tuning.autotune import tuner
 from pallas_spec.tuning.autotune.search import XLA
-from pallas_spec.tuning.benchmark import report as bench_report
+from pallas_spec.tuning.autotune.tuner import KeyResult
+from pallas_spec.tuning.benchmark.report import Report
 from pallas_spec.tuning.formatting import one_line
 
 MAX_PANELS, MAX_BARS = 24, 200
@@ -18,8 +18,8 @@ _COLOURS = {"ahead": "#1b7837", "behind": "#c0392b"}
 
 
 @matplotlib.rc_context({"text.parse_math": False, "font.size": 8})
-def plot_search(results: Sequence[tuner.Result], path: Path) -> None:
-    """For each key, every trial, the best so far, and XLA."""
+def plot_search(results: Sequence[KeyResult], path: Path) -> None:
+    """Plots every trial of each key, with the best so far and XLA's time."""
     shown = [result for result in results if result.trials][:MAX_PANELS]
     columns = min(max(len(shown), 1), 3)
     rows = max(math.ceil(len(shown) / columns), 1)
@@ -41,17 +41,15 @@ def plot_search(results: Sequence[tuner.Result], path: Path) -> None:
 
 
 @matplotlib.rc_context({"text.parse_math": False, "font.size": 8})
-def plot_benchmark(report: bench_report.Report, path: Path) -> None:
-    """Speed over the best peer on a log scale, so that a loss is as long as the same win."""
+def plot_benchmark(report: Report, path: Path) -> None:
+    """Plots speed over the best peer on a log scale, so that a loss is as long as the same win."""
     rows = [row for row in report.rows if row.verdict != "out of time"][:MAX_BARS]
     figure = Figure(figsize=(11, 1.2 + 0.2 * len(rows)), layout="constrained")
     axes = figure.add_subplot(title=report.device.name, xlabel="Speed over the best peer that ran")
     lengths = [math.log2(row.speedup(row.default) or 1) for row in rows]
     colours = [_COLOURS.get(row.verdict, "gray") for row in rows]
     bars = axes.barh(range(len(rows)), lengths, color=colours)
-    labels = [
-        f"{2**x:.2f}× {row.best_peer}, " * bool(row.speedup(row.default)) for x, row in zip(lengths, rows)
-    ]
+    labels = [f"{x:.2f}× {row.best_peer}, " if (x := row.speedup(row.default)) else "" for row in rows]
     axes.bar_label(bars, [one_line(label + row.verdict) for label, row in zip(labels, rows)], padding=3)
     axes.set_yticks(range(len(rows)), [one_line(row.name, 70) for row in rows])
     reach = math.ceil(max(map(abs, lengths), default=0) * 1.5 + 0.5)

@@ -1,4 +1,4 @@
-"""From a model, a target or a shape to the problems that can be tuned. Nothing here runs a model."""
+"""Finds the problems that can be tuned, in a model, a target or a shape. Nothing here runs a model."""
 
 import dataclasses
 import functools
@@ -14,11 +14,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.extend import core
+from jax.typing import DTypeLike
 
 from pallas_spec import settings
-from pallas_spec.descriptors.view import DynamicStride, View, contiguous_strides, view
+from pallas_spec.descriptors.view import View
 from pallas_spec.device import Device
 from pallas_spec.dispatch.call import Op
 from pallas_spec.dispatch.launch import SHARDS
@@ -26,7 +26,7 @@ from pallas_spec.explanation import Call, explain
 from pallas_spec.op import Problem
 from pallas_spec.tuning.autotune.search import Space
 from pallas_spec.tuning.formatting import chosen, one_line
-from pallas_spec.workload import Suite, Workload, normal
+from pallas_spec.workload import Suite, Workload
 
 FIXED = 128  # Random shapes keep smaller numbers as they are: those count heads, groups and the like.
 
@@ -44,6 +44,10 @@ class Task:
     def key(self) -> str:
         return self.problem.tuning_key
 
+    @property
+    def operands(self) -> list[View]:
+        return [x for x in self.problem.operands if x is not None]
+
     @functools.cached_property
     def space(self) -> Space:
         return Space(self.problem)
@@ -53,7 +57,7 @@ class Task:
         """The reference's matmul arithmetic, and the bytes of operands and results."""
         with settings.backend("xla"):
             traced = jax.make_jaxpr(self.problem.reference)(*self.problem.operands)
-        read = sum(min(x.size, x.base.size) * x.dtype.itemsize for x in self.problem.operands if x)
+        read = sum(min(x.size, x.base.size) * x.dtype.itemsize for x in self.operands)
         return _flops(traced.jaxpr), read + sum(x.size * x.dtype.itemsize for x in traced.out_avals)
 
     @property
@@ -65,7 +69,7 @@ class Task:
     @property
     def dense(self) -> bool:
         """Whether all of `work` has to be done. Masks, lengths and ids let a kernel skip some."""
-        return all(jnp.issubdtype(x.dtype, jnp.floating) for x in self.problem.operands if x)
+        return all(jnp.issubdtype(x.dtype, jnp.floating) for x in self.operands)
 
 
 def _flops(jaxpr: Any) -> float:
@@ -98,7 +102,7 @@ class _Traced:
 
 
 def calls_of(subject: Any, *args: Any) -> list[Call]:
-    """The calls in `subject(*args)`, in a workload, or in a list of either. Targets count as functions."""
+    """Lists the calls in `subject(*args)`, a workload, or a list of either. Targets count as functions."""
     if isinstance(subject, Workload):
         return calls_of(subject.step(), *jax.eval_shape(subject.inputs))
     if isinstance(subject, Sequence):
@@ -132,20 +136,19 @@ def call_op(problem: Problem, *operands: View | None) -> Any:
 
 
 def find_tasks(device: Device, subject: Any, *args: Any) -> list[Task]:
-    """One task for each tuning key that a store can affect. The largest of its problems stands for it."""
+    """Returns a task for each tuning key that a store can affect. Its largest problem stands for it."""
     with settings.assume_device(device), settings.backend("auto"):
         calls = calls_of(subject, *args)
-    groups: dict[str, list[Call]] = {}
-    for call in calls:
-        operands = [x for x in call.problem.operands if x is not None]
-        if call.source != "config=" and all(x.size for x in operands) and Space(call.problem).kernels:
-            groups.setdefault(call.problem.tuning_key, []).append(call)
-    size = lambda call: call.count * sum(x.size for x in call.problem.operands if x is not None)
-    return [Task(max(group, key=size).problem, sum(c.count for c in group)) for group in groups.values()]
+    groups: dict[str, list[Task]] = {}
+    for task in (Task(call.problem, call.count) for call in calls if call.source != "config="):
+        if all(x.size for x in task.operands) and task.space.kernels:
+            groups.setdefault(task.key, []).append(task)
+    size = lambda task: task.count * sum(x.size for x in task.operands)
+    return [Task(max(group, key=size).problem, sum(x.count for x in group)) for group in groups.values()]
 
 
 def load_target(target: str) -> Callable[[], Any]:
-    """The function that "package.module:function" or "folder/file.py:function" names."""
+    """Imports the function that "package.module:function" or "folder/file.py:function" names."""
     where, _, name = (part.strip() for part in target.rpartition(":"))
     name = name.removesuffix("()")
     if not where or not name.isidentifier():
@@ -155,7 +158,7 @@ def load_target(target: str) -> Callable[[], Any]:
         file = Path(where).expanduser()
         if not file.is_file():
             raise ValueError(f"The target's file {where} does not exist.")
-        folder, where = (file.parent, file.stem)
+        folder, where = file.parent, file.stem
     sys.path.insert(0, os.path.abspath(folder))
     try:
         module = importlib.import_module(where)
@@ -174,7 +177,7 @@ def load_target(target: str) -> Callable[[], Any]:
 
 
 def target_workloads(target: Callable[[], Any], calling: bool = False) -> list[Workload]:
-    """With `calling`, a target that calls its model and returns arrays is a workload with no arguments."""
+    """Returns a target's workloads. With `calling`, a target that returns arrays is a workload itself."""
     traced = _Traced(target)
     arrays = jax.eval_shape(traced.arrays)
     if traced.gave_workloads:
@@ -188,8 +191,8 @@ def target_workloads(target: Callable[[], Any], calling: bool = False) -> list[W
     )
 
 
-def random_workloads(suite: Suite, dtype: Any, seed: int) -> Iterator[Workload]:
-    """Distinct shapes around the suite's example, by turns small and large, aligned and not."""
+def random_workloads(suite: Suite, dtype: DTypeLike, seed: int) -> Iterator[Workload]:
+    """Yields distinct shapes around the suite's example, by turns small and large, aligned and not."""
     rng, seen = random.Random(f"{seed} {suite.name}"), {suite.example}
     for _ in range(1000):
         low, high = (-5, -1) if len(seen) % 2 else (-1, 0.5)
@@ -206,40 +209,3 @@ def random_workloads(suite: Suite, dtype: Any, seed: int) -> Iterator[Workload]:
             continue
         seen.add(shape)
         yield workload
-
-
-def random_operands(problem: Problem, seed: int) -> tuple[View | None, ...]:
-    """Random floats and zero integers. Run-time strides are those of a contiguous array, if that fits."""
-
-    def fill(i: int, x: View) -> View:
-        zeros = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), x)
-        base = (
-            normal(seed + i, x.base.shape, x.dtype) if jnp.issubdtype(x.dtype, jnp.floating) else zeros.base
-        )
-        packed = [
-            -(-tight // s.multiple_of) * s.multiple_of if isinstance(s, DynamicStride) else s
-            for s, tight in zip(x.strides, contiguous_strides(x.shape))
-        ]
-        start = 0 if isinstance(x.offset, DynamicStride) else x.offset
-        fits = start + sum((n - 1) * max(s, 0) for n, s in zip(x.shape, packed)) < x.base.size
-        strides = tuple(
-            DynamicStride(s.value + step, s.multiple_of) if fits and isinstance(s, DynamicStride) else s
-            for s, step in zip(zeros.strides, packed)
-        )
-        return dataclasses.replace(zeros, base=base, strides=strides)
-
-    return tuple(x and fill(i, x) for i, x in enumerate(problem.operands))
-
-
-def sampled(problem: Problem, seed: int, operands: Sequence[View | None]) -> tuple[View | None, ...]:
-    """`operands` after the op's `sample`, in the views that the problem has."""
-    made = problem.op.sample(problem, operands, np.random.default_rng(seed))
-
-    def placed(old: View, new: View) -> View:
-        if len({jax.tree.structure(old), jax.tree.structure(new)}) == 1 and old.base.shape == new.base.shape:
-            return new
-        at = dataclasses.replace(old, base=jnp.arange(old.base.size).reshape(old.base.shape)).materialize()
-        base = old.base.ravel().at[at].set(new.materialize().astype(old.dtype))
-        return dataclasses.replace(old, base=base.reshape(old.base.shape))
-
-    return tuple(old and placed(old, view(new)) for old, new in zip(operands, made, strict=True))

@@ -4,13 +4,12 @@ import difflib
 import re
 import sys
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 LINE = 300
 
 
-def one_line(value: Any, limit: int = LINE) -> str:
-    """Without line breaks or control characters, and cut to a length that can be read."""
+def one_line(value: object, limit: int = LINE) -> str:
+    """Prints a value without line breaks or control characters, cut to about `limit` characters."""
     text = f"{type(value).__name__}: {value}" if isinstance(value, BaseException) else str(value)
     text = " ".join(text.split())
     if len(text) > limit:  # An error's cause is often at its end.
@@ -23,7 +22,7 @@ def log(message: str) -> None:
 
 
 def chosen(given: str, names: Iterable[str], kind: str) -> str:
-    """The name that `given` spells, whatever its case and hyphens."""
+    """Returns the name that `given` spells, whatever its case and hyphens. Otherwise suggests one."""
     known = {name.lower().replace("-", "_"): name for name in names}
     spelled = re.sub(r"[-\s]+", "_", given.strip().lower())
     if spelled in known:
@@ -33,18 +32,12 @@ def chosen(given: str, names: Iterable[str], kind: str) -> str:
     raise ValueError(f"Unknown {kind} {one_line(given, 60)!r}. {fix}")
 
 
-def check_positive(options: Any, *names: str) -> None:
-    for name in names:
-        if (value := getattr(options, name)) is not None and not value > 0:
-            raise ValueError(f"{name} must be positive, but got {value}.")
-
-
 def micros(seconds: float | None) -> str:
     return "-" if seconds is None else f"{seconds * 1e6:,.1f}"
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[Any]], markdown: bool = False) -> str:
-    """Columns that hold only numbers are aligned to the right."""
+def table(header: Sequence[str], rows: Iterable[Sequence[object]], markdown: bool = False) -> str:
+    """Formats a table. Columns that hold only numbers are aligned to the right."""
     cells = [[escaped(cell) if markdown else one_line(cell) for cell in row] for row in (header, *rows)]
     columns = list(zip(*cells, strict=True))
     widths = [max(2, *map(len, column)) for column in columns]
@@ -56,6 +49,6 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Any]], markdown: bool =
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def escaped(value: Any) -> str:
-    """For Markdown. An underscore inside a word means nothing there."""
+def escaped(value: object) -> str:
+    """Escapes a value for Markdown. An underscore inside a word needs no escape."""
     return re.sub(r"[\\`*\[\]<>|&~$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)", r"\\\g<0>", one_line(value))

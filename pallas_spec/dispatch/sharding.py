@@ -180,7 +180,7 @@ def partitioned(call: ShardedCall, operands: Sequence[View | None]) -> Any:
 
     axes = call.op.axes_for(call.options)
     leaves, tree = jax.tree.flatten(map_present(_aligned, operands))
-    wholes = tree.unflatten([jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves])
+    wholes = jax.tree.unflatten(tree, [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves])
     present = [(x, names) for x, names in zip(wholes, axes.inputs) if x is not None]
 
     def per_leaf[T](of_base: Callable[[View, Names], T], of_scalar: T) -> list[T]:
@@ -188,10 +188,10 @@ def partitioned(call: ShardedCall, operands: Sequence[View | None]) -> Any:
         return [value for x, names in present for value in (of_base(x, names), *scalars(x))]
 
     def on_leaves(fn: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *leaves: tuple(jax.tree.leaves(fn(tree.unflatten(leaves))))
+        return lambda *leaves: tuple(jax.tree.leaves(fn(jax.tree.unflatten(tree, leaves))))
 
     def partition(mesh: Mesh, shapes: Sequence[jax.ShapeDtypeStruct], _: object) -> tuple[Any, ...]:
-        shardings = map_present(lambda x: x.base.sharding, tree.unflatten(shapes))
+        shardings = map_present(lambda x: x.base.sharding, jax.tree.unflatten(tree, shapes))
         plan = ShardingPlan(call, axes, wholes, shardings, mesh)
         for x, names in present:
             if not plan.follows(x, names):
@@ -213,8 +213,8 @@ def partitioned(call: ShardedCall, operands: Sequence[View | None]) -> Any:
     rule = f"{', '.join(per_leaf(base_factors, ''))} -> {', '.join(jax.tree.leaves(outputs))}"
     spread = custom_partitioning(on_leaves(lambda views: call.run(*views, **call.options)))
     spread.def_partition(partition, sharding_rule=rule)
-    result_tree = jax.tree.structure(call.results)
-    return result_tree.unflatten(spread(*leaves)[: result_tree.num_leaves])
+    results, result_tree = jax.tree.flatten(call.results)
+    return jax.tree.unflatten(result_tree, spread(*leaves)[: len(results)])
 
 
 def _aligned(x: View) -> View:

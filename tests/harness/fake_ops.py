@@ -71,7 +71,11 @@ KERNEL = ps.Kernel(
     cost=lambda problem, config: config.block * 1e-6,
 )
 double = ps.Op(
-    name="double", reference=reference, axes="rows width -> rows width", bucketed=["rows"], kernels=[KERNEL]
+    name="double",
+    reference=reference,
+    axes="x: rows width -> rows width",
+    bucketed=["rows"],
+    kernels=[KERNEL],
 )
 
 

@@ -22,7 +22,7 @@ from harness.op_calls import CALLS, TRITON_OPS, with_gradients
 from pallas_spec import kernels
 from pallas_spec.descriptors.view import DynamicIndex
 from pallas_spec.device import local_gpu
-from pallas_spec.tuning import discovery
+from pallas_spec.tuning.measure import inputs
 
 pytestmark = pytest.mark.huge
 BF16 = jnp.bfloat16
@@ -75,7 +75,7 @@ def test_each_kernel_reads_the_last_layer_of_a_stack(name, backend):
     for call in calls.values():
         problem = call.problem
         with ps.backend("xla"):
-            operands = discovery.sampled(problem, 0, discovery.random_operands(problem, 0))
+            operands = inputs.sampled(problem, 0, inputs.random_operands(problem, 0))
         fn, stacked = (
             checked(problem, functools.partial(problem.op, **problem.options)),
             [*map(in_a_stack, operands)],

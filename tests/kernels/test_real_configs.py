@@ -11,7 +11,7 @@ from pallas_spec.device import local_gpu
 from pallas_spec.dispatch.launch import Launch
 from pallas_spec.kernels import suites
 from pallas_spec.kernels.flash import ops
-from pallas_spec.tuning import discovery
+from pallas_spec.tuning.measure import inputs
 
 SOURCES = {
     **{name: lambda suite=suite: suite.board for name, suite in suites().items()},
@@ -45,7 +45,7 @@ def check(call):
     assert call.choice.kernel.illegal(problem, call.config) is None, problem.key
     with pytest.MonkeyPatch.context() as patch, ps.backend("xla"):
         patch.setattr(ops, "TYPICAL_SPAN", 150)  # Of documents and windows.
-        operands = discovery.sampled(problem, 0, discovery.random_operands(problem, 0))
+        operands = inputs.sampled(problem, 0, inputs.random_operands(problem, 0))
     pipelined = "stages" in call.config or "num_stages" in call.config  # Else nothing is early or late.
     try:
         schedules = BOTH if pipelined else [LATE]

@@ -1,4 +1,4 @@
-"""The trials of unfinished keys, kept beside the store so that an interrupted search goes on where it was."""
+"""Saves the trials of unfinished keys beside the store, so that an interrupted search can resume."""
 
 import contextlib
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ from pallas_spec.tuning.measure.runner import Outcome
 
 
 class Checkpoint:
-    """A file in the store's format with one entry for each trial. It only steers: finalists are rechecked."""
+    """A file in the store's format, with one entry for each trial. Finalists are measured again anyway."""
 
     def __init__(self, store_path: Path) -> None:
         self.path = store_path.with_name(f"{store_path.name}.unfinished")
@@ -20,19 +20,18 @@ class Checkpoint:
         with contextlib.suppress(StoreError):
             self.entries = Store.read(self.path).entries
 
-    def recall(self, key: str) -> dict[Entry, Outcome]:
-        """Trials that faulted are not kept, since the machine may have been to blame."""
+    def load(self, key: str) -> dict[Entry, Outcome]:
+        """Returns the timed trials of a key. Failures are not saved, as the machine may be at fault."""
         return {
             entry.with_details(): Outcome(seconds=seconds)
             for name, entry in self.entries.items()
             if name.startswith(key + TRIAL) and (seconds := entry.seconds())
         }
 
-    def keep(self, trials: Mapping[str, Mapping[Entry, Outcome]]) -> None:
-        """Replaces what is kept of these keys."""
-        changes: dict[str, Entry | None] = {
-            name: None for name in self.entries if name.rpartition(TRIAL)[0] in trials
-        }
+    def save(self, trials: Mapping[str, Mapping[Entry, Outcome]]) -> None:
+        """Replaces the saved trials of these keys."""
+        stale = [name for name in self.entries if name.rpartition(TRIAL)[0] in trials]
+        changes: dict[str, Entry | None] = dict.fromkeys(stale)
         for key, outcomes in trials.items():
             for entry, outcome in outcomes.items():
                 if outcome.seconds:

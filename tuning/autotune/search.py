@@ -1,6 +1,7 @@
 """Which candidates to try next. A candidate is a store entry: a kernel and a config."""
 
 import functools
+import itertools
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
@@ -24,7 +25,7 @@ class Space:
         self.kernels = [k for k in problem.op.kernels if not obstacle(k, problem)]
 
     def kernel(self, entry: Entry) -> Kernel | None:
-        """The kernel that a call would pick for this entry."""
+        """Returns the kernel that a call would pick for this entry."""
         offered = (k for k in self.kernels if k.name == entry.kernel)
         return next((k for k in offered if k.objection(self.problem, entry.config) is None), None)
 
@@ -35,13 +36,13 @@ class Space:
 
     @property
     def seeds(self) -> list[Entry]:
-        """Those of the preferred kernel, and the first of each other one."""
+        """The preferred kernel's seeds, and the first seed of each other kernel."""
         preferred = min(self.kernels, key=lambda k: k.reluctance(self.problem))
         others = [Entry.of(k, k.seeds(self.problem)[0]) for k in self.kernels if k is not preferred]
         return [*(Entry.of(preferred, config) for config in preferred.seeds(self.problem)), *others]
 
     def neighbours(self, entry: Entry) -> list[Entry]:
-        """One step along each field, in the cost model's order.
+        """Returns the configs one step away along each field, in the cost model's order.
 
         Where the step alone is illegal, as few other fields as possible move with it: a larger block often
         needs a shallower pipeline.
@@ -61,11 +62,12 @@ class Space:
 
 
 type Times = Mapping[Entry, float | None]  # What has been tried so far. None stands for a failure.
-type Strategy = Callable[[Space, Sequence[Entry], Times, random.Random], Iterator[Sequence[Entry]]]
+type Batches = Iterator[Sequence[Entry]]
+type Strategy = Callable[[Space, Sequence[Entry], Times, random.Random], Batches]
 
 
-def guided(space: Space, seeds: Sequence[Entry], times: Times, _: random.Random) -> Iterator[Sequence[Entry]]:
-    """The seeds, and then the neighbours of the best so far, until it has none left."""
+def guided(space: Space, seeds: Sequence[Entry], times: Times, _: random.Random) -> Batches:
+    """Yields the seeds, and then the neighbours of the best so far, until it has none left."""
     yield seeds
     while True:
         timed = {entry: t for entry, t in times.items() if t is not None and entry != XLA}
@@ -75,19 +77,13 @@ def guided(space: Space, seeds: Sequence[Entry], times: Times, _: random.Random)
         yield untried[:BATCH]
 
 
-def exhaustive(
-    space: Space, seeds: Sequence[Entry], times: Times, _: random.Random
-) -> Iterator[Sequence[Entry]]:
+def exhaustive(space: Space, seeds: Sequence[Entry], times: Times, _: random.Random) -> Batches:
     yield seeds
-    yield from _batches(space.all)
+    yield from itertools.batched(space.all, 2 * BATCH)
 
 
-def unseeded(space: Space, _: Sequence[Entry], times: Times, rng: random.Random) -> Iterator[Sequence[Entry]]:
-    yield from _batches(rng.sample(space.all, len(space.all)))
-
-
-def _batches(entries: Sequence[Entry]) -> Iterator[Sequence[Entry]]:
-    return (entries[start : start + 2 * BATCH] for start in range(0, len(entries), 2 * BATCH))
+def unseeded(space: Space, _: Sequence[Entry], times: Times, rng: random.Random) -> Batches:
+    yield from itertools.batched(rng.sample(space.all, len(space.all)), 2 * BATCH)
 
 
 STRATEGIES: dict[str, Strategy] = {"guided": guided, "exhaustive": exhaustive, "random": unseeded}

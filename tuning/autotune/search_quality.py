@@ -4,13 +4,13 @@ import dataclasses
 import math
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from pallas_spec import store
 from pallas_spec.tuning import formatting
 from pallas_spec.tuning.autotune.search import XLA
-from pallas_spec.tuning.autotune.tuner import FINAL_REPEATS, KEY_SECONDS, Options, Result, Tuner
+from pallas_spec.tuning.autotune.tuner import FINAL_REPEATS, KEY_SECONDS, KeyResult, TuneOptions, Tuner, timed
 from pallas_spec.tuning.discovery import find_tasks
 from pallas_spec.tuning.measure.supervisor import NoReference, Supervisor, device_for
 from pallas_spec.workload import Workload
@@ -34,7 +34,7 @@ class Finding:
 
 
 class Study(tuple[Finding, ...]):
-    """Print it for a table, with the targets."""
+    """The findings, one for each key. Print it for a table, with the targets."""
 
     def mean(self, field: str) -> float:
         return statistics.geometric_mean(getattr(finding, field) for finding in self)
@@ -43,9 +43,7 @@ class Study(tuple[Finding, ...]):
         if not self:
             return "No key could be studied."
         header = ("Key", "Configs", "First seed", "Guided", "Trials", "Seconds", "Found at", "Unseeded")
-        cells = [
-            [f"{cell:.3f}" if isinstance(cell, float) else cell for cell in vars(x).values()] for x in self
-        ]
+        cells = [[f"{x:.3f}" if isinstance(x, float) else x for x in vars(row).values()] for row in self]
         targets = [
             ("First seed over the best", self.mean("first"), 1.05),
             ("Guided search over the best", self.mean("guided"), 1.02),
@@ -57,44 +55,42 @@ class Study(tuple[Finding, ...]):
         return f"{formatting.table(header, cells)}\n\n{summary}"
 
 
-def study(workloads: Sequence[Workload], **options: Any) -> Study:
+def study(workloads: Sequence[Workload | Callable[[], object]], **options: Any) -> Study:
     """Searches each key from the cost model's seeds alone, and then exhaustively. Nothing is stored."""
-    how = Options(**options)
+    how = TuneOptions(**options)
     device, findings = device_for(how.timer), []
     tasks, deadline = find_tasks(device, workloads), time.monotonic() + (how.budget_s or math.inf)
-    with Supervisor(device, how.timer, how.timeout_s, how.jobs) as session:
-        tuner = Tuner(session, store.EMPTY.path, how, stored_seeds=False)
+    with Supervisor(device, how) as supervisor:
+        tuner = Tuner(supervisor, store.EMPTY.path, how, stored_seeds=False)
         try:
             for i, task in enumerate(tasks):
                 if time.monotonic() > deadline:
                     break
                 how.progress(f"[{i + 1}/{len(tasks)}, {len(task.space.all)} configs] {task.key}")
-                result = Result(task, task.space.seeds[0])
+                result = KeyResult(task, task.space.seeds[0])
                 try:
                     findings.append(_examine(tuner, result))
                 except (NoReference, LookupError) as error:
                     how.progress(f"left out: {error}")
-                session.forget(tuner.case(result))
+                supervisor.forget(tuner.case(task))
         except KeyboardInterrupt:
             how.progress("Interrupted.")
     return Study(findings)
 
 
-def _examine(tuner: Tuner, result: Result) -> Finding:
-    def timed() -> dict[Any, float]:
-        return {entry: x.seconds for entry, x in result.trials.items() if x.seconds and entry != XLA}
+def _examine(tuner: Tuner, result: KeyResult) -> Finding:
 
     tuner.search(result, "guided", time.monotonic() + KEY_SECONDS, TRIALS)
     order, seconds = [entry for entry in result.trials if entry != XLA], result.search_seconds
-    if result.default not in (guided := timed()):
+    if result.default not in (guided := timed(result.trials)):
         raise LookupError("the first seed was rejected")
-    found = min(guided, key=guided.__getitem__)
+    found = min((entry for entry in guided if entry != XLA), key=guided.__getitem__)
     tuner.search(result, "exhaustive", math.inf)
-    every = timed()
+    every = timed(result.trials)
+    every.pop(XLA, None)
     # The least of many noisy times is too low, so the ratios come from a second, interleaved timing.
     entries = [result.default, found, *sorted(every, key=every.__getitem__)[:3]]
-    final = tuner.measure(result, list(dict.fromkeys(entries)), FINAL_REPEATS)
-    times = {entry: x.seconds for entry, x in final.items() if x.seconds}
+    times = timed(tuner.measure(result, list(dict.fromkeys(entries)), FINAL_REPEATS))
     if not {result.default, found} <= times.keys():
         raise LookupError("a config failed its second check")
     best, configs = min(times.values()), len(result.task.space.all)

@@ -27,24 +27,21 @@ def _applied(make: Make, options: dict[str, Any], parameters: Any, x: jax.Array)
     return module(x, **options)
 
 
-def _layer(
-    name: str, ours: Make, peers: dict[str, Make], ids: bool = False, **options: Any
-) -> list[Workload]:
+def _layer(name: str, ours: Make, peers: dict[str, Make], ids: bool = False, **options: Any) -> Workload:
     def args() -> tuple[Any, ...]:
         tokens = jax.random.randint(jax.random.key(0), (BATCH, LENGTH), 0, VOCABULARY)
         return nnx.to_pure_dict(nnx.state(_built(ours))), tokens if ids else normal(1, (BATCH, LENGTH, WIDTH))
 
-    workload = Workload(
+    return Workload(
         name=f"{name} {BATCH}x{LENGTH}x{WIDTH}",
         fn=functools.partial(_applied, ours, options),
         args=args,
         grad=(0,) if ids else (0, 1),
         peers={peer: functools.partial(_applied, make, options) for peer, make in peers.items()},
     )
-    return [workload]
 
 
-def _twins(name: str, *sizes: int, ids: bool = False) -> list[Workload]:
+def _twins(name: str, *sizes: int, ids: bool = False) -> Workload:
     ours, theirs = (functools.partial(getattr(library, name), *sizes) for library in (layers, nnx))
     return _layer(name, ours, {"flax": theirs}, ids)
 

@@ -13,11 +13,14 @@ from pallas_spec.tuning.benchmark.rows import LEVEL, TUNED, UNTUNED, Row
 from pallas_spec.tuning.measure.runner import Outcome
 
 GAPS = 20  # How many are listed.
+_TIMES = ("Untuned µs", "Tuned µs", "Peer µs")
+_SUMMARY = ("Row", "Served by", *_TIMES, "Best peer", "Untuned", "Tuned", "Ceiling", "Verdict", "Target")
+_CONTENDERS = ("Row", "Contender", "µs", "Temporary MB", "Compile s", "Note")
 
 
 @dataclasses.dataclass(repr=False)
 class Report:
-    """`probes` measure the ceilings. Print it for the tables."""
+    """The benchmark's rows. `probes` are those that measure the ceilings. Print it for the tables."""
 
     device: Device
     store: str
@@ -29,7 +32,7 @@ class Report:
 
     @property
     def ceilings(self) -> dict[str, float]:
-        """Of those that were measured, "copy" is in bytes/s and "matmul" in flop/s."""
+        """The ceilings that were measured: "copy" in bytes/s and "matmul" in flop/s."""
         times = ((row.workload, row.seconds("xla")) for row in self.probes)
         return {work.name: (work.bytes + work.flops) / seconds for work, seconds in times if seconds}
 
@@ -40,7 +43,7 @@ class Report:
         return bool(verdicts & {"WRONG", "FAILED", "unchecked"}) or verdicts == {"out of time"}
 
     def floor(self, row: Row) -> tuple[float, str] | None:
-        """The row's seconds at the measured ceiling that binds it, and that ceiling's name."""
+        """Returns the row's seconds at the measured ceiling that binds it, and that ceiling's name."""
         amounts = {"copy": row.workload.bytes, "matmul": row.workload.flops}
         if not any(amounts.values()) or any(n and name not in self.ceilings for name, n in amounts.items()):
             return None
@@ -51,7 +54,7 @@ class Report:
         return floor[0] / seconds if floor and seconds else None
 
     def gaps(self) -> list[dict[str, Any]]:
-        """Rows behind their best peer, and then those short of the ceiling, by the time that they lose."""
+        """Ranks rows by the time lost to their best peer, and then by the time above the ceiling."""
         found: list[dict[str, Any]] = []
         for row in self.rows:
             if seconds := row.seconds(row.default):
@@ -59,9 +62,7 @@ class Report:
                 to_peer = row.count * (seconds - peer) if peer < seconds * (1 - LEVEL) else 0
                 to_ceiling = row.count * max(seconds - floor[0], 0) if floor else 0
                 if to_peer or to_ceiling:
-                    found.append(
-                        {"row": row.name, "count": row.count, "peer": to_peer, "ceiling": to_ceiling}
-                    )
+                    found.append(dict(row=row.name, count=row.count, peer=to_peer, ceiling=to_ceiling))
         return sorted(found, key=lambda gap: (-gap["peer"], -gap["ceiling"]))
 
     def __repr__(self) -> str:
@@ -93,7 +94,7 @@ class Report:
                 parts += [f"## {title}" if markdown else title, formatting.table(header, lines, markdown)]
         return "\n\n".join(parts) + "\n"
 
-    def _summary(self, row: Row) -> tuple[Any, ...]:
+    def _summary(self, row: Row) -> tuple[object, ...]:
         ratio = lambda name: f"{x:.2f}×" if (x := row.speedup(name)) else "-"
         share, floor = self.share(row), self.floor(row)
         missing = ", ".join(filter(row.is_missing, row.outcomes))
@@ -110,52 +111,30 @@ class Report:
         )
 
     def json(self) -> str:
-        rows = [
-            {
-                "op": row.op,
-                "workload": row.workload.name,
-                "interface": row.interface,
-                "count": row.count,
-                "target": row.workload.target,
-                "flops": float(row.workload.flops),
-                "bytes": float(row.workload.bytes),
-                "verdict": row.verdict,
-                "problem": row.problem,
-                "best_peer": row.best_peer,
-                "share_of_ceiling": self.share(row),
-                "ours": {
-                    name: {**vars(x), "speedup": row.speedup(name)}
-                    for name, x in row.outcomes.items()
-                    if name in row.ours
-                },
-                "peers": {name: {**vars(x), "served": name} for name, x in row.peers.items()},
-            }
-            for row in self.rows
-        ]
-        fields = {
-            name: getattr(self, name) for name in ("store", "timer", "seconds", "interrupted", "ceilings")
-        }
-        fields |= {"device": vars(self.device), "rows": rows}
+        fields = {x: getattr(self, x) for x in ("store", "timer", "seconds", "interrupted", "ceilings")}
+        fields |= {"device": vars(self.device), "rows": list(map(self._fields, self.rows))}
         return json.dumps({"jax": jax.__version__, **fields, "gaps": self.gaps()}, indent=1) + "\n"
 
+    def _fields(self, row: Row) -> dict[str, object]:
+        ours = {name: x for name, x in row.outcomes.items() if name in row.ours}
+        return {
+            "op": row.op,
+            "workload": row.workload.name,
+            "interface": row.interface,
+            "count": row.count,
+            "target": row.workload.target,
+            "flops": float(row.workload.flops),
+            "bytes": float(row.workload.bytes),
+            "verdict": row.verdict,
+            "problem": row.problem,
+            "best_peer": row.best_peer,
+            "share_of_ceiling": self.share(row),
+            "ours": {name: {**vars(x), "speedup": row.speedup(name)} for name, x in ours.items()},
+            "peers": {name: {**vars(x), "served": name} for name, x in row.peers.items()},
+        }
 
-_SUMMARY = (
-    "Row",
-    "Served by",
-    "Untuned µs",
-    "Tuned µs",
-    "Peer µs",
-    "Best peer",
-    "Untuned",
-    "Tuned",
-    "Ceiling",
-    "Verdict",
-    "Target",
-)
-_CONTENDERS = ("Row", "Contender", "µs", "Temporary MB", "Compile s", "Note")
 
-
-def _contenders(row: Row) -> Iterator[tuple[Any, ...]]:
+def _contenders(row: Row) -> Iterator[tuple[object, ...]]:
     if row.problem:
         yield row.name, "-", "-", "-", "-", row.problem
     for i, (name, outcome) in enumerate(row.outcomes.items()):
@@ -169,9 +148,8 @@ def _contenders(row: Row) -> Iterator[tuple[Any, ...]]:
 def _note(outcome: Outcome, ours: bool) -> str:
     if outcome.error:
         return f"{'FAILED' if ours else 'missing'}: {outcome.error}"
-    notes = (
-        [f"{'WRONG' if ours else 'outside our accuracy contract'}: {outcome.wrong}"] if outcome.wrong else []
-    )
+    verdict = "WRONG" if ours else "outside our accuracy contract"
+    notes = [f"{verdict}: {outcome.wrong}"] if outcome.wrong else []
     if outcome.memcpy_bytes >= 1e5:
         notes.append(f"with {outcome.memcpy_bytes / 1e6:,.1f} MB of memcpy, estimated at peak bandwidth")
     return "; ".join(notes)

@@ -1,17 +1,18 @@
 """What the benchmark measures: one row for each workload and interface, with all its contenders."""
 
 import dataclasses
-import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from pallas_spec import settings
 from pallas_spec.device import Device
 from pallas_spec.store import Store
-from pallas_spec.tuning.discovery import Task, call_op, calls_of, random_operands, random_workloads, sampled
+from pallas_spec.tuning.discovery import Task, call_op, calls_of, random_workloads
+from pallas_spec.tuning.measure.inputs import case_of
 from pallas_spec.tuning.measure.runner import Case, Outcome, Program
 from pallas_spec.workload import Suite, Workload, normal
 
@@ -19,6 +20,7 @@ UNTUNED, TUNED = "untuned", "tuned"
 INTERFACES = ("jit", "eager", "flax")
 LEVEL = 0.03  # Times that differ by less than this are level.
 CUBLAS_ONLY = {"xla_gpu_enable_triton_gemm": False}
+_SERIAL = itertools.count(1)
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -81,15 +83,14 @@ class Row:
     @property
     def fault(self) -> str | None:
         """Why the row has no figures, or how a result of ours was wrong or failed."""
-        ours = {
-            name: x for name, x in self.outcomes.items() if name in self.ours and not self.is_missing(name)
-        }
-        faults = (f"{name}: {x.wrong or x.error}" for name, x in ours.items() if x.wrong or x.error)
+        ours = [(name, x) for name, x in self.outcomes.items() if name in self.ours]
+        failed = [(name, x) for name, x in ours if (x.wrong or x.error) and not self.is_missing(name)]
+        faults = (f"{name}: {x.wrong or x.error}" for name, x in failed)
         return self.problem or next(faults, None)
 
     @property
     def verdict(self) -> str:
-        """Against the peers that ran, and no others."""
+        """The row's result in a word or two, judged against the peers that ran."""
         if self.problem:
             return "out of time" if self.problem == "out of time" else "unchecked"
         if not self.ours:
@@ -105,7 +106,7 @@ class Row:
         return "ahead" if speedup > 1 + LEVEL else "level"
 
     def case(self, device: Device, store: Store) -> tuple[Case, list[str]]:
-        """The case to measure and its labels."""
+        """Returns the case to measure and its labels."""
         work, jit = self.workload, self.interface != "eager"
         ours = {UNTUNED: Program(work.step(), jit=jit)}
         if jit and _affects(store, work, device):
@@ -139,9 +140,6 @@ class Row:
         return case, list(programs)
 
 
-_SERIAL = itertools.count(1)
-
-
 def _affects(store: Store, work: Workload, device: Device) -> bool:
     """Whether any call takes its config from this store or the shipped one."""
     with settings.assume_device(device), settings.backend("auto"), settings.using(store):
@@ -149,9 +147,14 @@ def _affects(store: Store, work: Workload, device: Device) -> bool:
 
 
 def suite_rows(
-    suite: Suite, listed: Sequence[Workload], interfaces: Sequence[str], random: int, dtype: Any, seed: int
+    suite: Suite,
+    listed: Sequence[Workload],
+    interfaces: Sequence[str],
+    random: int,
+    dtype: DTypeLike,
+    seed: int,
 ) -> list[Row]:
-    """The listed workloads and `random` more. Eager rows are forward calls, where dispatch shows most."""
+    """Returns rows for the listed workloads and `random` more. Eager rows are forward calls only."""
     drawn = itertools.islice(random_workloads(suite, dtype, seed), random)
     unseen = [dataclasses.replace(work, name=f"random {work.name}", target="") for work in drawn]
     rows = []
@@ -159,51 +162,42 @@ def suite_rows(
         rows += [Row(op=suite.name, workload=work) for work in (*listed, *unseen)]
     if "eager" in interfaces:
         for work in (*listed[:1], *unseen[:1]):
-            forward = dataclasses.replace(work, grad=(), flops=0, bytes=0, target="", forms={}, donate=())
             peers = {name: peer for name, peer in work.peers.items() if not hasattr(peer, "whole_step")}
-            rows.append(
-                Row(op=suite.name, workload=dataclasses.replace(forward, peers=peers), interface="eager")
-            )
+            forward = Workload(name=work.name, fn=work.fn, args=work.args, peers=peers)
+            rows.append(Row(op=suite.name, workload=forward, interface="eager"))
     if "flax" in interfaces:
-        rows += [Row(op=suite.name, workload=work, interface="flax") for work in _flax_workloads(suite.name)]
+        from pallas_spec.tuning.benchmark.flax_rows import WORKLOADS  # Flax is optional.
+
+        if suite.name in WORKLOADS:
+            rows.append(Row(op=suite.name, workload=WORKLOADS[suite.name], interface="flax"))
     return rows
 
 
-def _flax_workloads(op: str) -> Sequence[Workload]:
-    from pallas_spec.tuning.benchmark import flax_rows  # Flax is optional.
-
-    return flax_rows.WORKLOADS.get(op, ())
-
-
 def call_row(task: Task, seed: int) -> Row:
-    """One of a model's kernel calls by itself, on random operands."""
-    problem = dataclasses.replace(task.problem)
+    """Returns a row for one of a model's kernel calls by itself, on random operands."""
+    problem, case = task.problem, case_of(task.problem, seed)
     flops, moved = task.work if task.dense else (0, 0)
     workload = Workload(
         name=problem.key.split(" | ", 2)[2],
         fn=lambda *operands: problem.op.checked(call_op(problem, *operands)),
-        args=functools.partial(random_operands, problem, seed),
+        args=case.inputs,
         flops=flops,
         bytes=moved,
-        gradient_tile=problem.op.gradient_tile(problem),
+        gradient_tile=case.tile,
     )
-    finish = functools.partial(sampled, problem, seed)
-    return Row(op=problem.op.name, workload=workload, interface="call", count=task.count, finish=finish)
+    return Row(op=problem.op.name, workload=workload, interface="call", count=task.count, finish=case.finish)
 
 
 def by_turns(groups: Sequence[Sequence[Row]]) -> Iterator[Row]:
-    """One row of each group in turn, so that a run that ends early has still seen every op."""
+    """Yields one row of each group in turn, so that a run that ends early has still seen every op."""
     return (row for turn in itertools.zip_longest(*groups) for row in turn if row)
 
 
 def ceiling_rows(device: Device) -> list[Row]:
-    """A copy of twenty times the L2 cache, and a millisecond's cuBLAS matmul."""
+    """Returns two rows: a copy of twenty times the L2 cache, and a millisecond's cuBLAS matmul."""
     rows = 10 * device.l2_bytes // 4096
     n = max(round((device.flops * 1.1e-3 / 2) ** (1 / 3) / 256), 1) * 256
-    copy = Workload(
-        name="copy", fn=jnp.negative, args=lambda: (normal(0, (rows, 4096)),), bytes=4 * rows * 4096
-    )
-    matmul = Workload(
-        name="matmul", fn=jnp.dot, args=lambda: (normal(0, (n, n)), normal(1, (n, n))), flops=2 * n**3
-    )
+    tall, squares = lambda: (normal(0, (rows, 4096)),), lambda: (normal(0, (n, n)), normal(1, (n, n)))
+    copy = Workload(name="copy", fn=jnp.negative, args=tall, bytes=4 * rows * 4096)
+    matmul = Workload(name="matmul", fn=jnp.dot, args=squares, flops=2 * n**3)
     return [Row(op="ceiling", workload=work, interface="ceiling") for work in (copy, matmul)]

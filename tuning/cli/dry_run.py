@@ -1,10 +1,11 @@
-"""What can be said of a model's calls without measuring: `--dry_run` and `--check`."""
+"""Reports on a model's calls without measuring them: `--dry_run` and `--check`."""
 
 import collections
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from pallas_spec.device import Device
 from pallas_spec.dispatch.selection import obstacle
 from pallas_spec.op import Config, Kernel, Problem
 from pallas_spec.store import Store
@@ -14,14 +15,20 @@ from pallas_spec.tuning.autotune.tuner import choice_for, seeds_for
 from pallas_spec.tuning.discovery import Task
 
 
-def untuned(tasks: Sequence[Task], store: Store) -> list[Task]:
-    return [task for task in tasks if not choice_for(task.problem, store).tuned]
+def check(tasks: Sequence[Task], store: Store, device: Device) -> bool:
+    """Prints the keys that no store has, and returns whether all are tuned."""
+    untuned = [(task.key, task.count) for task in tasks if not choice_for(task.problem, store).tuned]
+    if untuned:
+        print(formatting.table(("Untuned key", "Calls"), untuned))
+    tuned = len(tasks) - len(untuned)
+    formatting.log(f"{tuned} of {len(tasks)} keys are tuned for {device.name} in {store.path}.")
+    return not untuned
 
 
 def describe(task: Task, store: Store, extra: Sequence[Mapping[str, Any]], every: bool = False) -> str:
-    """The seeds in order, and why other configs are illegal: `every` one, or one of each kind."""
+    """Prints the seeds with their blocks, and why other configs are illegal: `every` one, or one a kind."""
     problem, now = task.problem, choice_for(task.problem, store)
-    seeds: list[tuple[Any, ...]] = []
+    seeds: list[tuple[object, ...]] = []
     blocks = []
     for entry, origin in seeds_for(task, store, extra).items():
         kernel = task.space.kernel(entry)
@@ -41,13 +48,12 @@ def describe(task: Task, store: Store, extra: Sequence[Mapping[str, Any]], every
 
 
 def _illegal(kernel: Kernel, problem: Problem, every: bool) -> list[str]:
-    configs, kinds = kernel.configs(problem), collections.defaultdict[Any, list[tuple[Config, str]]](list)
+    configs, kinds = kernel.configs(problem), collections.defaultdict[object, list[tuple[Config, str]]](list)
     for config in configs:
         if why := kernel.illegal(problem, config):
             kinds[config if every else re.sub(r"\d[\d,.]*", "#", why)].append((config, why))
     lines = [f"{kernel.name}: {len(kernel.ranked(problem))} of {len(configs)} configs are legal"]
     for (config, why), *more in kinds.values():
-        lines.append(
-            f"  not {config}: {formatting.one_line(why)}" + f" (and {len(more)} like it)" * bool(more)
-        )
+        others = f" (and {len(more)} like it)" if more else ""
+        lines.append(f"  not {config}: {formatting.one_line(why)}{others}")
     return lines

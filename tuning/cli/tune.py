@@ -2,16 +2,17 @@
 
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from absl import flags
 
 from pallas_spec import store
-from pallas_spec.device import DEVICES, Device, local_gpu
+from pallas_spec.device import DEVICES, local_gpu
 from pallas_spec.settings import using
 from pallas_spec.tuning import formatting
-from pallas_spec.tuning.cli import flags as command
+from pallas_spec.tuning.cli import common
+from pallas_spec.workload import Workload
 
 USAGE = """
 pallas-tune finds the fastest correct config for each kernel call, and stores it.
@@ -24,51 +25,56 @@ pallas-tune finds the fastest correct config for each kernel call, and stores it
 
 
 def run(argv: Sequence[str] | None = None, **overrides: Any) -> int:
-    """The exit status of the command. `overrides` replace the tuner's options, such as `timer`."""
-    values = command.common_flags()
-    values[
-        "shapes"
-    ].help = "Shapes of one op, as in 4096x4096x14336,16x4096x14336, or `board` for the benchmark's."
+    """Runs the command and returns its exit status. `overrides` replace options, such as `timer`."""
+    values = common.common_flags()
+    values["shapes"].help = values["shapes"].help.removesuffix(".") + ", or `board` for the benchmark's."
     values["budget_s"].help = "Seconds for the whole run. By default 20 for each key, up to about 300."
-    where: dict[str, Any] = {"flag_values": values}
-    flags.DEFINE_string("search", "guided", "guided, exhaustive or random.", **where)
-    flags.DEFINE_integer("max_trials", None, "The most configs to try for one key.", lower_bound=1, **where)
-    flags.DEFINE_multi_string(
-        "seed_config", [], "A config to try too, as in 'stages=4,block_m=128'.", **where
-    )
-    flags.DEFINE_bool("retune", False, "Tune keys again that have an entry.", **where)
-    flags.DEFINE_bool("dry_run", False, "List the seeds and why others are illegal. Needs no GPU.", **where)
-    flags.DEFINE_bool("verbose", False, "With --dry_run, list every illegal config.", **where)
-    flags.DEFINE_bool("check", False, "Exit with 1 if any call is untuned. Needs no GPU.", **where)
-    flags.DEFINE_string("device", None, f"For --dry_run and --check: {', '.join(DEVICES)}.", **where)
-    flags.DEFINE_bool("study", False, "Compare the search with an exhaustive one on unseen shapes.", **where)
-    flags.DEFINE_multi_string(
-        "merge", [], "A store to add to --store. Of two entries, the faster stays.", **where
-    )
-    return command.execute(USAGE, values, lambda: _main(values, overrides), argv)
+    define = common.definer(values)
+    define("string", "search", "guided", "guided, exhaustive or random.")
+    define("integer", "max_trials", None, "The most configs to try for one key.", 1)
+    define("multi_string", "seed_config", [], "A config to try too, as in 'stages=4,block_m=128'.")
+    define("bool", "retune", False, "Tune keys again that have an entry.")
+    define("bool", "dry_run", False, "List the seeds and why others are illegal. Needs no GPU.")
+    define("bool", "verbose", False, "With --dry_run, list every illegal config.")
+    define("bool", "check", False, "Exit with 1 if any call is untuned. Needs no GPU.")
+    define("string", "device", None, f"For --dry_run and --check: {', '.join(DEVICES)}.")
+    define("bool", "study", False, "Compare the search with an exhaustive one on unseen shapes.")
+    define("multi_string", "merge", [], "A store to add to --store. Of two entries, the faster stays.")
+    return common.execute(USAGE, values, lambda: _main(values, overrides), argv)
 
 
 def _main(values: flags.FlagValues, overrides: dict[str, Any]) -> int:
     modes = [f"--{name}" for name in ("dry_run", "check", "study", "merge") if values[name].value]
     if len(modes) > 1:
         raise ValueError(f"{' and '.join(modes)} do not go together. Give one.")
-    path = command.store_path(values)
+    path = common.store_path(values)
     existing = store.Store.read(path)
     if values.merge:
         return _merge(values.merge, existing)
-    command.dtype_named(values.dtype)
+    common.dtype_named(values.dtype)
     assumed = DEVICES[formatting.chosen(values.device, DEVICES, "device")] if values.device else None
-    plot = command.output_path(values.plot, "plot")
+    plot = common.output_path(values.plot, "plot")
     seeds = list(map(_config, values.seed_config))
     subjects = _subjects(values)
 
     from pallas_spec.tuning.autotune import search_quality, tuner
+    from pallas_spec.tuning.cli import dry_run
+    from pallas_spec.tuning.discovery import find_tasks
 
     chosen = {name: values[name].value for name in ("search", "max_trials", "retune")}
-    options = {**command.measuring_options(values), **chosen, "seeds": seeds, **overrides}
-    tuner.Options(**options)
+    options = {**common.measuring_options(values), **chosen, "seeds": seeds, **overrides}
+    tuner.TuneOptions(**options)
     if values.dry_run or values.check:
-        return _preview(values, subjects, existing, seeds, assumed)
+        if not (device := assumed or local_gpu()):
+            raise ValueError(f"There is no NVIDIA GPU here. Name one with --device: {', '.join(DEVICES)}.")
+        with using(existing):
+            tasks = find_tasks(device, subjects)
+        tuner.check_seeds(tasks, seeds)
+        if values.check:
+            return 0 if dry_run.check(tasks, existing, device) else common.FAILED
+        descriptions = [dry_run.describe(task, existing, seeds, values.verbose) for task in tasks]
+        print("\n\n".join(descriptions) or f"No call has a kernel to tune on {device.name}.")
+        return 0
     if not values.study:
         store.check_writable(path)
     if assumed and assumed != (gpu := local_gpu()):
@@ -77,7 +83,7 @@ def _main(values: flags.FlagValues, overrides: dict[str, Any]) -> int:
     if values.study:
         findings = search_quality.study(subjects, **options)
         print(findings)
-        return 0 if findings else command.FAILED
+        return 0 if findings else common.FAILED
     report = tuner.tune(subjects, **options)
     print(report)
     if plot:
@@ -89,41 +95,40 @@ def _main(values: flags.FlagValues, overrides: dict[str, Any]) -> int:
     if tuner.UNFINISHED in statuses:
         formatting.log("The budget is spent. The same command goes on from here.")
     failed = any(result.wrong or result.status.startswith("failed") for result in report)
-    return command.FAILED if failed else 0
+    return common.FAILED if failed else 0
 
 
-def _subjects(values: flags.FlagValues) -> list[Any]:
-    suites = command.suites_named(values.op) if values.op else []
+def _subjects(values: flags.FlagValues) -> list[Workload | Callable[[], object]]:
+    suites = common.suites_named(values.op) if values.op else []
     if not suites and not values.target:
         raise ValueError(
             "Say what to tune: --op=matmul --shapes=4096x4096x4096, or --target=module:function."
         )
-    subjects: list[Any] = []
-    if [word.lower() for word in command.listed(values.shapes)] == ["board"]:
+    subjects: list[Workload | Callable[[], object]] = []
+    if [word.lower() for word in common.listed(values.shapes)] == ["board"]:
         subjects += [work for suite in suites for work in suite.board]
     elif values.shapes or (suites and not values.study):
-        subjects += command.shaped_workloads(values, suites)
+        subjects += common.shaped_workloads(values, suites)
 
     from pallas_spec.tuning import discovery
     from pallas_spec.tuning.autotune import search_quality
 
     if values.study and not values.shapes:
         for suite in suites:
-            drawn = discovery.random_workloads(suite, command.dtype_named(values.dtype), values.random_seed)
+            drawn = discovery.random_workloads(suite, common.dtype_named(values.dtype), values.random_seed)
             subjects += itertools.islice(drawn, search_quality.SHAPES)
     return subjects + list(map(discovery.load_target, values.target))
 
 
 def _config(given: str) -> dict[str, Any]:
     config = {}
-    for item in command.listed([re.sub(r" ?[=:] ?", "=", " ".join(given.split()).strip("{}"))]) or [""]:
+    for item in common.listed([re.sub(r" ?[=:] ?", "=", " ".join(given.split()).strip("{}"))]) or [""]:
         name, _, value = (part.strip("\"'") for part in item.partition("="))
         if not name or not value:
             raise ValueError(f"--seed_config reads like 'stages=4,block_m=128', but got {given[:60]!r}.")
         words: dict[str, Any] = {"true": True, "false": False}
-        config[name] = (
-            int(value) if re.fullmatch(r"-?[0-9]{1,20}", value) else words.get(value.lower(), value)
-        )
+        is_integer = re.fullmatch(r"-?[0-9]{1,20}", value)
+        config[name] = int(value) if is_integer else words.get(value.lower(), value)
     return config
 
 
@@ -134,32 +139,3 @@ def _merge(paths: Sequence[str], existing: store.Store) -> int:
     merged = store.merge(existing.path, others)
     formatting.log(f"{merged.path} had {len(existing.entries)} entries, and has {len(merged.entries)}.")
     return 0
-
-
-def _preview(
-    values: flags.FlagValues,
-    subjects: Sequence[Any],
-    existing: store.Store,
-    seeds: Sequence[dict[str, Any]],
-    assumed: Device | None,
-) -> int:
-    from pallas_spec.tuning import discovery
-    from pallas_spec.tuning.autotune import tuner
-    from pallas_spec.tuning.cli import dry_run
-
-    if not (device := assumed or local_gpu()):
-        raise ValueError(f"There is no NVIDIA GPU here. Name one with --device: {', '.join(DEVICES)}.")
-    with using(existing):
-        tasks = discovery.find_tasks(device, subjects)
-    tuner.check_seeds(tasks, seeds)
-    if values.dry_run:
-        descriptions = [dry_run.describe(task, existing, seeds, values.verbose) for task in tasks]
-        print("\n\n".join(descriptions) or f"No call has a kernel to tune on {device.name}.")
-        return 0
-    untuned = dry_run.untuned(tasks, existing)
-    if untuned:
-        print(formatting.table(("Untuned key", "Calls"), [(task.key, task.count) for task in untuned]))
-    formatting.log(
-        f"{len(tasks) - len(untuned)} of {len(tasks)} keys are tuned for {device.name} in {existing.path}."
-    )
-    return command.FAILED if untuned else 0

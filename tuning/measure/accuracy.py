@@ -13,25 +13,24 @@ DIGEST = 2**16  # About how many elements of each of a model's results are compa
 MODEL_ERROR = 0.1  # Of a result's root mean square.
 
 
-def _floating(x: Any) -> bool:
+def _floating(x: jax.Array) -> bool:
     return jnp.issubdtype(x.dtype, jnp.floating)
 
 
 def widened(tree: Any) -> Any:
-    """Floating-point leaves as float64. Call it under `jax.enable_x64`."""
+    """Casts floating-point leaves to float64. Call it under `jax.enable_x64`."""
     return jax.tree.map(lambda x: jnp.asarray(x, jnp.float64) if _floating(x) else x, tree)
 
 
 def mismatch(got: Any, plain: Any, exact: Any, tile: Any = 0) -> str | None:
-    """How `got` breaks the contract, or None. `plain` is plain JAX's result, `exact` that in float64.
+    """Returns how `got` breaks the contract, or None. `plain` is plain JAX's result, `exact` float64's.
 
     `tile` raises the number of elements in a tile above `TILE`: one number, or one for each part of `got`.
     """
     if len({jax.tree.structure(got), jax.tree.structure(plain)}) > 1:
         return f"the results are {jax.tree.structure(got)}, not {jax.tree.structure(plain)}"
-    for i, leaves in enumerate(
-        zip(_tiles(tile, got), *map(jax.tree.leaves, (got, plain, exact)), strict=True)
-    ):
+    parts = zip(_tiles(tile, got), *map(jax.tree.leaves, (got, plain, exact)), strict=True)
+    for i, leaves in enumerate(parts):
         if why := _mismatch(*leaves):
             return f"result {i}: {why}"
     return None
@@ -41,7 +40,7 @@ def _tiles(tile: Any, results: Any) -> list[int]:
     return [max(n, TILE) for n in jax.tree.leaves(jax.tree.broadcast(tile, results))]
 
 
-def _mismatch(tile: int, got: Any, plain: Any, exact: Any) -> str | None:
+def _mismatch(tile: int, got: jax.Array, plain: jax.Array, exact: jax.Array) -> str | None:
     if (got.shape, got.dtype) != (plain.shape, plain.dtype):
         return f"it is {got.dtype}{list(got.shape)}, not {plain.dtype}{list(plain.shape)}"
     if got.size == 0:
@@ -62,7 +61,7 @@ def _mismatch(tile: int, got: Any, plain: Any, exact: Any) -> str | None:
 def _errors_and_bounds(
     least: int, got: jax.Array, plain: jax.Array, exact: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """First for the whole, as root mean squares, and then for each tile, as maxima."""
+    """Returns errors and their bounds: root mean squares for the whole, then maxima for each tile."""
     info = jnp.finfo(got.dtype)
     rounded = exact.astype(got.dtype)
     width = got.shape[-1] if got.ndim > 1 else 1
@@ -70,9 +69,8 @@ def _errors_and_bounds(
 
     def error(x: jax.Array) -> jax.Array:
         same = (x == rounded) & jnp.isinf(x) | jnp.isnan(x) & jnp.isnan(exact)
-        return jnp.where(
-            same, 0, jnp.nan_to_num(jnp.abs(x.astype(jnp.float64) - exact), nan=jnp.inf, posinf=jnp.inf)
-        )
+        distance = jnp.abs(x.astype(jnp.float64) - exact)
+        return jnp.where(same, 0, jnp.nan_to_num(distance, nan=jnp.inf, posinf=jnp.inf))
 
     def summary(x: jax.Array) -> jax.Array:
         x = x.ravel()
@@ -87,27 +85,23 @@ def _errors_and_bounds(
 
 
 def lower_comparisons(results: Any, tile: Any) -> list[jax.stages.Lowered]:
-    """What `mismatch` will run on results of these shapes. Compiling it ahead fills jit's cache."""
+    """Lowers what `mismatch` will run on results of these shapes. Compiling that fills jit's cache."""
     leaves = zip(_tiles(tile, results), jax.tree.leaves(results))
     kinds = {(n, x.shape, x.dtype) for n, x in leaves if x.size and _floating(x)}
+    arrays = lambda shape, dtype: [jax.ShapeDtypeStruct(shape, x) for x in (dtype, dtype, jnp.float64)]
     with jax.enable_x64(True):
-        return [
-            _errors_and_bounds.lower(
-                n, *(jax.ShapeDtypeStruct(shape, d) for d in (dtype, dtype, jnp.float64))
-            )
-            for n, shape, dtype in kinds
-        ]
+        return [_errors_and_bounds.lower(n, *arrays(shape, dtype)) for n, shape, dtype in kinds]
 
 
 @jax.jit
 def digest(tree: Any) -> list[jax.Array]:
-    """Evenly spread elements of each floating-point leaf, so that a model's state need not be held twice."""
+    """Samples each floating-point leaf evenly, so that a model's state need not be held twice."""
     leaves = [x.ravel() for x in jax.tree.leaves(tree) if _floating(x) and x.size]
     return [x[:: x.size // DIGEST | 1].astype(jnp.float32) for x in leaves]
 
 
 def divergence(got: list[jax.Array], plain: list[jax.Array]) -> str | None:
-    """`mismatch` for the digests of whole models, whose rounding errors grow from layer to layer."""
+    """Like `mismatch`, for the digests of whole models, whose rounding errors grow from layer to layer."""
     if [x.shape for x in got] != [x.shape for x in plain]:
         return "its results have other shapes than the reference's"
     pairs = [(np.asarray(x, np.float64), np.asarray(y, np.float64)) for x, y in zip(got, plain)]

@@ -34,7 +34,7 @@ class Instruction:
         return sum(map(_bytes, self.arrays))
 
     def named(self, attribute: str) -> list[str]:
-        """The computations, or the custom call's target, that an attribute names."""
+        """Returns the computations, or the custom call's target, that an attribute names."""
         found = re.search(rf"\b{attribute}=(\{{.*?\}}|[^\s,]+)", self.attributes)
         return re.findall(r'[^\s,{}%"]+', found[1]) if found else []
 
@@ -63,7 +63,7 @@ type _Computation = dict[str, Instruction]
 
 
 def steps(text: str) -> list[Step]:
-    """In program order. Of a conditional's branches, the one that moves most counts."""
+    """Lists a module's work in program order. Of a conditional's branches, the one that moves most counts."""
     computations: dict[str, _Computation] = {}
     entry = ""
     for line in text.splitlines():
@@ -122,8 +122,10 @@ def _step(computations: dict[str, _Computation], around: _Computation, x: Instru
 
 
 def _read_by_fusion(body: _Computation) -> int:
-    """A parameter that is only sliced counts for the slices. One that is updated in place is not read, and
-    only the update is written, so it takes the rest of itself off the fusion's result."""
+    """Counts the bytes that a fusion reads. Of a parameter that is only sliced, only the slices count.
+
+    One that is updated in place is not read, and only the update is written, so the rest is subtracted.
+    """
 
     def uses(name: str) -> Iterator[tuple[Instruction, bool]]:
         for user in body.values():

@@ -1,4 +1,4 @@
-"""What happens inside the worker process: compile, check, time."""
+"""The worker process's side of measuring: it compiles, checks and times programs."""
 
 import contextlib
 import dataclasses
@@ -13,6 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from absl import flags
+from jax.typing import DTypeLike
 
 from pallas_spec import settings
 from pallas_spec.descriptors.view import poison
@@ -24,8 +25,11 @@ from pallas_spec.tuning.formatting import one_line
 from pallas_spec.tuning.measure import accuracy
 from pallas_spec.tuning.measure.timer import Timer, device_time, memcpy_bytes, wall_time
 
-OUTRUN = 4  # A slow program that takes this many times the fastest's time is timed only twice.
-RACE_SECONDS = 1.5  # Slow programs get fewer repeats than were asked for, but at least three.
+SLOW_FACTOR = 4  # A slow program that takes this many times the fastest's time is timed only twice.
+TIMING_SECONDS = 1.5  # Slow programs get fewer repeats than were asked for, but at least three.
+_INPUTS, _EXACT, _COMPARISON = ("inputs",), ("exact",), ("comparison",)  # Compiled beside the programs.
+
+type Job = tuple[str, Hashable]  # The name of a case, and the label of one of its programs.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,12 +89,12 @@ class Outcome:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Built:
-    """`call(*inputs, blanks)`. Donated leaf `i`, of inputs and then blanks, becomes result `sources[i]`."""
+class _Compiled:
+    """Runs as `call(*inputs, outputs)`. Donated leaf `i`, inputs first, becomes result `sources[i]`."""
 
     call: Callable[..., Any]
     outcome: Outcome
-    blanks: Sequence[Any] = ()
+    outputs: Sequence[jax.ShapeDtypeStruct] = ()
     sources: Sequence[int] = ()
 
 
@@ -106,7 +110,7 @@ class Runner:
         self.device, self.timer, self.jobs = device, timer, jobs
         self.cases: dict[str, Case] = {}
         self.shapes: dict[str, Any] = {}
-        self.lowered: dict[tuple[str, Hashable], Callable[[], Any]] = {}  # Each finishes the compilation.
+        self.lowered: dict[Job, Callable[[], Any]] = {}  # Each finishes the compilation.
         self.built: dict[str, dict[Hashable, Any]] = {}  # An Outcome stands for an error.
         self.arrays: dict[tuple[str, str], Any] = {}
 
@@ -117,11 +121,11 @@ class Runner:
         del self.cases[name], self.built[name]
         self.arrays.clear()
 
-    def lower(self, wanted: Sequence[tuple[str, Hashable]]) -> None:
-        """The part of compiling that holds the GIL. Unlike XLA's autotuner, it leaves the GPU alone."""
+    def lower(self, wanted: Sequence[Job]) -> None:
+        """Does the part of compiling that holds the GIL. Unlike XLA's autotuner, it leaves the GPU alone."""
         list(self._lowering(wanted))
 
-    def compile(self, wanted: Sequence[tuple[str, Hashable]]) -> None:
+    def compile(self, wanted: Sequence[Job]) -> None:
         """Compiles these programs and what their checks need, in parallel. Errors wait until use."""
 
         def finish(name: str, part: Hashable) -> None:
@@ -134,7 +138,7 @@ class Runner:
             for job in self._lowering(wanted):
                 pool.submit(finish, *job)
 
-    def warm_up(self, wanted: Sequence[tuple[str, Hashable]]) -> None:
+    def warm_up(self, wanted: Sequence[Job]) -> None:
         """Calls the programs that are not jitted once, which is when they compile. Errors wait until use."""
         for name, label in wanted:
             if not (program := self.cases[name].program(label)).jit:
@@ -144,7 +148,7 @@ class Runner:
                         program.fn(*inputs)
         self.arrays.clear()
 
-    def _lowering(self, wanted: Sequence[tuple[str, Hashable]]) -> Iterator[tuple[str, Hashable]]:
+    def _lowering(self, wanted: Sequence[Job]) -> Iterator[Job]:
         """Lowers in this thread alone, since contexts are thread-local. Yields each part once lowered."""
         needs = lambda name, label: (self.cases[name].reference, _EXACT, _INPUTS, label, _COMPARISON)
         jobs = dict.fromkeys((name, part) for name, label in wanted for part in needs(name, label))
@@ -189,21 +193,21 @@ class Runner:
         with self._within(program := case.program(part)):
             return self._lower_program(case, program, inputs)
 
-    def _lower_program(self, case: Case, program: Program, inputs: Any) -> Callable[[], _Built]:
+    def _lower_program(self, case: Case, program: Program, inputs: Any) -> Callable[[], _Compiled]:
         start, fn = time.perf_counter(), jax.jit(program.fn)
         calls = () if program.foreign else explain(fn, *inputs)
         served = "+".join(sorted({call.backend for call in calls})) or "xla"
         if not program.jit:
-            return lambda: _Built(lambda *args: program.fn(*args[:-1]), Outcome(served=served))
+            return lambda: _Compiled(lambda *args: program.fn(*args[:-1]), Outcome(served=served))
         results = jax.tree.leaves(fn.eval_shape(*inputs))
-        blanks, sources = _reuse(jax.tree.leaves([inputs[i] for i in case.donate]), results, case.model)
+        outputs, sources = _reuse(jax.tree.leaves([inputs[i] for i in case.donate]), results, case.model)
         donated = (*case.donate, len(inputs))
         whole = jax.jit(lambda *args: fn(*args[:-1]), donate_argnums=donated, keep_unused=True)
-        lowered, lowering = whole.lower(*inputs, blanks), time.perf_counter() - start
+        lowered, lowering = whole.lower(*inputs, outputs), time.perf_counter() - start
         by_cupti = self.timer is device_time and not case.wall
         no_graphs = {"xla_gpu_enable_command_buffer": ""} if by_cupti else {}
 
-        def finish() -> _Built:
+        def finish() -> _Compiled:
             start = time.perf_counter()
             executable = lowered.compile({**no_graphs, **program.compiler_options})
             seconds, memory = lowering + time.perf_counter() - start, executable.memory_analysis()
@@ -213,7 +217,7 @@ class Runner:
                 temporary_bytes=memory and memory.temp_size_in_bytes,
                 memcpy_bytes=memcpy_bytes(executable.as_text() or "") if by_cupti else 0,
             )
-            return _Built(executable, outcome, blanks, sources)
+            return _Compiled(executable, outcome, outputs, sources)
 
         return finish
 
@@ -222,7 +226,7 @@ class Runner:
             raise RuntimeError(built.error)
         return built
 
-    def _held(self, case: Case, what: str, make: Callable[[], Any]) -> Any:
+    def _cached_arrays(self, case: Case, what: str, make: Callable[[], Any]) -> Any:
         if any(name != case.name for name, _ in self.arrays):
             self.arrays.clear()
         if (case.name, what) not in self.arrays:
@@ -234,11 +238,11 @@ class Runner:
             with self._within(case.program(case.reference)):
                 return case.finish(self._part(case, _INPUTS)())
 
-        return list(make() if case.donate else self._held(case, "inputs", make))
+        return list(make() if case.donate else self._cached_arrays(case, "inputs", make))
 
     def _result(self, case: Case, label: Hashable) -> Any:
-        """One execution, in which nothing that the program fails to write can hold a stale right answer."""
-        run = _Run(case, label, self._part(case, label), self._inputs(case), self.device)
+        """Runs a program once, on poisoned memory, so that what it fails to write cannot pass as right."""
+        run = _BoundProgram(case, label, self._part(case, label), self._inputs(case), self.device)
         if size := run.built.outcome.temporary_bytes:
             # The allocator gives the same block to the next request of this size. All ones is NaN.
             jnp.full(size, 0xFF, jnp.uint8).block_until_ready().delete()
@@ -246,55 +250,50 @@ class Runner:
             result = jax.block_until_ready(run())
         return accuracy.digest(result) if case.model else result
 
-    def _truth(self, case: Case) -> Any:
-        def make() -> Any:
-            exact = (
-                None if case.model else jax.block_until_ready(self._part(case, _EXACT)(*self._inputs(case)))
-            )
+    def _references(self, case: Case) -> tuple[Any, Any]:
+        def make() -> tuple[Any, Any]:
+            exact = None if case.model else self._part(case, _EXACT)(*self._inputs(case))
+            jax.block_until_ready(exact)
             return self._result(case, case.reference), exact
 
-        return self._held(case, "truth", make)
+        return self._cached_arrays(case, "references", make)
 
-    def establish(self, name: str) -> None:
+    def compute_references(self, name: str) -> None:
         """Computes the references."""
-        self._truth(self.cases[name])
+        self._references(self.cases[name])
 
     def check(self, name: str, label: Hashable) -> Outcome:
         case, built = self.cases[name], self.built[name][label]
         if isinstance(built, Outcome):
             return built
-        plain, exact = self._truth(case)
+        plain, exact = self._references(case)
         try:
             got = self._result(case, label)
         except ImportError as error:  # An unjitted peer that is not installed. The process is still sound.
             return _failure(error)
-        wrong = (
-            accuracy.divergence(got, plain) if case.model else accuracy.mismatch(got, plain, exact, case.tile)
-        )
-        return dataclasses.replace(built.outcome, wrong=wrong)
+        if case.model:
+            return dataclasses.replace(built.outcome, wrong=accuracy.divergence(got, plain))
+        return dataclasses.replace(built.outcome, wrong=accuracy.mismatch(got, plain, exact, case.tile))
 
-    def race(self, name: str, labels: Sequence[Hashable], repeats: int) -> list[float]:
-        """Median times. Each round runs every program once, and starts one program later than the last."""
+    def time_interleaved(self, name: str, labels: Sequence[Hashable], repeats: int) -> list[float]:
+        """Returns median times. Each round runs every program once, starting one later than the last."""
         case = self.cases[name]
         timer = wall_time if case.wall and self.timer is device_time else self.timer
         inputs = self._inputs(case)
-        runs = [_Run(case, label, self._part(case, label), inputs, self.device) for label in labels]
+        runs = [_BoundProgram(case, label, self._part(case, label), inputs, self.device) for label in labels]
         programs = list(map(case.program, labels))
         samples: list[list[float]] = [[] for _ in labels]
         start = time.monotonic()
         for repeat in range(repeats):
             for step in range(len(runs)):
                 i = (repeat + step) % len(runs)
-                if repeat >= 2 and min(samples[i]) > max(OUTRUN * min(map(max, samples)), 5e-3):
+                if repeat >= 2 and min(samples[i]) > max(SLOW_FACTOR * min(map(max, samples)), 5e-3):
                     continue
                 with contextlib.nullcontext() if programs[i].jit else self._within(programs[i]):
                     samples[i].append(timer(runs[i]))
-            if repeat >= 2 and time.monotonic() - start > RACE_SECONDS:
+            if repeat >= 2 and time.monotonic() - start > TIMING_SECONDS:
                 break
         return list(map(statistics.median, samples))
-
-
-_INPUTS, _EXACT, _COMPARISON = ("inputs",), ("exact",), ("comparison",)
 
 
 def _failure(error: Exception) -> Outcome:
@@ -302,7 +301,7 @@ def _failure(error: Exception) -> Outcome:
 
 
 def _reuse(donated: Sequence[Any], results: Sequence[Any], model: bool) -> tuple[list[Any], list[int]]:
-    """Pairs results with donated buffers as JAX does: in order, by shape and dtype. The rest get blanks."""
+    """Pairs results with donated buffers as JAX does: in order, by shape and dtype. The rest get new ones."""
     free, sources = dict(enumerate(results)), []
     for x in donated:
         match = next((i for i, y in free.items() if (y.shape, y.dtype) == (x.shape, x.dtype)), None)
@@ -315,26 +314,28 @@ def _reuse(donated: Sequence[Any], results: Sequence[Any], model: bool) -> tuple
     return [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in free.values()], [*sources, *free]
 
 
-class _Run:
-    """A timer's `Run`. The results are written into donated buffers, which start out full of NaN."""
+class _BoundProgram:
+    """A timer's `Runnable`. The results are written into donated buffers, which start out full of NaN."""
 
-    def __init__(self, case: Case, label: Hashable, built: _Built, inputs: list[Any], device: Device) -> None:
+    def __init__(
+        self, case: Case, label: Hashable, built: _Compiled, inputs: list[Any], device: Device
+    ) -> None:
         self.case, self.label, self.device = case.name, label, device
         self.built, self.inputs, self.memcpy_bytes = built, inputs, built.outcome.memcpy_bytes
         self.donate = case.donate if built.sources else ()
-        self.tree = jax.tree.structure(([inputs[i] for i in self.donate], list(built.blanks)))
-        self.blanks = jax.block_until_ready([_blank(x.shape, x.dtype) for x in built.blanks])
+        self.tree = jax.tree.structure(([inputs[i] for i in self.donate], list(built.outputs)))
+        self.outputs = jax.block_until_ready([_poisoned(x.shape, x.dtype) for x in built.outputs])
 
     def __call__(self) -> Any:
-        result = self.built.call(*self.inputs, self.blanks)
+        result = self.built.call(*self.inputs, self.outputs)
         if self.built.sources:
             leaves = jax.tree.leaves(result)
-            updated, self.blanks = jax.tree.unflatten(self.tree, [leaves[i] for i in self.built.sources])
+            updated, self.outputs = jax.tree.unflatten(self.tree, [leaves[i] for i in self.built.sources])
             for i, x in zip(self.donate, updated):
                 self.inputs[i] = x
         return result
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _blank(shape: tuple[int, ...], dtype: Any) -> jax.Array:
+def _poisoned(shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
     return jnp.full(shape, poison(dtype))

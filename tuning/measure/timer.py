@@ -1,4 +1,4 @@
-"""The two clocks. A timer takes a `Run` and returns the seconds that one call takes."""
+"""The two clocks. A timer takes a `Runnable` and returns the seconds that one call takes."""
 
 import functools
 import math
@@ -16,7 +16,7 @@ from pallas_spec.tuning.measure import hlo
 WALL_SECONDS = 0.02  # Calls are queued back to back for about this long.
 
 
-class Run(Protocol):
+class Runnable(Protocol):
     """A compiled program with its inputs. Calling it queues one execution and returns the results."""
 
     case: str
@@ -27,11 +27,11 @@ class Run(Protocol):
     def __call__(self) -> Any: ...
 
 
-type Timer = Callable[[Run], float]
+type Timer = Callable[[Runnable], float]
 
 
-def wall_time(run: Run) -> float:
-    """Includes dispatch, and the gaps between kernels."""
+def wall_time(run: Runnable) -> float:
+    """Times queued calls by the wall clock, which includes dispatch and the gaps between kernels."""
 
     def mean(calls: int) -> float:
         start = time.perf_counter()
@@ -43,8 +43,8 @@ def wall_time(run: Run) -> float:
     return mean(min(math.ceil(WALL_SECONDS / mean(1)), 100))
 
 
-def device_time(run: Run) -> float:
-    """The sum of a call's kernels, by CUPTI, starting with nothing of its own in the L2 cache."""
+def device_time(run: Runnable) -> float:
+    """Sums the times of a call's kernels, from CUPTI, after evicting the L2 cache."""
     evict, evict_kernels = _evictor(run.device.l2_bytes)
     kernels = _kernels(lambda: (evict(), run()))
     for name in evict_kernels:
@@ -58,7 +58,8 @@ def device_time(run: Run) -> float:
 
 @functools.cache
 def _evictor(l2_bytes: int) -> tuple[Callable[[], Any], list[str]]:
-    """Reads four times the cache's size. Writing would leave dirty lines for the timed call to flush."""
+    """Returns a function that reads four times the cache's size, and its kernels' names."""
+    # Writing would leave dirty lines for the timed call to flush.
     filler = jnp.ones((l2_bytes // 1024, 1024), jnp.float32)
     evict = functools.partial(jax.jit(lambda x: x.max(axis=1)), filler)
     names = [name for name, _ in _kernels(evict)]
@@ -68,7 +69,7 @@ def _evictor(l2_bytes: int) -> tuple[Callable[[], Any], list[str]]:
 
 
 class _Unjitted:
-    """The profiler jits its function unless that has these three methods of `jax.stages.Wrapped`."""
+    """Keeps the profiler from jitting `work`, by having the three methods of `jax.stages.Wrapped`."""
 
     trace = lower = NotImplemented
 
@@ -80,11 +81,11 @@ class _Unjitted:
 
 
 def _kernels(work: Callable[[], Any]) -> list[tuple[str, float]]:
-    """Names and milliseconds. The profiler calls `work` twice, and records the second call."""
+    """Returns each kernel's name and milliseconds, from the second of the profiler's two calls of `work`."""
     _, kernels = profiler.Cupti(finalize=False).measure(_Unjitted(work), aggregate=False)()
     return list(kernels or ())
 
 
 def memcpy_bytes(module: str) -> int:
-    """What an optimized GPU module moves in unfused copies, which run as memcpys and not as kernels."""
+    """Counts the bytes of an optimized GPU module's unfused copies, which run as memcpys."""
     return sum(x.times * x.instruction.bytes for x in hlo.steps(module) if x.instruction.opcode == "copy")

@@ -39,20 +39,20 @@ class Worker:
     """Holds `build()` in a new process."""
 
     def __init__(self, build: Callable[[], Any], environment: Mapping[str, str]) -> None:
-        self._pipe, theirs = multiprocessing.Pipe()
+        self._pipe, child_end = multiprocessing.Pipe()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `close`)
         path = os.pathsep.join(map(os.path.abspath, sys.path))
-        with theirs:
+        with child_end:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", f"from {__name__} import serve; serve({theirs.fileno()})"],
+                [sys.executable, "-P", "-c", f"from {__name__} import serve; serve({child_end.fileno()})"],
                 env={**os.environ, **environment, "PYTHONPATH": path},
-                pass_fds=[theirs.fileno()],
+                pass_fds=[child_end.fileno()],
                 stdin=subprocess.PIPE,
                 stdout=self._log,
                 stderr=self._log,
                 start_new_session=True,  # Ctrl-C is for the parent, which then ends the whole group.
             )
-        self._patience: collections.deque[float] = collections.deque()  # For each message not yet answered.
+        self._timeouts: collections.deque[float] = collections.deque()  # For each message not yet answered.
         with self._guarded():
             self.post(build, START_SECONDS)
 
@@ -60,12 +60,12 @@ class Worker:
     def alive(self) -> bool:
         return not self._pipe.closed
 
-    def post(self, message: Any, timeout: float) -> None:
+    def post(self, message: object, timeout: float) -> None:
         """Asks for a call, given as (method, arguments), without waiting for it."""
         data = _dumps(message)
         with self._guarded():
             self._pipe.send_bytes(data)
-            self._patience.append(timeout)
+            self._timeouts.append(timeout)
 
     def wait(self, deadline: float, idle: float = math.inf) -> Any:
         """Waits for all that was posted, and returns the last result.
@@ -74,8 +74,8 @@ class Worker:
         """
         result = None
         with self._guarded():
-            while self._patience:
-                timeout = min(self._patience.popleft(), max(deadline - time.monotonic(), 0), 1e6)
+            while self._timeouts:
+                timeout = min(self._timeouts.popleft(), max(deadline - time.monotonic(), 0), 1e6)
                 self._await_answer(timeout, idle)
                 error, result = self._pipe.recv()
                 if error:
@@ -92,7 +92,7 @@ class Worker:
                 raise Fault(f"it hung: idle for {idle:.3g} s")
 
     def _cpu_seconds(self) -> float:
-        """With its children's, as compilers run in those."""
+        """Returns the CPU time of the process and its children, in which compilers run."""
         process, total = psutil.Process(self._process.pid), 0.0
         for member in (process, *process.children(recursive=True)):
             with contextlib.suppress(psutil.NoSuchProcess):
@@ -105,12 +105,12 @@ class Worker:
             try:
                 yield
             except (EOFError, ConnectionError):
-                raise Fault(self._last_words()) from None
+                raise Fault(self._crash_message()) from None
         except BaseException:
             self.close()
             raise
 
-    def _last_words(self) -> str:
+    def _crash_message(self) -> str:
         code = self._process.wait()
         self._log.seek(0)
         lines = self._log.read().decode(errors="replace").strip().splitlines()
@@ -128,7 +128,7 @@ class Worker:
 
 
 def serve(descriptor: int) -> None:
-    """The worker's side. Its standard input closes when the parent dies, even in the middle of a hang."""
+    """Runs the worker's loop. It exits when the parent's death closes its standard input, even in a hang."""
     threading.Thread(target=lambda: (os.read(0, 1), os._exit(1)), daemon=True).start()
     pipe, served = Connection(descriptor), None
     while True:
@@ -144,7 +144,7 @@ def serve(descriptor: int) -> None:
             pipe.send((one_line(error), None))
 
 
-def _dumps(message: Any) -> bytes:
+def _dumps(message: object) -> bytes:
     buffer = io.BytesIO()
     try:
         _Pickler(buffer).dump(message)
@@ -157,7 +157,7 @@ def _dumps(message: Any) -> bytes:
 
 
 class _Pickler(cloudpickle.Pickler):
-    """Ops and decorated functions are compared by identity, so those with a global name travel by name."""
+    """Sends ops and decorated functions by their global name, if any, as they are compared by identity."""
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, Op | jax.custom_jvp | jax.custom_vjp | _JITTED) and (name := _global_name(obj)):
@@ -174,7 +174,7 @@ _JITTED: Any = type(jax.jit(lambda: None))
 _CACHED: Any = type(functools.cache(lambda: None))
 
 
-def _global_name(obj: Any) -> tuple[str, str] | None:
+def _global_name(obj: object) -> tuple[str, str] | None:
     for module_name, module in list(sys.modules.items()):
         members = getattr(module, "__dict__", {})
         if not module_name.endswith("main__") and members.get("__spec__"):
@@ -189,7 +189,7 @@ def _imported(module: str, name: str) -> Any:
 
 
 def _triton_kernel(fn: Any, file: str, lines: list[str]) -> Any:
-    """Triton compiles from source, which a function of a script or a notebook has to bring along."""
+    """Rebuilds a Triton kernel of a script or a notebook, with the source that Triton compiles from."""
     linecache.cache[file] = (0, None, lines, file)
     fn.__code__ = fn.__code__.replace(co_filename=file)
     return importlib.import_module("triton").jit(fn)

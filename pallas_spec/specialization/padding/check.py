@@ -81,8 +81,8 @@ class VariantCheck:
       fn: Takes one argument.
       call: That argument, padded.
       cut: A prefix of the result, with the axes that are cut to the length.
-      lengths: The places of the true lengths among the argument's leaves. A function that reads one is trusted
-        to mask its own padding.
+      lengths: The places of the true lengths among the argument's leaves. A function that reads one is
+        trusted to mask its own padding.
     """
 
     def __init__(self, fn: Callable[..., Any], call: Any, cut: Any, lengths: Sequence[int]) -> None:

@@ -14,8 +14,8 @@ import pallas_spec as ps
 from pallas_spec.tuning import bench, discovery
 from pallas_spec.tuning.benchmark.report import Report
 from pallas_spec.tuning.benchmark.rows import Row, call_row
-from pallas_spec.tuning.cli import bench as bench_command
-from pallas_spec.tuning.cli import flags as command
+from pallas_spec.tuning.cli import common
+from pallas_spec.tuning.cli.bench import chosen_rows, row_flags
 from pallas_spec.tuning.measure import supervisor
 from pallas_spec.tuning.measure.runner import Outcome
 
@@ -51,8 +51,8 @@ def report_of(ledger, device, store, timer):
 
 
 def measure(values, assignment, **overrides):
-    options = command.measuring_options(values) | overrides
-    device, rows = supervisor.device_for(options["timer"]), bench_command.chosen_rows(values)
+    options = common.measuring_options(values) | overrides
+    device, rows = supervisor.device_for(options["timer"]), chosen_rows(values)
     if values.calls:
         tasks = discovery.find_tasks(device, [row.workload for row in rows])
         rows = [call_row(task, values.random_seed) for task in tasks]
@@ -74,11 +74,9 @@ def measure(values, assignment, **overrides):
 
 
 def main(**overrides):
-    values = bench_command.row_flags()
+    values = row_flags()
     flags.DEFINE_bool("calls", False, "A row for each kernel call of a --target.", flag_values=values)
-    return command.execute(
-        "bench", values, lambda: measure(values, Assignment.inherited(), **overrides), None
-    )
+    return common.execute("bench", values, lambda: measure(values, Assignment.inherited(), **overrides), None)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """What the two commands share: flags as people type them, and errors in one line."""
 
 import importlib.util
-import json
 import os
 import re
 import signal
@@ -23,24 +22,27 @@ DTYPES = {"bfloat16": "bf16", "float16": "f16 fp16 half", "float32": "f32 fp32"}
 FAILED, MISUSED, INTERRUPTED = 1, 2, 130
 
 
+def definer(values: flags.FlagValues) -> Callable[..., object]:
+    """Returns `define(kind, name, default, help, *bounds)`, which calls absl's `DEFINE_<kind>`."""
+    return lambda kind, *args: getattr(flags, f"DEFINE_{kind}")(*args, flag_values=values)
+
+
 def common_flags() -> flags.FlagValues:
-    """The flags are not absl's global ones, which a target's module may define too."""
+    """Defines the flags of both commands, apart from absl's global ones, which a target may define too."""
     values = flags.FlagValues()
     values.set_gnu_getopt()
-    where: dict[str, Any] = {"flag_values": values}
-    flags.DEFINE_multi_string("op", [], "Ops, separated by commas.", **where)
-    flags.DEFINE_multi_string("shapes", [], "Shapes of one op, as in 4096x4096x14336,16x4096x14336.", **where)
-    flags.DEFINE_string("dtype", "bfloat16", "For --shapes: bfloat16, float16 or float32.", **where)
-    flags.DEFINE_multi_string("target", [], "A model, as module:function or file.py:function.", **where)
-    flags.DEFINE_string(
-        "store", None, f"By default ${store.STORE_VARIABLE}, or a file in ~/.config.", **where
-    )
-    flags.DEFINE_float("budget_s", None, "Seconds for the whole run.", lower_bound=1e-3, **where)
-    flags.DEFINE_float("timeout_s", 20, "Seconds before a running program counts as hung.", 1e-3, **where)
-    flags.DEFINE_integer("jobs", None, "Compiler threads. By default one a core, up to 16.", 1, 256, **where)
-    flags.DEFINE_integer("random_seed", 0, "For random inputs, shapes and search.", 0, 2**30, **where)
-    flags.DEFINE_string("timer", "cupti", "cupti, or wall where CUPTI cannot be used.", **where)
-    flags.DEFINE_string("plot", None, "Draw a chart in this .png, .svg or .pdf file.", **where)
+    define = definer(values)
+    define("multi_string", "op", [], "Ops, separated by commas.")
+    define("multi_string", "shapes", [], "Shapes of one op, as in 4096x4096x14336,16x4096x14336.")
+    define("string", "dtype", "bfloat16", "For --shapes: bfloat16, float16 or float32.")
+    define("multi_string", "target", [], "A model, as module:function or file.py:function.")
+    define("string", "store", None, f"By default ${store.STORE_VARIABLE}, or a file in ~/.config.")
+    define("float", "budget_s", None, "Seconds for the whole run.", 1e-3)
+    define("float", "timeout_s", 20, "Seconds before a running program counts as hung.", 1e-3)
+    define("integer", "jobs", None, "Compiler threads. By default one a core, up to 16.", 1, 256)
+    define("integer", "random_seed", 0, "For random inputs, shapes and search.", 0, 2**30)
+    define("string", "timer", "cupti", "cupti, or wall where CUPTI cannot be used.")
+    define("string", "plot", None, "Draw a chart in this .png, .svg or .pdf file.")
     return values
 
 
@@ -77,9 +79,8 @@ def _help(usage: str, values: flags.FlagValues) -> str:
     for name in values:
         default = values[name].default
         shown = default and not values[name].boolean
-        described[name] = (values[name].help or "").split(";\n")[0] + (
-            f" Default: {default}." if shown else ""
-        )
+        text = (values[name].help or "").split(";\n")[0]
+        described[name] = f"{text} Default: {default}." if shown else text
     lines = [
         textwrap.fill(text, 100, initial_indent=f"  --{name:14}", subsequent_indent=" " * 18)
         for name, text in described.items()
@@ -88,7 +89,7 @@ def _help(usage: str, values: flags.FlagValues) -> str:
 
 
 def _expanded(words: Sequence[str], values: flags.FlagValues) -> list[str]:
-    """With flag names in their own spelling, and flagfiles replaced by their flags."""
+    """Corrects the spelling of flag names, and replaces flagfiles with their flags."""
     names = ["flagfile", *values, *(f"no{name}" for name in values if values[name].boolean)]
     pending = [(word, 0) for word in reversed(words)]
     out: list[str] = []
@@ -109,13 +110,9 @@ def _expanded(words: Sequence[str], values: flags.FlagValues) -> list[str]:
 
 
 def _flagfile(path: str) -> list[str]:
-    """absl's own reader takes a byte order mark, quotes or a comment after a flag for part of the flag."""
+    """Reads a flagfile. absl's reader takes a byte order mark, quotes or a comment for part of a flag."""
     try:
-        with Path(path.strip()).expanduser().open("rb") as file:
-            data = file.read(MAX_FLAGFILE_BYTES + 1)
-        if len(data) > MAX_FLAGFILE_BYTES:
-            raise ValueError(f"it is larger than {MAX_FLAGFILE_BYTES >> 20} MiB")
-        lines = data.decode(json.detect_encoding(data)).splitlines()
+        lines = store.read_text(Path(path.strip()).expanduser(), MAX_FLAGFILE_BYTES).splitlines()
     except (OSError, ValueError) as error:
         raise ValueError(f"The flagfile {one_line(path)!r} cannot be read: {error}.") from None
     found = []
@@ -157,7 +154,7 @@ def shapes_of(texts: Sequence[str], suite: workload.Suite) -> list[tuple[int, ..
     for word in words:
         parts = word.replace("_", "").split("x")
         if len(parts) != len(suite.example) or not all(re.fullmatch(r"[0-9]{1,20}", part) for part in parts):
-            hint = " Commas and spaces separate shapes, not thousands." * (len(words) > 1)
+            hint = " Commas and spaces separate shapes, not thousands." if len(words) > 1 else ""
             raise ValueError(f"{one_line(word, 60)!r} is no shape: {fix}.{hint}")
         shapes.append(tuple(map(int, parts)))
         if not all(0 < n <= MAX_EXTENT for n in shapes[-1]):
@@ -166,7 +163,7 @@ def shapes_of(texts: Sequence[str], suite: workload.Suite) -> list[tuple[int, ..
 
 
 def shaped_workloads(values: flags.FlagValues, suites: Sequence[workload.Suite]) -> list[workload.Workload]:
-    """What --op, --shapes and --dtype ask for."""
+    """Returns the workloads that --op, --shapes and --dtype ask for."""
     if len(suites) != 1:
         raise ValueError(f"--shapes goes with one --op, but got {len(suites)}.")
     dtype = dtype_named(values.dtype)
@@ -174,7 +171,7 @@ def shaped_workloads(values: flags.FlagValues, suites: Sequence[workload.Suite])
 
 
 def output_path(text: str | None, flag: str) -> Path | None:
-    """Checked before the run, so that its results are not lost after it."""
+    """Checks an output file before the run, so that the results are not lost after it."""
     if text is None:
         return None
     path = Path(text.strip()).expanduser()
