@@ -1,5 +1,6 @@
 """What every op gets from the core: gradients, vmap, remat, backend choice, configs and explain."""
 
+import dataclasses
 import json
 import pkgutil
 import subprocess
@@ -15,6 +16,7 @@ import pallas_spec as ps
 from checkout import ROOT
 from harness import compiler
 from harness.toy_op import scale
+from pallas_spec import kernels
 from pallas_spec.cache_key import tag
 from pallas_spec.device import DEVICES, identify, local_gpu
 from pallas_spec.store import Entry, Store
@@ -101,6 +103,75 @@ def test_explain_counts_forward_and_backward_calls_in_a_scan():
         ("scale_backward", 5, "mosaic", "first seed"),
     ]
     assert "block=128 stages=2" in str(calls)
+
+
+def bf16(*shape):
+    return jax.ShapeDtypeStruct(shape, jnp.bfloat16)
+
+
+def test_explain_leads_with_a_summary_for_a_model(tmp_path):
+    def model(x, w):
+        copied = scale(ps.view(x).transpose(1, 0, 2), w)
+        return copied, scale(x[0], w), scale(x[0], w), scale(x[0, :1], w), scale(x[0, :0], w)
+
+    with ps.assume_device("h100"), ps.use_store(stored(tmp_path / "store.json", KEY, block=64, stages=4)):
+        calls, few = ps.explain(model, X, W), ps.explain(scale, X, W)
+    summary = "Calls: 5. Tuned: 1. Operands copied: 1.\n    mosaic: 4 scale\n    xla: 1 scale"
+    assert calls.summary() == summary and str(calls).startswith(f"{summary}\n\n1 x scale v1")
+    assert str(few).startswith("1 x scale v1")
+
+
+@pytest.mark.parametrize(("queries", "kernel"), [(4096, "flash_sm90"), (1, "split_kv_sm90")])
+def test_explain_names_the_kernel_and_never_denies_its_backend(queries, kernel):
+    q, kv = bf16(1, queries, 8, 128), bf16(1, 4096, 8, 128)
+    with ps.assume_device("h100"):
+        [call] = ps.explain(kernels.attention, q, kv, kv)
+    assert (call.backend, call.kernel) == ("mosaic", kernel)
+    assert f"kernel: {kernel}" in str(call) and "mosaic (not " not in str(call)
+
+
+def test_an_op_made_of_ops_is_composite_whatever_serves_its_parts():
+    labels = jax.ShapeDtypeStruct((4096,), jnp.int32)
+    with ps.assume_device("a100"):
+        calls = ps.explain(kernels.linear_cross_entropy, bf16(4096, 1024), bf16(1024, 32768), labels)
+    backends = {call.op: call.backend for call in calls}
+    assert (backends["linear_cross_entropy"], backends["matmul"]) == ("composite", "xla")
+
+
+def tuning_keys(fn, *args, **options):
+    with ps.assume_device("h100"):
+        return [call.problem.tuning_key for call in ps.explain(fn, *args, **options)]
+
+
+@pytest.mark.parametrize(
+    ("op", "option", "shapes"),
+    [
+        ("rms_norm", "eps", [(8, 256), (256,)]),
+        ("layer_norm", "eps", [(8, 256), (256,), (256,)]),
+        ("attention", "scale", [(1, 128, 2, 64)] * 3),
+        ("attention", "soft_cap", [(1, 128, 2, 64)] * 3),
+    ],
+)
+def test_a_value_that_does_not_affect_speed_is_not_in_the_tuning_key(op, option, shapes):
+    def keys(**options):
+        loss = lambda *args: getattr(kernels, op)(*args, **options).sum()
+        return tuning_keys(jax.grad(loss), *(bf16(*shape) for shape in shapes))
+
+    assert keys(**{option: 0.5}) == keys(**{option: 0.25}) != []
+    assert (keys(**{option: 0.5}) == keys()) == (option != "soft_cap")  # Having a cap at all does.
+
+
+def test_a_new_operand_or_option_changes_no_tuning_key_while_it_is_absent():
+    old = dataclasses.replace(scale, axes="x: rows width, w: width -> rows width")
+    new = dataclasses.replace(
+        scale,
+        axes="x: rows width, bias: width, w: width -> rows width",
+        reference=lambda x, bias, w, activation, exact: x * w,
+        kernels=(),
+    )
+    keys = lambda bias: tuning_keys(new, X[0], bias, W, activation=None, exact=False)
+    assert keys(None) == tuning_keys(old, X[0], W) == ["scale v1 | h100 | x=float32[8,8] w=float32[8]"]
+    assert keys(W) != keys(None)
 
 
 def test_explain_reports_copies():

@@ -17,13 +17,12 @@ from jax.experimental.mosaic.gpu import profiler
 import pallas_spec as ps
 from harness import compiler, fake_ops
 from harness.fake_ops import TINY, ByName, double, reference
-from pallas_spec import store, workload
+from pallas_spec import kernels, store
 from pallas_spec.device import DEVICES, local_gpu
 from pallas_spec.tuning import bench, discovery, formatting
-from pallas_spec.tuning.benchmark import rows as board
 from pallas_spec.tuning.benchmark.report import Report
-from pallas_spec.tuning.benchmark.rows import Row
-from pallas_spec.tuning.cli import bench as bench_command
+from pallas_spec.tuning.benchmark.rows import Row, ceiling_rows
+from pallas_spec.tuning.cli.bench import run
 from pallas_spec.tuning.measure import accuracy, timer
 from pallas_spec.tuning.measure.runner import Outcome
 
@@ -64,7 +63,7 @@ def measured(tmp_path_factory):
     """One run of the command over every kind of row."""
     folder = tmp_path_factory.mktemp("bench")
     store.update(
-        folder / "store", {"double v1 | tiny | x0=float32[8,128]": store.Entry("mosaic", ps.Config(block=64))}
+        folder / "store", {"double v1 | tiny | x=float32[8,128]": store.Entry("mosaic", ps.Config(block=64))}
     )
     micros = {"untuned": 40, "tuned": 20, "deterministic": 30, "natural": 50, "sloppy": 60, "plain": 10}
     files = {"store": "store", "json": "out.json", "markdown": "out.md", "plot": "out.svg"}
@@ -78,9 +77,9 @@ def measured(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch, ps.assume_device(TINY):
         patch.setenv("JAX_PLATFORMS", "cpu")  # For the workers: the stand-ins run there.
         patch.setattr(
-            workload, "suites", lambda: {"double": dataclasses.replace(fake_ops.SUITE, board=rows())}
+            kernels, "suites", lambda: {"double": dataclasses.replace(fake_ops.SUITE, board=rows())}
         )
-        status = bench_command.run(
+        status = run(
             flags + [f"--{flag}={folder / name}" for flag, name in files.items()],
             timer=ByName(micros, str(folder / "log")),
         )
@@ -138,7 +137,7 @@ def test_a_row_that_xla_served_is_no_win(measured):
 def test_eager_and_model_rows_and_the_gaps(measured):
     assert measured.rows["full", "eager"]["verdict"] == "ahead"
     assert measured.rows["step", "model"]["verdict"] == "behind"
-    assert measured.rows["float32[8,128]", "call"]["count"] == 2
+    assert measured.rows["x=float32[8,128]", "call"]["count"] == 2
     first = measured.data["gaps"][0]
     assert (first["row"], first["peer"]) == ("model step (model)", pytest.approx(10e-6))
 
@@ -159,7 +158,7 @@ def test_a_form_that_needs_an_absent_extra_is_missing_and_no_failure():
 
 
 def test_a_target_that_calls_its_model_is_refused_without_running_it(capsys):
-    assert bench_command.run(["--target=harness.fake_ops:huge_model", "--dry_run"]) == 2
+    assert run(["--target=harness.fake_ops:huge_model", "--dry_run"]) == 2
     assert "returns a ps.Workload or a list of them, but got arrays" in capsys.readouterr().err
 
 
@@ -236,7 +235,7 @@ def test_flax_rows_compare_like_with_like():
     pytest.importorskip("flax")
     from pallas_spec.tuning.benchmark.flax_rows import WORKLOADS
 
-    for op, (work,) in WORKLOADS.items():
+    for op, work in WORKLOADS.items():
         inputs = jax.eval_shape(work.inputs)
         with ps.assume_device("h100"):
             assert op in [call.op for call in ps.explain(work.fn, *inputs[:-1])]
@@ -248,7 +247,7 @@ def test_flax_rows_compare_like_with_like():
 
 def test_the_ceilings_are_large_on_an_h100():
     shapes = {
-        x.workload.name: jax.eval_shape(x.workload.args)[0].shape for x in board.ceiling_rows(DEVICES["h100"])
+        x.workload.name: jax.eval_shape(x.workload.args)[0].shape for x in ceiling_rows(DEVICES["h100"])
     }
     assert shapes == {"copy": (128_000, 4096), "matmul": (8192, 8192)}
 
@@ -267,8 +266,8 @@ def test_the_ceilings_are_large_on_an_h100():
     ],
 )
 def test_mistakes_get_one_line(flags, status, words, capsys, monkeypatch):
-    monkeypatch.setattr(workload, "suites", lambda: {"double": fake_ops.SUITE})
-    assert bench_command.run(flags.split()) == status
+    monkeypatch.setattr(kernels, "suites", lambda: {"double": fake_ops.SUITE})
+    assert run(flags.split()) == status
     out, err = capsys.readouterr()
     assert (out, len(err.splitlines())) == ("", 1) and words in err
 
@@ -282,23 +281,23 @@ class Counting:
 
 def test_device_time_through_jaxs_own_profiler(monkeypatch):
     """Only the C++ extension is replaced. The run has a kernel of the same name as the eviction's."""
-    run, events = Counting(), []
+    timed, events = Counting(), []
     records = iter([[("reduce", 9.0)], [("reduce", 9.0), ("ours", 1.0), ("reduce", 0.5)]])
     extension = types.SimpleNamespace(
-        _cupti_init=lambda: events.append(run.calls),
-        _cupti_get_timings=lambda finalize: events.append((run.calls, finalize)) or next(records),
+        _cupti_init=lambda: events.append(timed.calls),
+        _cupti_get_timings=lambda finalize: events.append((timed.calls, finalize)) or next(records),
     )
     monkeypatch.setattr(profiler, "mosaic_gpu_lib", types.SimpleNamespace(_mosaic_gpu_ext=extension))
     monkeypatch.setattr(timer, "_evictor", timer._evictor.__wrapped__)
-    run.memcpy_bytes = 1_000_000
-    assert timer.device_time(run) == pytest.approx(1.5e-3 + 2e-3)
+    timed.memcpy_bytes = 1_000_000
+    assert timer.device_time(timed) == pytest.approx(1.5e-3 + 2e-3)
     assert events[2:] == [1, (2, False)]
 
 
 def test_wall_time_is_the_mean_of_queued_calls(monkeypatch):
-    run = Counting()
-    monkeypatch.setattr(timer, "time", types.SimpleNamespace(perf_counter=lambda: run.calls * 0.003))
-    assert (timer.wall_time(run), run.calls) == (pytest.approx(0.003), 8)
+    timed = Counting()
+    monkeypatch.setattr(timer, "time", types.SimpleNamespace(perf_counter=lambda: timed.calls * 0.003))
+    assert (timer.wall_time(timed), timed.calls) == (pytest.approx(0.003), 8)
 
 
 @pytest.mark.compiling

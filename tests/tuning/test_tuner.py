@@ -5,6 +5,7 @@ import functools
 import json
 import pickle
 import random
+import re
 import subprocess
 import sys
 import textwrap
@@ -20,7 +21,7 @@ from jax.sharding import PartitionSpec as P
 import pallas_spec as ps
 from harness import fake_ops, toy_op
 from harness.fake_ops import TINY, Valley, double
-from pallas_spec import kernels, store, workload
+from pallas_spec import kernels, store
 from pallas_spec.descriptors.view import DynamicStride
 from pallas_spec.device import DEVICES, local_gpu
 from pallas_spec.op import Problem
@@ -28,9 +29,9 @@ from pallas_spec.tuning import discovery, tune
 from pallas_spec.tuning.autotune import search, tuner
 from pallas_spec.tuning.autotune.search import XLA
 from pallas_spec.tuning.autotune.search_quality import study
-from pallas_spec.tuning.cli import flags as command
-from pallas_spec.tuning.cli import tune as tune_command
-from pallas_spec.tuning.measure import worker
+from pallas_spec.tuning.cli import common
+from pallas_spec.tuning.cli.tune import run
+from pallas_spec.tuning.measure import inputs, worker
 
 pytestmark = pytest.mark.host
 BUILT_IN = kernels.suites()
@@ -49,12 +50,10 @@ def block(n):
 def path(tmp_path, monkeypatch):
     """The default store of one test. Workers keep to the CPU, where the stand-ins run."""
     monkeypatch.setenv(store.STORE_VARIABLE, str(tmp_path / "store.json"))
-    monkeypatch.setattr(workload, "suites", lambda: {"double": fake_ops.SUITE})
+    monkeypatch.setattr(kernels, "suites", lambda: {"double": fake_ops.SUITE})
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
-    monkeypatch.setattr(
-        "pallas_spec.tuning.autotune.tuner.KEY_SECONDS", 1e4
-    )  # No outcome depends on the machine's speed.
-    monkeypatch.setattr("pallas_spec.tuning.autotune.tuner.RUN_SECONDS", 1e5)
+    monkeypatch.setattr(tuner, "KEY_SECONDS", 1e4)  # No outcome depends on the machine's speed.
+    monkeypatch.setattr(tuner, "RUN_SECONDS", 1e5)
     monkeypatch.setattr("pallas_spec.tuning.autotune.search_quality.KEY_SECONDS", 1e4)
     ps.reload_store()
     with ps.assume_device(TINY):
@@ -68,7 +67,7 @@ def test_descent_passes_the_seeds_and_the_next_call_uses_the_winner(path):
     assert ps.explain(jitted, array(100, 128))[0].config.block == 8
     (result,) = report = tune(jitted, array(100, 128), timer=Valley(best=256))
     assert [entry.config.get("block") for entry in result.trials] == [8, None, 16, 32, 64, 128, 256, 512]
-    entry = store.Store.read(path).entries["double v1 | tiny | x0=float32[128,128]"]
+    entry = store.Store.read(path).entries["double v1 | tiny | x=float32[128,128]"]
     assert (entry, entry.details) == (block(256), {"us": 10, "default_us": 60, "xla_us": 100})
     assert " ".join(str(report).split()).endswith("1 60.0 10.0 100.0 - 7 mosaic block=256")
     (call,) = ps.explain(jitted, array(120, 128))
@@ -121,19 +120,33 @@ def test_one_run_over_keys_that_end_differently(path):
 
 def test_interrupt_and_resume(path, tmp_path, capsys):
     log, flags = tmp_path / "timed", ["--op=double", "--dtype=fp32", "--shapes=8x128"]
-    assert tune_command.run(flags, timer=Valley(best=8)) == 0
+    assert run(flags, timer=Valley(best=8)) == 0
     flags[-1] += ",16x256"
-    assert tune_command.run(flags, timer=Valley(best=1024, interrupt_at=256)) == 130
+    assert run(flags, timer=Valley(best=1024, interrupt_at=256)) == 130
     assert len(store.Store.read(path).entries) == 1
     assert "the same command goes on" in capsys.readouterr().err
 
     plot = tmp_path / "search.svg"
-    assert tune_command.run([*flags, f"--plot={plot}"], timer=Valley(best=1024, log=str(log))) == 0
+    assert run([*flags, f"--plot={plot}"], timer=Valley(best=1024, log=str(log))) == 0
     timed = list(dict.fromkeys(log.read_text().splitlines()))
-    assert timed == [f"float32[16,256] {n}" for n in (256, 512, 1024, 8, "xla")]
+    assert timed == [f"x=float32[16,256] {n}" for n in (256, 512, 1024, 8, "xla")]
     assert [entry.config.block for entry in store.Store.read(path).entries.values()] == [1024, 8]
     assert "already tuned" in capsys.readouterr().out
     assert "<svg" in plot.read_text() and not list(tmp_path.glob("*.unfinished"))
+
+
+def test_the_checkpoint_of_an_interrupted_format_1_run_resumes(path, tmp_path):
+    trial = lambda n: f"scale v1 | tiny | float32[8,128] float32[128] tried with mosaic block={n} stages=2"
+    entries = {
+        trial(n): {"backend": "mosaic", "config": {"block": n, "stages": 2}, "us": us}
+        for n, us in {128: 21, 64: 31}.items()
+    }
+    checkpoint = path.with_name("store.json.unfinished")
+    checkpoint.write_text(json.dumps({"pallas_spec_store": 1, "entries": entries}))
+    (result,) = tune(toy_op.scale, array(8, 128), array(128), timer=Valley(best=256))
+    saved = [store.Entry("mosaic", ps.Config(block=n, stages=2)) for n in (128, 64)]
+    assert [result.trials[entry].seconds for entry in saved] == pytest.approx([21e-6, 31e-6])  # Not 20, 30.
+    assert result.winner.config.block == 256 and not checkpoint.exists()
 
 
 def test_a_short_budget_goes_to_the_costliest_key():
@@ -149,7 +162,7 @@ def test_a_scripts_own_ops_and_triton_kernels_are_tuned(path, tmp_path):
     """They live in __main__, which the worker does not run again."""
     pytest.importorskip("triton")
     script = """
-        import jax, triton, pallas_spec as ps, stand_ins
+        import jax, triton, pallas_spec as ps, harness.fake_ops
         from pallas_spec.tuning import tune
         print("started")
 
@@ -231,8 +244,8 @@ def keys(subject, *args):
 
 def test_targets_are_neither_run_nor_allocated():
     before = sum(x.nbytes for x in jax.live_arrays())
-    assert keys([fake_ops.huge_model]) == {"double float32[1024,128]": 5}
-    assert keys([fake_ops.small_model]) == {"double float32[8,128]": 2}
+    assert keys([fake_ops.huge_model]) == {"double x=float32[1024,128]": 5}
+    assert keys([fake_ops.small_model]) == {"double x=float32[8,128]": 2}
     assert sum(x.nbytes for x in jax.live_arrays()) <= before + 1024
 
 
@@ -241,9 +254,9 @@ def test_discovery_finds_backward_calls_and_skips_explicit_configs():
         return toy_op.scale(toy_op.scale(x, w, config={"block": 64})[:3], w).sum()
 
     assert keys(jax.grad(loss), array(8, 128), array(128)) == {
-        "scale float32[4,128] float32[128]": 1,
-        "scale_backward float32[3,128] float32[128] float32[3,128]": 1,
-        "scale_backward float32[8,128] float32[128] float32[8,128]": 1,
+        "scale x0=float32[4,128] x1=float32[128]": 1,
+        "scale_backward x0=float32[3,128] x1=float32[128] x2=float32[3,128]": 1,
+        "scale_backward x0=float32[8,128] x1=float32[128] x2=float32[8,128]": 1,
     }
 
 
@@ -252,35 +265,37 @@ def test_discovery_of_shards_needs_no_devices():
         with jax.sharding.use_abstract_mesh(AbstractMesh((16,), ("data",), (AxisType.Explicit,))):
             return toy_op.scale(jnp.zeros((1024, 128), out_sharding=P("data")), jnp.zeros(128))
 
-    assert keys(target) == {"scale float32[64,128] float32[128]": 1}
+    assert keys(target) == {"scale x0=float32[64,128] x1=float32[128]": 1}
 
 
 def test_discovery_of_shards_under_auto_axes():
     mesh = jax.make_mesh((4,), ("data",), (AxisType.Auto,), devices=jax.devices("cpu")[:4])
     x = jax.ShapeDtypeStruct((1024, 128), jnp.float32, sharding=NamedSharding(mesh, P("data")))
-    assert keys(toy_op.scale, x, array(128)) == {"scale float32[256,128] float32[128]": 1}
-    assert keys(toy_op.scale, array(1024, 128), array(128)) == {"scale float32[1024,128] float32[128]": 1}
+    assert keys(toy_op.scale, x, array(128)) == {"scale x0=float32[256,128] x1=float32[128]": 1}
+    assert keys(toy_op.scale, array(1024, 128), array(128)) == {
+        "scale x0=float32[1024,128] x1=float32[128]": 1
+    }
 
     def target():
         rows = jax.lax.with_sharding_constraint(jax.random.normal(jax.random.key(0), (64, 128)), x.sharding)
         return toy_op.scale(rows, jnp.ones(128))
 
-    assert keys(target) == {"scale float32[16,128] float32[128]": 1}
+    assert keys(target) == {"scale x0=float32[16,128] x1=float32[128]": 1}
     test_discovery_of_shards_needs_no_devices()  # Whose shards have the shape of these whole rows.
 
 
 def test_operands_keep_their_views():
     base, late = array(4, 6), DynamicStride(jax.ShapeDtypeStruct((), jnp.int32), 2)
     sample = lambda problem, views, rng: (jnp.arange(12.0).reshape(3, 4), views[1])
-    op = dataclasses.replace(double, sample=sample)
+    op = dataclasses.replace(double, axes="x: rows width, y: m n -> rows width", sample=sample)
     problem = ps.Problem(op, (ps.view(base).T[1:4], ps.View(base, (4, 5), (late, 1))), {}, TINY)
-    x, y = discovery.sampled(problem, 0, discovery.random_operands(problem, 0))
+    x, y = inputs.sampled(problem, 0, inputs.random_operands(problem, 0))
     assert (x.strides, x.offset, int(y.strides[0].value)) == ((1, 6), 1, 6)
     np.testing.assert_array_equal(x.materialize(), np.arange(12).reshape(3, 4))
 
 
-def run(capsys, *flags):
-    status = tune_command.run(list(flags))
+def command(capsys, *flags):
+    status = run(list(flags))
     return status, *capsys.readouterr()
 
 
@@ -298,7 +313,7 @@ def test_dry_run_lists_seeds_and_objections(path, tmp_path, capsys):
         )
     }
     before = store.update(path, near).text()
-    status, out, _ = run(capsys, f"--target={tmp_path}/dry_model.py:step", *DRY)
+    status, out, _ = command(capsys, f"--target={tmp_path}/dry_model.py:step", *DRY)
     lines = [" ".join(line.split()) for line in out.splitlines()]
     assert status == 0 and path.read_text() == before
     assert lines[3].startswith("1 mosaic block=128 stages=2") and lines[7].endswith("stored")
@@ -306,31 +321,43 @@ def test_dry_run_lists_seeds_and_objections(path, tmp_path, capsys):
         "mosaic: 5 of 6 configs are legal",
         "not block=256 stages=4: it needs too much shared memory",
     ]
-    _, out, _ = run(capsys, "--op=double", "--shapes=8x8", "--seed_config={'block': 512}", *DRY)
+    _, out, _ = command(capsys, "--op=double", "--shapes=8x8", "--seed_config={'block': 512}", *DRY)
     assert "block=512 512.0 given" in " ".join(out.split())
+
+
+def test_dry_run_shows_the_blocks_of_each_seed(monkeypatch, capsys):
+    monkeypatch.setattr(kernels, "suites", lambda: BUILT_IN)
+    status, out, _ = command(capsys, "--op=matmul", "--shapes=4096x4096x4096", *DRY)
+    seeds = re.findall(r"^ +(\d+) +gemm_sm90 (.*)", out, re.MULTILINE)
+    blocks = dict(re.findall(r"blocks of (\d+): (.*)", out))
+    assert status == 0 and len(seeds) >= 4
+    for number, config in seeds:
+        size = dict(re.findall(r"block_(\w)=(\d+)", config))
+        assert f"bfloat16[{size['m']},64]/swizzle 128" in blocks[number]
+        assert f"bfloat16[64,{size['n']}]/swizzle 128" in blocks[number]
 
 
 def test_check(path, capsys):
     flags = ("--target=harness.fake_ops:huge_model", "--check", "--device=h100")
-    status, out, _ = run(capsys, *flags)
-    assert status == 1 and "double v1 | h100 | x0=float32[1024,128]" in out
-    store.update(path, {"double v1 | h100 | x0=float32[1024,128]": block(64)})
-    assert run(capsys, *flags)[:2] == (0, "")
+    status, out, _ = command(capsys, *flags)
+    assert status == 1 and "double v1 | h100 | x=float32[1024,128]" in out
+    store.update(path, {"double v1 | h100 | x=float32[1024,128]": block(64)})
+    assert command(capsys, *flags)[:2] == (0, "")
 
 
 @pytest.mark.parametrize("timer", ["wall", "cupti"])
 def test_a_worker_in_which_cuda_does_not_start_times_nothing(timer, path, monkeypatch, capsys):
     """The parent sees a stand-in GPU, and its worker only the CPU."""
-    for module in ("session", "tune_command"):
+    for module in ("measure.supervisor", "cli.tune"):
         monkeypatch.setattr(f"pallas_spec.tuning.{module}.local_gpu", lambda: TINY)
-    status, out, err = run(capsys, "--op=double", "--shapes=8x128", f"--timer={timer}")
+    status, out, err = command(capsys, "--op=double", "--shapes=8x128", f"--timer={timer}")
     assert status == 1 and "Unknown backend cuda" in out + err
     assert not path.exists()
 
 
 @no_gpu
 def test_a_real_run_without_a_gpu_stores_nothing(tmp_path, capsys):
-    status, out, err = run(capsys, "--op=double", "--shapes=8x8")
+    status, out, err = command(capsys, "--op=double", "--shapes=8x8")
     assert (status, out, list(tmp_path.iterdir())) == (1, "", [])
     assert err == "pallas-tune: JAX finds no NVIDIA GPU here, so nothing was measured or stored.\n"
 
@@ -367,14 +394,14 @@ def test_a_real_run_without_a_gpu_stores_nothing(tmp_path, capsys):
     ids=lambda text: text[-30:],
 )
 def test_mistakes_get_one_line(flags, words, capsys):
-    status, out, err = run(capsys, *flags.split())
+    status, out, err = command(capsys, *flags.split())
     assert (status, out, len(err.splitlines())) == (2, "", 1)
     assert words in err
 
 
 def test_a_foreign_store_is_refused_before_anything_else(path, capsys):
     path.write_text('{"name": "my package"}')
-    status, _, err = run(capsys, "--op=double", "--shapes=8x8")
+    status, _, err = command(capsys, "--op=double", "--shapes=8x8")
     assert status == 2 and str(path) in err and json.loads(path.read_text()) == {"name": "my package"}
 
 
@@ -389,25 +416,25 @@ def test_a_foreign_store_is_refused_before_anything_else(path, capsys):
 )
 def test_flagfiles_as_people_save_them(data, tmp_path, capsys):
     (tmp_path / "my flags").write_bytes(data)
-    plain = run(capsys, "--op=double", "--shapes=8x16,32x64", *DRY)
-    assert plain[0] == 0 and run(capsys, "--flagfile", str(tmp_path / "my flags"), *DRY) == plain
+    plain = command(capsys, "--op=double", "--shapes=8x16,32x64", *DRY)
+    assert plain[0] == 0 and command(capsys, "--flagfile", str(tmp_path / "my flags"), *DRY) == plain
 
 
 def test_flagfile_limits(tmp_path, capsys):
     file = tmp_path / "flags"
     contents = {
         f"--flagfile={file}": "name each other",
-        "#" * (command.MAX_FLAGFILE_BYTES + 1): "larger than 1 MiB",
+        "#" * (common.MAX_FLAGFILE_BYTES + 1): "larger than 1 MiB",
         "--retune\n" * 20_000: "more than 10000 flags",
         "\nop: double": "line 2",
     }
     for text, words in contents.items():
         file.write_text(text)
-        assert words in run(capsys, f"--flagfile={file}")[2]
+        assert words in command(capsys, f"--flagfile={file}")[2]
 
 
 def test_help(capsys):
-    status, out, _ = run(capsys, "--help")
+    status, out, _ = command(capsys, "--help")
     assert status == 0 and "--dry_run" in out and "--flagfile" in out
 
 
@@ -417,7 +444,7 @@ def test_each_built_in_op_reaches_a_worker_with_operands_that_make_sense(suite):
     tasks = discovery.find_tasks(DEVICES["h100"], list(suite.small))
     assert tasks
     for task in tasks:
-        case = pickle.loads(worker._dumps(tuner.case_of(task.problem, 0)))
+        case = pickle.loads(worker._dumps(inputs.case_of(task.problem, 0)))
         with ps.backend("xla"):
             operands = case.finish(jax.jit(case.inputs)())
             results = jax.tree.leaves(jax.jit(case.program(case.reference).fn)(*operands))
