@@ -296,8 +296,8 @@ class OpDefinition:
     Attributes:
       name: Its name in keys and reports.
       version: Raise it when stored configs no longer apply.
-      reference: `reference(*arrays, **options)` in plain JAX: the `xla` backend, and in float64 the
-        truth that kernels are checked against.
+      reference: `reference(*arrays, **options)` in plain JAX: the `xla` backend, and in float64
+        what kernels are checked against.
       kernels: In order of preference.
       axes: Names the operands and all dimensions, as in "x: *rows _width, scale: _width -> *rows _width",
         or is a function of the options that does. See `Axes`.

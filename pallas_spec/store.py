@@ -69,7 +69,7 @@ class Store:
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> Self:
-        """Reads a store. A missing or blank file is empty, and any other file that is no store raises."""
+        """Reads a store. A missing or blank file is empty. Any other that is no store raises StoreError."""
         path = Path(path).expanduser()
         try:
             text = read_text(path, MAX_BYTES)

@@ -1,11 +1,14 @@
 """Helpers for tracing functions and for reading jaxprs."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jax.extend import core
+
+from pallas_spec import settings
 
 # Elementwise primitives on the host.
 NUMPY: dict[str, Any] = {
@@ -28,6 +31,12 @@ NUMPY: dict[str, Any] = {
     "ge": np.greater_equal,
     "shift_left": lambda x, bits: x * np.exp2(bits),
 }
+
+
+def trace_references(fn: Callable[..., Any], *args: Any) -> Any:
+    """Returns the jaxpr of `fn` with each op as its reference, which traces faster, and the result shapes."""
+    with settings.backend("xla"):
+        return jax.make_jaxpr(lambda *args: fn(*args), return_shape=True)(*args)
 
 
 def opened(closed: Any) -> tuple[Any, Sequence[Any]]:

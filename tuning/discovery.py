@@ -24,6 +24,7 @@ from pallas_spec.dispatch.call import Op
 from pallas_spec.dispatch.launch import SHARDS
 from pallas_spec.explanation import Call, explain
 from pallas_spec.op import Problem
+from pallas_spec.tracing import trace_references
 from pallas_spec.tuning.autotune.search import Space
 from pallas_spec.tuning.formatting import chosen, one_line
 from pallas_spec.workload import Suite, Workload
@@ -55,8 +56,7 @@ class Task:
     @functools.cached_property
     def work(self) -> tuple[float, float]:
         """The reference's matmul arithmetic, and the bytes of operands and results."""
-        with settings.backend("xla"):
-            traced = jax.make_jaxpr(self.problem.reference)(*self.problem.operands)
+        traced, _ = trace_references(self.problem.reference, *self.problem.operands)
         read = sum(min(x.size, x.base.size) * x.dtype.itemsize for x in self.operands)
         return _flops(traced.jaxpr), read + sum(x.size * x.dtype.itemsize for x in traced.out_avals)
 
@@ -121,12 +121,11 @@ def calls_of(subject: Any, *args: Any) -> list[Call]:
         again = jax.jit(traced.arrays).trace(*args)
         if SHARDS:  # Else another program had the same problem under Auto axes.
             again.lower().compile()
-    return [shard for call in calls for shard in _shards(call) or [call]]
-
-
-def _shards(call: Call) -> list[Call]:
-    found = SHARDS.get(call.problem, ())
-    return [Call(x.problem, x.choice, call.count, ()) for x in found if x.problem != call.problem]
+    found = []
+    for call in calls:
+        shards = [x for x in SHARDS.get(call.problem, ()) if x.problem != call.problem]
+        found += [Call(x.problem, x.choice, call.count, ()) for x in shards] or [call]
+    return found
 
 
 def call_op(problem: Problem, *operands: View | None) -> Any:

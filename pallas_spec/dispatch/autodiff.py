@@ -25,7 +25,7 @@ def _refuse(*_: object, op: str) -> NoReturn:
     )
 
 
-# Stands on tangents. Reverse mode transposes it away, so only forward mode ever evaluates it.
+# Applied to tangents. Reverse mode transposes it away, so only forward mode ever evaluates it.
 _reverse_only_p = Primitive("reverse_mode_only")
 _reverse_only_p.def_impl(_refuse)
 _reverse_only_p.def_abstract_eval(lambda x, op: x)

@@ -37,6 +37,7 @@ from pallas_spec.dispatch.selection import Choice, choose
 from pallas_spec.dispatch.sharding import ShardedCall, vary, varying_axes
 from pallas_spec.notes import named_jit, reshaped
 from pallas_spec.op import OpDefinition, Problem
+from pallas_spec.settings import Settings
 
 type Explicit = Mapping[str, Any] | None
 
@@ -102,7 +103,7 @@ class _Wrappers:
 
     op: OpDefinition
     config: Explicit
-    settings: settings.Settings
+    settings: Settings
 
     def differentiable(self, /, *views: View | None, **options: Any) -> Any:
         views = vary(views, varying_axes(views))
@@ -130,9 +131,8 @@ class _Wrappers:
                 launch = Launch(launch.problem, Choice(None, "an operand is empty"))
             elif launch.choice.kernel is not None:
                 small = sum(x.nbytes for x in example if x is not None) < LOOP_BYTES
-                if self.settings.backend != "auto" or not (
-                    small or sharding.mesh_with(AxisType.Auto, stacks)
-                ):
+                prefer_xla = small or sharding.mesh_with(AxisType.Auto, stacks)
+                if self.settings.backend != "auto" or not prefer_xla:
                     return lax.map(lambda slices: call(*one(slices)), stacks)
                 launch = Launch(launch.problem, Choice(None, "vmap would launch a kernel for each example"))
             return jax.vmap(lambda slices: launch(*one(slices)))(stacks)
@@ -165,6 +165,5 @@ class _Wrappers:
 
     def plan(self, views: Sequence[View | None], options: Mapping[str, Any]) -> Launch:
         problem = Problem.of(self.op, views, options, self.settings.device or DEVICES["h100"])
-        return Launch(
-            problem, choose(problem, self.config, self.settings), portable=self.settings.backend == "auto"
-        )
+        choice = choose(problem, self.config, self.settings)
+        return Launch(problem, choice, portable=self.settings.backend == "auto")

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 import threading
 import weakref
 import zlib
@@ -38,12 +37,12 @@ class Launch:
     def name(self) -> str:
         """The name of this launch's jit. It is the same in every process, for the compilation cache."""
         digest = zlib.crc32(f"{self.problem.key} {self.choice.backend} {self.choice.config}".encode())
-        stem = f"{self.problem.op.name}_{self.choice.backend}_{digest:08x}"
+        name = _Name(f"{self.problem.op.name}_{self.choice.backend}_{digest:08x}")
         with _LOCK:
-            names = (stem + "_" * n for n in itertools.count())
-            return next(
-                _Name(name, known) for name in names if (known := LAUNCHES.setdefault(name, self)) == self
-            )
+            while (known := LAUNCHES.setdefault(str(name), self)) != self:
+                name = _Name(name + "_")
+        name.launch = known
+        return name
 
     def _run(self, *operands: View | None) -> Any:
         if self.choice.kernel is None:
@@ -69,12 +68,7 @@ class Launch:
 class _Name(str):
     """A jit's name that keeps its launch alive, because a jaxpr refers to the launch only by this name."""
 
-    launch: Launch | None
-
-    def __new__(cls, text: str, launch: Launch | None = None) -> "_Name":
-        name = super().__new__(cls, text)
-        name.launch = launch
-        return name
+    launch: Launch
 
 
 class Shards(dict[Launch, None]):

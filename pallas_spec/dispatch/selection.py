@@ -73,10 +73,10 @@ def _no_legal_config(kernel: Kernel, problem: Problem) -> str | None:
     return f"no config is legal ({next(reasons, 'its space is empty')})"
 
 
-def _accepts(kernel: Kernel, problem: Problem, entry: store.Entry) -> bool:
-    return kernel.name == entry.kernel and not (
-        obstacle(kernel, problem) or kernel.objection(problem, entry.config)
-    )
+def kernel_for(entry: store.Entry, problem: Problem, kernels: Sequence[Kernel]) -> Kernel | None:
+    """Returns the kernel that a store entry names, if it can run `problem` with the entry's config."""
+    usable = (k for k in kernels if k.name == entry.kernel and not obstacle(k, problem))
+    return next((k for k in usable if not k.objection(problem, entry.config)), None)
 
 
 def _stored(
@@ -85,7 +85,7 @@ def _stored(
     reason = "forced" if forced else "it won the tuning run"
     for source in stores:
         if entry := source.entries.get(problem.tuning_key):
-            kernel = next((k for k in kernels if _accepts(k, problem, entry)), None)
+            kernel = kernel_for(entry, problem, kernels)
             if kernel or (entry.backend == "xla" and not forced):
                 return Choice(kernel, reason, entry.config, str(source.path), tuned=True)
     return None
@@ -106,7 +106,7 @@ def _untuned(problem: Problem, kernels: Sequence[Kernel], own: store.Store, forc
     reasons = [why for kernel, why in passed if kernel.backend != best.backend]
     reason = "forced" if forced else "; ".join(reasons) or f"first choice on {problem.device.name}"
     for entry in own.nearest(problem.tuning_key):
-        if _accepts(best, problem, entry):
+        if kernel_for(entry, problem, [best]):
             return Choice(best, reason, entry.config, f"nearest entry in {own.path}")
     return Choice(best, reason, best.seeds(problem)[0], "first seed")
 

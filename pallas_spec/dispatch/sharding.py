@@ -51,9 +51,8 @@ class ShardingPlan:
         Where two names want one mesh axis, the results' names win. So weights that are sharded over the
         batch's axis are gathered, and activations are not.
         """
-        requested: dict[str, list[tuple[Any, ...]]] = {
-            n: [] for ns in (*axes.outputs, *axes.inputs) for n in ns
-        }
+        every = dict.fromkeys(name for names in (*axes.outputs, *axes.inputs) for name in names)
+        requested: dict[str, list[tuple[Any, ...]]] = {name: [] for name in every}
         extents: dict[str, set[int]] = {name: set() for name in requested}
         for x, names, sharding in zip(operands, axes.inputs, shardings):
             if x is None:

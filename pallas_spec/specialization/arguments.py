@@ -107,9 +107,8 @@ class StaticArguments:
         """Returns the arguments by name, with the constants put back among the run-time `values`."""
         values = values[: len(self.layout.names)]
         filled = [self.constants[i].fill(x) if i in self.constants else x for i, x in enumerate(values)]
-        return {
-            name: x for place in jax.tree.unflatten(self.layout.tree, filled) for name, x in place.items()
-        }
+        places = jax.tree.unflatten(self.layout.tree, filled)
+        return {name: x for place in places for name, x in place.items()}
 
 
 def relax_views(name: str, value: Any, static: Mapping[str, Sequence[int]] | None) -> Any:

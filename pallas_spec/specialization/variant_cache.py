@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_spec import settings
 from pallas_spec.cache_key import Static
 from pallas_spec.descriptors.view import View, is_view
 from pallas_spec.specialization.arguments import (
@@ -20,7 +19,7 @@ from pallas_spec.specialization.arguments import (
     split_constant,
 )
 from pallas_spec.specialization.program import same_program
-from pallas_spec.tracing import substituted
+from pallas_spec.tracing import substituted, trace_references
 
 WORTHWHILE = 0.8  # An automatic variant is kept if it does at most this share of the general one's work.
 
@@ -40,7 +39,7 @@ class VariantCache:
         self._kept: dict[Any, bool] = {}  # By constants and shapes. Those that were dropped count too.
         self._seen: set[tuple[str, Any]] = set()  # The values of each constant that have a variant.
         self._failures: dict[tuple[str, Any], Exception | None] = {}
-        self._generals: dict[Any, _General] = {}
+        self._comparisons: dict[Any, Callable[[Static[Any]], bool]] = {}
         self._lock = threading.RLock()
         self.full = limit == 0
 
@@ -85,9 +84,9 @@ class VariantCache:
         if any(type(x) is int and abs(x) > np.iinfo(jnp.result_type(int)).max for x in constants.values()):
             return False
         identity = signature(static.key, values)
-        if identity not in self._generals:
-            self._generals[identity] = _General(functools.partial(self._apply, static), values)
-        return self._generals[identity].serves(Static(constants))
+        if identity not in self._comparisons:
+            self._comparisons[identity] = _comparison(functools.partial(self._apply, static), values)
+        return self._comparisons[identity](Static(constants))
 
     def _split(
         self, layout: CallLayout, places: Sequence[int], values: list[Any], general: bool
@@ -142,10 +141,8 @@ class VariantCache:
     def _is_new_and_untraceable(self, layout: CallLayout, i: int, values: list[Any]) -> bool:
         if self._failure(layout, i, values) is None:
             return False
-        return (
-            layout.names[i],
-            split_constant(layout.names[i], values[i], self._automatic)[0],
-        ) not in self._seen
+        key, _ = split_constant(layout.names[i], values[i], self._automatic)
+        return (layout.names[i], key) not in self._seen
 
     def _failure(self, layout: CallLayout, i: int, values: list[Any]) -> Exception | None:
         """Returns what tracing raises when value `i`, and no other, is left for run time."""
@@ -164,22 +161,19 @@ class VariantCache:
         return self._failures[kinds]
 
 
-class _General:
-    """The general variant `fn(values)`. Constants are leaves of `values`, by their places."""
+def _comparison(fn: Callable[..., Any], values: Sequence[Any]) -> Callable[[Static[Any]], bool]:
+    """Returns a cached test of whether the general variant `fn(values)` is right for given constants."""
+    abstract = _abstract(values)
 
-    def __init__(self, fn: Callable[..., Any], values: Sequence[Any]) -> None:
-        self._fn, self._values = fn, _abstract(values)
-        general = self._trace({})
-        serves = lambda constants: same_program(general, constants.value, self._trace(constants.value))
-        self.serves = functools.lru_cache(maxsize=1024)(serves)
-
-    def _trace(self, constants: Mapping[int, Any]) -> Any:
+    def trace(constants: Mapping[int, Any]) -> Any:
         def call(values: Any) -> Any:
             leaves, tree = jax.tree.flatten(values)
-            return self._fn(jax.tree.unflatten(tree, substituted(leaves, constants, constants.values())))
+            return fn(jax.tree.unflatten(tree, substituted(leaves, constants, constants.values())))
 
-        with settings.backend("xla"):  # No kernel need be traced.
-            return jax.make_jaxpr(call, return_shape=True)(self._values)
+        return trace_references(call, abstract)
+
+    general = trace({})
+    return functools.lru_cache(1024)(lambda given: same_program(general, given.value, trace(given.value)))
 
 
 def _is_on_host(x: object) -> bool:

@@ -5,7 +5,7 @@ import itertools
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from pallas_spec.dispatch.selection import obstacle
+from pallas_spec.dispatch.selection import kernel_for, obstacle
 from pallas_spec.op import Config, Kernel, Problem
 from pallas_spec.store import Entry
 
@@ -26,8 +26,7 @@ class Space:
 
     def kernel(self, entry: Entry) -> Kernel | None:
         """Returns the kernel that a call would pick for this entry."""
-        offered = (k for k in self.kernels if k.name == entry.kernel)
-        return next((k for k in offered if k.objection(self.problem, entry.config) is None), None)
+        return kernel_for(entry, self.problem, self.kernels)
 
     @functools.cached_property
     def all(self) -> list[Entry]:

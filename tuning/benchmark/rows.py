@@ -160,7 +160,7 @@ def suite_rows(
     rows = []
     if "jit" in interfaces:
         rows += [Row(op=suite.name, workload=work) for work in (*listed, *unseen)]
-    if "eager" in interfaces:
+    if "eager" in interfaces:  # Dispatch shows most in a forward call.
         for work in (*listed[:1], *unseen[:1]):
             peers = {name: peer for name, peer in work.peers.items() if not hasattr(peer, "whole_step")}
             forward = Workload(name=work.name, fn=work.fn, args=work.args, peers=peers)

@@ -85,9 +85,7 @@ def chosen_rows(values: flags.FlagValues, calling: bool = False) -> list[Any]:
         raise ValueError(
             f"--dtype={dtype} needs --op and --shapes: the listed workloads have their own dtypes."
         )
-    interfaces = [
-        formatting.chosen(name, INTERFACES, "interface") for name in common.listed(values.interfaces)
-    ]
+    interfaces = [formatting.chosen(x, INTERFACES, "interface") for x in common.listed(values.interfaces)]
     has_flax = importlib.util.find_spec("flax")
     if "flax" in interfaces and not has_flax:
         raise ValueError("--interfaces=flax needs Flax. Install pallas_spec[flax].")

@@ -36,11 +36,8 @@ def describe(task: Task, store: Store, extra: Sequence[Mapping[str, Any]], every
         seeds.append((len(seeds) + 1, search.name(entry), formatting.micros(cost or None), origin))
         if kernel and (descs := kernel.blocks(problem, entry.config)):
             blocks.append(f"blocks of {len(seeds)}: " + ", ".join(f"{name} {x}" for name, x in descs.items()))
-    lines = [
-        f"now: {search.name(now.entry)} ({now.source or now.reason})",
-        *formatting.table(("Seed", "Config", "Estimated µs", "From"), seeds).splitlines(),
-        *blocks,
-    ]
+    table = formatting.table(("Seed", "Config", "Estimated µs", "From"), seeds)
+    lines = [f"now: {search.name(now.entry)} ({now.source or now.reason})", *table.splitlines(), *blocks]
     for kernel in problem.op.kernels:
         why = obstacle(kernel, problem)
         lines += [f"{kernel.name}: unused, because {why}"] if why else _illegal(kernel, problem, every)

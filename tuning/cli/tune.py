@@ -22,12 +22,13 @@ pallas-tune finds the fastest correct config for each kernel call, and stores it
   pallas-tune --target=my_model:train_step --check
   pallas-tune --op=matmul --shapes=16x4096x14336 --device=h100 --dry_run
 """
+SHAPES_HELP = "Shapes of one op, as in 4096x4096x14336,16x4096x14336, or `board` for the benchmark's."
 
 
 def run(argv: Sequence[str] | None = None, **overrides: Any) -> int:
     """Runs the command and returns its exit status. `overrides` replace options, such as `timer`."""
     values = common.common_flags()
-    values["shapes"].help = values["shapes"].help.removesuffix(".") + ", or `board` for the benchmark's."
+    values["shapes"].help = SHAPES_HELP
     values["budget_s"].help = "Seconds for the whole run. By default 20 for each key, up to about 300."
     define = common.definer(values)
     define("string", "search", "guided", "guided, exhaustive or random.")

@@ -225,8 +225,6 @@ class Supervisor:
             return failed
         alone = {label: self.time_interleaved(case, {label: checked[label]}, 1)[label] for label in labels}
         working = {label: checked[label] for label in labels if not alone[label].error}
-        return (
-            failed
-            if len(working) == len(labels)
-            else {**alone, **self.time_interleaved(case, working, repeats)}
-        )
+        if len(working) == len(labels):
+            return failed
+        return alone | self.time_interleaved(case, working, repeats)

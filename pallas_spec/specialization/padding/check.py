@@ -6,11 +6,11 @@ from typing import Any
 
 import jax
 
-from pallas_spec import settings
 from pallas_spec.specialization.padding.buckets import Buckets
 from pallas_spec.specialization.padding.flow import follow
 from pallas_spec.specialization.padding.value import Diverged, Leak, Value
 from pallas_spec.specialization.variant_cache import signature
+from pallas_spec.tracing import trace_references
 
 # Below this length JAX may trace another program, in which extents of 1 broadcast and slices are empty.
 LEAST_LENGTH = 3
@@ -87,7 +87,7 @@ class VariantCheck:
 
     def __init__(self, fn: Callable[..., Any], call: Any, cut: Any, lengths: Sequence[int]) -> None:
         self._fn = fn
-        self._padded, self.shapes = self._trace(call)
+        self._padded, self.shapes = trace_references(self._fn, call)
         jaxpr = self._padded.jaxpr
         read = {id(x) for eqn in jaxpr.eqns for x in eqn.invars} | set(map(id, jaxpr.outvars))
         self._trusted = any(id(jaxpr.invars[place]) in read for place in lengths)
@@ -96,10 +96,6 @@ class VariantCheck:
         if cut is not None:
             self._cuts = jax.tree.leaves(jax.tree.broadcast(cut, self.shapes, is_none), is_none)
         self._verdicts: dict[int, bool] = {}
-
-    def _trace(self, call: Any) -> Any:
-        with settings.backend("xla"):  # No kernel need be traced.
-            return jax.make_jaxpr(lambda call: self._fn(call), return_shape=True)(call)
 
     def allows(self, length: int, call: Callable[[], Any]) -> bool:
         """Whether `call()`, which has this length, may be padded. If not, it is short and runs unpadded.
@@ -119,7 +115,7 @@ class VariantCheck:
 
     def _compare(self, length: int, call: Any) -> None:
         try:
-            unpadded, _ = self._trace(call)
+            unpadded, _ = trace_references(self._fn, call)
         except Exception as error:
             raise Leak(f"its need for a padded size ({type(error).__name__} at length {length})") from error
         inputs = [Value.plain((x.shape, y.shape)) for x, y in zip(unpadded.in_avals, self._padded.in_avals)]
