@@ -318,16 +318,16 @@ def test_precompiled_variants_are_hit(compilations):
 
 def test_the_persistent_cache_hits_in_another_process(tmp_path):
     code = """if True:
-        import jax, numpy as np, pallas_spec as ps, toy
+        import jax, numpy as np, pallas_spec as ps, harness.toy_op
         jax.monitoring.register_event_listener(lambda event, **_: print(event))
         with ps.backend("mosaic"):
-            fn = ps.specialize(lambda x, c: toy.scale(x * c, x[0]), constants=("c",))
+            fn = ps.specialize(lambda x, c: harness.toy_op.scale(x * c, x[0]), constants=("c",))
             fn(np.ones((4, 4), "float32"), 2.0)
     """
     env = dict(
         os.environ, JAX_COMPILATION_CACHE_DIR=str(tmp_path), JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0"
     )
-    here = os.path.dirname(__file__)
+    here = os.path.dirname(os.path.dirname(__file__))  # Where `harness` is.
     first, second = (
         subprocess.check_output([sys.executable, "-c", code], env=env, cwd=here, text=True) for _ in "12"
     )
