@@ -1,6 +1,5 @@
 """Ops on scattered descriptors: gather, scatter and embedding."""
 
-from pallas_spec.kernels.indexing.chunked import gather, scatter
-from pallas_spec.kernels.indexing.lookup import embedding
+from pallas_spec.kernels.indexing.api import embedding, gather, scatter
 
 __all__ = ["embedding", "gather", "scatter"]

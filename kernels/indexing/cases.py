@@ -10,7 +10,7 @@ from jax import Array
 
 from pallas_spec.descriptors.scatter import ScatterDesc
 from pallas_spec.kernels.indexing import embedding, gather, scatter
-from pallas_spec.kernels.indexing.lookup import zipf_ids
+from pallas_spec.kernels.indexing.ops import zipf_ids
 from pallas_spec.workload import Suite, Workload, normal
 
 

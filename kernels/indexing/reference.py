@@ -152,3 +152,27 @@ def _add(ordered: bool, flat: Array, runs: Runs, values: Array) -> Array:
         run = jnp.cumsum(runs.ends, dtype=jnp.int32) - runs.ends
         sums = jnp.zeros_like(rows).at[run].add(rows, indices_are_sorted=True)[run]
     return _store(flat, runs, _read(runs.chunks, flat, runs.keys, runs.ends).astype(sums.dtype) + sums)
+
+
+def _rows(vocabulary: int, width: int) -> Chunks:
+    return Chunks(vocabulary * width, width, jax.core.max_dim(width, 1))
+
+
+def _from_row(ids: Array, first: Array) -> Array:
+    """Ids counted from `first`. What wraps around here is far outside any table."""
+    return ids.astype(jnp.int32 if ids.dtype.itemsize <= 4 else jnp.int64) - first
+
+
+def _lookup(table: Array, ids: Array, mask: Array | None, *, deterministic: bool) -> Array:
+    rows = _rows(*table.shape)
+    return gather(table.ravel(), ids, mask, chunk=rows.chunk, stride=rows.stride, deterministic=deterministic)
+
+
+def _sum_rows(cotangent: Array, ids: Array, row_ids: Array, *, deterministic: bool) -> Array:
+    """`row_ids` counts the table's rows. A shard of it tells a shard of the result where that begins."""
+    table = jnp.zeros((row_ids.size, cotangent.shape[1]), cotangent.dtype)
+    if table.size == 0:
+        return table
+    options: Any = {"stride": table.shape[1], "mode": "add", "deterministic": deterministic}
+    flat = scatter(table.ravel(), _from_row(ids, row_ids[0]), None, cotangent, **options)
+    return flat.reshape(table.shape)

@@ -12,8 +12,8 @@ from jax import Array
 
 from pallas_spec import kernels
 from pallas_spec.dtypes import FLOATS, wide
+from pallas_spec.kernels.layers.common import served_by_xla
 from pallas_spec.kernels.layers.dot import names_an_algorithm
-from pallas_spec.kernels.layers.fallback import served_by_xla
 
 
 def attention_fn(

@@ -12,7 +12,7 @@ from jax import Array, lax
 from pallas_spec import view
 from pallas_spec.dtypes import FLOATS
 from pallas_spec.kernels.gemm import matmul
-from pallas_spec.kernels.layers.fallback import served_by_xla
+from pallas_spec.kernels.layers.common import served_by_xla
 from pallas_spec.notes import reshaped
 
 
@@ -75,3 +75,7 @@ def names_an_algorithm(precision: Any) -> bool:
     if isinstance(precision, str):
         return precision in lax.DotAlgorithmPreset.__members__
     return not (precision is None or isinstance(precision, lax.Precision))
+
+
+def attend(query: Array, table: Array, out_sharding: Any = None) -> Array:
+    return dot_general(query, table, (((query.ndim - 1,), (1,)), ((), ())), out_sharding=out_sharding)

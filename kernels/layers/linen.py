@@ -9,20 +9,20 @@ from flax import linen
 from flax.linen import dtypes
 from jax import Array
 
-from pallas_spec.kernels.layers import calls
-from pallas_spec.kernels.layers.fallback import served_by_xla
+from pallas_spec.kernels.layers import common, dot
+from pallas_spec.kernels.layers.common import served_by_xla
 
 
 def _norm(module: Any, plain: Callable[..., Array], x: Array, mask: Any, residual: Any, centred: bool) -> Any:
     total = x if residual is None else x + residual
-    if reason := calls.norm_obstacle(module, total, mask):
+    if reason := common.norm_obstacle(module, total, mask):
         normed = served_by_xla(type(module).__name__, reason, plain(total, mask=mask))
         return normed if residual is None else (normed, total)
     parameter = lambda name, init: module.param(name, init, total.shape[-1:], module.param_dtype)
     scale = parameter("scale", module.scale_init) if module.use_scale else None
     bias = parameter("bias", module.bias_init) if centred and module.use_bias else None
     dtype = dtypes.canonicalize_dtype(total, scale, bias, dtype=module.dtype)
-    return calls.norm(x, residual, scale, bias, dtype=dtype, epsilon=module.epsilon, centred=centred)
+    return common.norm(x, residual, scale, bias, dtype=dtype, epsilon=module.epsilon, centred=centred)
 
 
 class RMSNorm(linen.RMSNorm):
@@ -45,14 +45,14 @@ class Embed(linen.Embed):
     """Its gradient is summed in float32. `attend` reads the table in place."""
 
     def __call__(self, inputs: Array) -> Array:
-        if reason := calls.embed_obstacle(self.embedding):
+        if reason := common.embed_obstacle(self.embedding):
             return served_by_xla("Embed", reason, super().__call__(inputs))
         promote: Any = lambda x: self.promote_dtype(x, dtype=self.dtype, inexact=False)[0]
-        return calls.embed(self.embedding, inputs, promote, self.promote_dtype is dtypes.promote_dtype)
+        return common.embed(self.embedding, inputs, promote, self.promote_dtype is dtypes.promote_dtype)
 
     def attend(self, query: Array) -> Array:
         promoted: Any = self.promote_dtype(query, self.embedding, dtype=self.dtype)
-        return calls.attend(*promoted)
+        return dot.attend(*promoted)
 
 
 class _Projection(linen.Dense):
@@ -92,7 +92,7 @@ class GatedMLP(linen.Module):
     def __call__(self, x: Array, *, residual: Array | None = None) -> Array:
         """`residual` is added in the last product's epilogue."""
 
-        def projection(name: str, inputs: int, outputs: int, init: Any) -> calls.Projection:
+        def projection(name: str, inputs: int, outputs: int, init: Any) -> common.Projection:
             fields: Any = {"param_dtype": self.param_dtype, "kernel_init": init, "bias_init": self.bias_init}
             return _Projection(outputs, self.use_bias, name=name, **fields)(inputs)
 
@@ -102,4 +102,4 @@ class GatedMLP(linen.Module):
             projection("up_proj", width, hidden, self.kernel_init),
             projection("down_proj", hidden, width, self.down_kernel_init or self.kernel_init),
         ]
-        return calls.gated_mlp(self, x, projections, residual)
+        return common.gated_mlp(self, x, projections, residual)

@@ -9,8 +9,8 @@ from flax import nnx
 from flax.nnx.nn import dtypes
 from jax import Array
 
-from pallas_spec.kernels.layers import calls
-from pallas_spec.kernels.layers.fallback import served_by_xla
+from pallas_spec.kernels.layers import common, dot
+from pallas_spec.kernels.layers.common import served_by_xla
 
 
 def _value(parameter: nnx.Variable | None) -> Any:
@@ -19,13 +19,13 @@ def _value(parameter: nnx.Variable | None) -> Any:
 
 def _norm(module: Any, plain: Callable[..., Array], x: Array, mask: Any, residual: Any, centred: bool) -> Any:
     total = x if residual is None else x + residual
-    if reason := calls.norm_obstacle(module, total, mask):
+    if reason := common.norm_obstacle(module, total, mask):
         normed = served_by_xla(type(module).__name__, reason, plain(total, mask=mask))
         return normed if residual is None else (normed, total)
     parameters = (module.scale, module.bias) if centred else (module.scale,)
     promoted, scale, *bias = module.promote_dtype((total, *map(_value, parameters)), dtype=module.dtype)
     dtype = dtypes.canonicalize_dtype(promoted, scale, *bias, dtype=module.dtype)
-    norm = lambda x, residual: calls.norm(
+    norm = lambda x, residual: common.norm(
         x, residual, scale, bias[0] if bias else None, dtype=dtype, epsilon=module.epsilon, centred=centred
     )
     if residual is None:
@@ -53,15 +53,15 @@ class Embed(nnx.Embed):
 
     def __call__(self, inputs: Array, out_sharding: Any = None) -> Array:
         table = self.embedding[...]
-        if reason := calls.embed_obstacle(table):
+        if reason := common.embed_obstacle(table):
             return served_by_xla("Embed", reason, super().__call__(inputs, out_sharding))
         promote = lambda x: self.promote_dtype((x,), dtype=self.dtype, inexact=False)[0]
         return _placed(
-            calls.embed(table, inputs, promote, self.promote_dtype is dtypes.promote_dtype), out_sharding
+            common.embed(table, inputs, promote, self.promote_dtype is dtypes.promote_dtype), out_sharding
         )
 
     def attend(self, query: Array, out_sharding: Any = None) -> Array:
-        return calls.attend(*self.promote_dtype((query, self.embedding[...]), dtype=self.dtype), out_sharding)
+        return dot.attend(*self.promote_dtype((query, self.embedding[...]), dtype=self.dtype), out_sharding)
 
 
 class GatedMLP(nnx.Module):
@@ -114,7 +114,7 @@ class GatedMLP(nnx.Module):
         """`residual` is added in the last product's epilogue."""
         layers = (self.gate_proj, self.up_proj, self.down_proj)
         projections = [(layer.kernel[...], _value(layer.bias)) for layer in layers]
-        return _placed(calls.gated_mlp(self, x, projections, residual), out_sharding)
+        return _placed(common.gated_mlp(self, x, projections, residual), out_sharding)
 
 
 def _placed(x: Array, out_sharding: Any) -> Array:

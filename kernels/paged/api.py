@@ -14,8 +14,8 @@ from pallas_spec.descriptors.view import Operand, View, view
 from pallas_spec.dispatch.entry import entry
 from pallas_spec.dtypes import cast, require_floats, require_integers
 from pallas_spec.kernels.flash.checks import logit_options, require_shape
-from pallas_spec.kernels.paged.append import append
-from pallas_spec.kernels.paged.ops import paged_attention_op
+from pallas_spec.kernels.paged.ops import append_op, paged_attention_op
+from pallas_spec.kernels.paged.reference import Placement
 from pallas_spec.sizes import INT32_MAX
 
 _FAR = 2**30  # Past any sequence or page.
@@ -262,3 +262,25 @@ def _int32(name: str, what: str, x: Array, shape: tuple[int, ...]) -> Array:
     if not np.can_cast(x.dtype, np.int32):
         x = jnp.clip(x, None if jnp.issubdtype(x.dtype, jnp.unsignedinteger) else -1, _FAR)
     return x.astype(jnp.int32)
+
+
+def append(pages: View, new: View, *sequences: Array | None, config: Any) -> Array:
+    """Returns the base of `pages`. `sequences` are the table, the lengths and the counts of new tokens."""
+    if pages.size == 0 or new.size == 0:
+        return pages.base
+    if (window := pages.window) is None or any(a is None and n > 1 for a, n in zip(window.axes, pages.shape)):
+        raise ValueError(
+            f"append_pages: the pages must be a slice or a transpose of an array, but got {pages}. "
+            f"Call materialize() on them."
+        )
+    head_axis = window.axes[2]
+    whole_heads = head_axis is not None and window.storage[head_axis] == pages.shape[2]
+    return append_op(
+        pages.base.reshape(window.storage),
+        jnp.stack([pick.index for pick in pages.picks]) if pages.picks else None,
+        new,
+        *sequences,
+        placement=Placement(window, pages.shape[0], pages.shape[1], tuple(p.extent for p in pages.picks)),
+        head_axis=head_axis if whole_heads else None,
+        config=config,
+    ).reshape(pages.base.shape)

@@ -10,31 +10,17 @@ import numpy as np
 from jax import Array
 
 from pallas_spec import Op
+from pallas_spec.caches import cached
+from pallas_spec.descriptors.scatter import Chunks
 from pallas_spec.descriptors.view import View, materialize, view
-from pallas_spec.kernels.flash.checks import scaled_sinks
-from pallas_spec.kernels.flash.mosaic_sm90 import decode, decode_heuristics
-from pallas_spec.kernels.flash.operands import Scaling
-from pallas_spec.kernels.flash.split_kv import causal_bounds
+from pallas_spec.kernels.flash.mosaic_sm90 import decode_heuristics
+from pallas_spec.kernels.indexing.mosaic_sm80 import heuristics
 from pallas_spec.kernels.paged import reference, triton_decode
+from pallas_spec.kernels.paged.mosaic_sm90.decode import _run
+from pallas_spec.kernels.paged.reference import Placement, _append, _lanes, _reference
 from pallas_spec.op import Config, Context, Problem
 
 _TYPICAL_WINDOW = 1024
-
-
-def _run(problem: Problem, config: Config, q: View, k: View, v: View, *rest: View | None) -> Any:
-    table, *scalars, sinks = map(materialize, rest)
-    limits = {"max_queries": q.shape[1], "capacity": decode_heuristics.Decoding(problem).capacity}
-
-    def mask_of(sequence: Array, refs: Any) -> decode.SequenceMask:
-        lengths, counts, window = refs
-        queries, window = (None if ref is None else ref[i] for ref, i in ((counts, sequence), (window, 0)))
-        return decode.SequenceMask(*causal_bounds(lengths[sequence], queries, window, **limits))
-
-    scaling = Scaling.of(problem.options)
-    out, lse = decode.attend(
-        q, k, v, scaled_sinks(sinks, q, scaling), mask_of, scalars, config, scaling, table=table
-    )
-    return out, scaling.logsumexp(lse)
 
 
 def reference_gradient(
@@ -75,4 +61,39 @@ paged_attention_op = Op(
     switches=("soft_cap",),
     backward=functools.partial(reference_gradient, reference.attend),
     sample=_sample,
+)
+
+
+def _axes(placement: Placement, head_axis: int | None) -> str:
+    base = " ".join("n" if axis == head_axis else f"_{axis}" for axis in range(len(placement.window.storage)))
+    new = f"_b _t {'_n' if head_axis is None else 'n'} _h"
+    return f"base: {base}, indices: _indices, new: {new}, table: _b _m, lengths: _b, counts: _b -> {base}"
+
+
+def _run_append(problem: Problem, config: Config, *views: View | None) -> Array:
+    return _append(heuristics.writer("set", config), *map(materialize, views), **problem.options)
+
+
+@cached(maxsize=64)
+def _work(problem: Problem) -> tuple[Chunks, int]:
+    of_views = lambda *views: _lanes(problem.options["placement"], *map(materialize, views))
+    lanes = jax.eval_shape(of_views, *problem.operands)
+    return lanes.chunks, lanes.offsets.size
+
+
+def _sample_append(problem: Problem, views: Any, rng: np.random.Generator) -> list[Any]:
+    (base, picks, new, table, _, counts), placement = views, problem.options["placement"]
+    sequences = typical_sequences(rng, placement.pages, placement.page_size, *table.shape)
+    counts = counts and view(jnp.full(counts.shape, new.shape[1], jnp.int32))
+    return [base, picks, new, *(view(jnp.asarray(x)) for x in sequences), counts]
+
+
+append_op = Op(
+    name="append_pages",
+    reference=_reference,
+    axes=_axes,
+    kernels=(heuristics.kernel(_run_append, _work),),
+    bucketed=("_b", "_t", "_m"),
+    backward=functools.partial(reference_gradient, _reference),
+    sample=_sample_append,
 )

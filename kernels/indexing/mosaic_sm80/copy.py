@@ -18,7 +18,7 @@ from pallas_spec.descriptors.scatter import Chunks
 from pallas_spec.descriptors.view import poison
 from pallas_spec.kernels.common.in_place import updated
 from pallas_spec.kernels.common.layouts import store
-from pallas_spec.kernels.indexing.mosaic_sm80.columns import Columns, Piece
+from pallas_spec.kernels.indexing.mosaic_sm80.spans import Columns, Piece
 from pallas_spec.kernels.indexing.segments import Runs
 from pallas_spec.kernels.rows.mosaic_sm80.layout import ACCESS_BYTES, THREADS
 

@@ -9,7 +9,7 @@ from jax import Array
 
 from pallas_spec.descriptors.scatter import Chunks
 from pallas_spec.kernels.indexing.mosaic_sm80 import copy, segment_sum
-from pallas_spec.kernels.indexing.mosaic_sm80.columns import Columns
+from pallas_spec.kernels.indexing.mosaic_sm80.spans import Columns
 from pallas_spec.kernels.indexing.segments import Writer, atomics_are_faster
 from pallas_spec.kernels.rows.mosaic_sm80.layout import THREADS
 from pallas_spec.op import Config, Kernel, Problem

@@ -17,7 +17,7 @@ from jax.experimental import pallas as pl
 from pallas_spec.descriptors.tensor import round_up
 from pallas_spec.kernels.common.in_place import updated
 from pallas_spec.kernels.common.layouts import store
-from pallas_spec.kernels.indexing.mosaic_sm80.columns import Columns, Piece
+from pallas_spec.kernels.indexing.mosaic_sm80.spans import Columns, Piece
 from pallas_spec.kernels.indexing.segments import Runs
 
 UPPER_TILE = 32  # Lanes in a tile of partial sums. There are few, so short walks beat long ones.

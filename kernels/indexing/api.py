@@ -1,6 +1,5 @@
-"""`gather` and `scatter`: the ops on a flat array, their gradients and their public functions."""
+"""`gather`, `scatter` and `embedding`: the public functions and their checks."""
 
-import dataclasses
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -9,17 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pallas_spec import Op
-from pallas_spec.cache_key import Static
-from pallas_spec.descriptors.scatter import Chunks, ScatterDesc
-from pallas_spec.descriptors.view import Operand, View, materialize, view
+from pallas_spec.descriptors.scatter import Chunks, ScatterDesc, as_array
+from pallas_spec.descriptors.view import Operand, View, view
 from pallas_spec.dispatch.entry import entry
-from pallas_spec.dtypes import cast
-from pallas_spec.kernels.indexing import reference
-from pallas_spec.kernels.indexing.mosaic_sm80 import copy, heuristics
-from pallas_spec.kernels.indexing.segments import live_lanes, survivors, write_runs
+from pallas_spec.dtypes import cast, require_floats, require_integers
+from pallas_spec.kernels.indexing.ops import embedding_op, gather_op, scatter_op
 from pallas_spec.notes import reshaped
-from pallas_spec.op import Config, Context, Kernel, Problem
 
 
 def gather(
@@ -139,89 +133,27 @@ def _require_representable(fill: Any, dtype: np.dtype) -> None:
             raise ValueError(f"gather: `fill` must be a value of {dtype}, but got {fill}. Pass an integer.")
 
 
-def _chunks(flat: Any, options: Mapping[str, Any], values: Any = None) -> Chunks:
-    return Chunks(flat.size, options["chunk"] if values is None else values.shape[1], options["stride"])
+def embedding(
+    table: Operand, ids: Any, *, deterministic: bool = False, config: Mapping[str, Any] | None = None
+) -> Array:
+    """Looks up rows: [*ids.shape, width]. The gradient is summed in float32 and rounded once.
+
+    Args:
+      table: [vocabulary, width]. Either dimension may be sharded.
+      ids: Integers of any shape. One that is negative or too large gives NaN, and no gradient.
+      deterministic: Sum the gradient in a fixed order on every backend. The kernel always does.
+      config: Values for the forward kernel's config, in place of the tuned ones.
+    """
+    return _embedding(table, as_array(ids), deterministic=deterministic, config=config)
 
 
-def _work(problem: Problem) -> tuple[Chunks, int]:
-    flat, offsets, _, *values = problem.operands
-    return _chunks(flat, problem.options, *values), offsets.size
-
-
-def _sample(problem: Problem, views: Any, rng: np.random.Generator) -> list[Any]:
-    """Chunks that lie side by side, in random order and with repeats."""
-    (chunks, count), (flat, offsets, mask, *values) = _work(problem), views
-    step = -(-chunks.chunk // chunks.stride)
-    last = min(chunks.count - 1, jnp.iinfo(offsets.dtype).max) // step
-    offsets = jnp.asarray(rng.integers(0, last + 1, count) * step, offsets.dtype)
-    return [flat, view(offsets), mask and view(jnp.ones(count, bool)), *values]
-
-
-def _run_gather(problem: Problem, config: Config, *views: View | None) -> Array:
-    flat, offsets, mask = map(materialize, views)
-    return copy.gather(_work(problem)[0], flat, offsets, mask, problem.options["fill"], **config)
-
-
-def _run_scatter(problem: Problem, config: Config, *views: View | None) -> Array:
-    flat, offsets, mask, values = map(materialize, views)
-    write = heuristics.writer(problem.options["mode"], config)
-    return write_runs(write, flat, _work(problem)[0], offsets, mask, values)
-
-
-def _forward(context: Context, flat: View, offsets: View, mask: View | None, *values: View) -> Any:
-    """Keeps no data: that would cost a copy of an array that is updated in place."""
-    chunks = Static(_chunks(flat, context.options, *values))
-    return context.launch(flat, offsets, mask, *values), (chunks, offsets, mask)
-
-
-def _gather_backward(context: Context, residuals: Any, cotangent: Array) -> tuple[Any, ...]:
-    chunks, offsets, mask = residuals
-    zeros = jnp.zeros(chunks.value.size, cotangent.dtype)
-    options = {name: context.options[name] for name in ("stride", "deterministic")}
-    return scatter_op(zeros, offsets, mask, cotangent, mode="add", **options), None, None
-
-
-def _scatter_backward(context: Context, residuals: Any, cotangent: Array) -> tuple[Any, ...]:
-    chunks, (offsets, mask) = residuals[0].value, map(materialize, residuals[1:])
-    overwrites, dflat, dvalues = context.options["mode"] == "set", cotangent, None
-    if context.wanted.values:
-        live = live_lanes(chunks, offsets, mask)
-        options = {"chunk": chunks.chunk, "stride": chunks.stride, "fill": 0, "deterministic": False}
-        dvalues = gather_op(cotangent, offsets, live, **options)
-        dvalues = jnp.where(survivors(chunks, offsets, mask), dvalues, 0) if overwrites else dvalues
-    if context.wanted.x and overwrites:
-        zeros = jnp.zeros((offsets.size, chunks.chunk), cotangent.dtype)
-        dflat = scatter_op(cotangent, offsets, mask, zeros, **context.options)
-    return dflat, None, None, dvalues
-
-
-def _scatter_kernel(mode: str) -> Kernel:
-    kernel = heuristics.kernel(_run_scatter, _work, adds=mode == "add")
-
-    def unsupported(problem: Problem) -> str | None:
-        return kernel.unsupported(problem) if problem.options["mode"] == mode else f"it is for mode={mode}"
-
-    return dataclasses.replace(kernel, unsupported=unsupported)
-
-
-gather_op = Op(
-    name="gather",
-    reference=reference.gather,
-    axes="x: *_x, offsets: *lanes, mask: *lanes -> *lanes _chunk",
-    kernels=(heuristics.kernel(_run_gather, _work),),
-    bucketed=("lanes",),
-    untuned=("fill",),
-    forward=_forward,
-    backward=_gather_backward,
-    sample=_sample,
-)
-scatter_op = Op(
-    name="scatter",
-    reference=reference.scatter,
-    axes="x: *_x, offsets: *_lanes, mask: *_lanes, values: *_lanes _chunk -> *_x",
-    kernels=(_scatter_kernel("set"), _scatter_kernel("add")),
-    bucketed=("_lanes",),
-    forward=_forward,
-    backward=_scatter_backward,
-    sample=_sample,
-)
+@entry("deterministic", "config")
+def _embedding(table: Operand, ids: Array, *, deterministic: bool, config: Any) -> Array:
+    require_floats("embedding", table=table)
+    require_integers("embedding", ids=ids)
+    if table.ndim != 2:
+        raise ValueError(
+            f"embedding: `table` must be [vocabulary, width], but got shape {table.shape}. "
+            f"Merge further dimensions into the width."
+        )
+    return embedding_op(table, ids, None, deterministic=bool(deterministic), config=config)

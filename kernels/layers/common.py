@@ -4,14 +4,17 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax.nnx.nn.dtypes import promote_dtype
 from jax import Array
 
-from pallas_spec import kernels
+from pallas_spec import Op, Problem, kernels, settings, view
+from pallas_spec.device import DEVICES
+from pallas_spec.dispatch.launch import Launch
+from pallas_spec.dispatch.selection import Choice
 from pallas_spec.dtypes import FLOATS
-from pallas_spec.kernels.layers.dot import dot_general
 
 type Projection = tuple[Array, Array | None]  # A kernel and its bias.
 
@@ -64,10 +67,6 @@ def embed_obstacle(table: Array) -> str | None:
     return "a table of one row is broadcast" if len(table) == 1 else None
 
 
-def attend(query: Array, table: Array, out_sharding: Any = None) -> Array:
-    return dot_general(query, table, (((query.ndim - 1,), (1,)), ((), ())), out_sharding=out_sharding)
-
-
 def gated_mlp(module: Any, x: Array, projections: Sequence[Projection], residual: Array | None) -> Array:
     """The projections are gate, up and down."""
     flat = (array for projection in projections for array in projection)
@@ -82,3 +81,18 @@ def gated_mlp(module: Any, x: Array, projections: Sequence[Projection], residual
         hidden = matmul(x, w_gate, bias=b_gate, activation=module.activation) * matmul(x, w_up, bias=b_up)
     out_dtype = None if residual is None else jnp.result_type(x, residual)
     return matmul(hidden, w_down, bias=b_down, residual=residual, out_dtype=out_dtype)
+
+
+def served_by_xla(name: str, reason: str, result: jax.Array) -> jax.Array:
+    """`result`, passed through a launch that does nothing but carry the reason."""
+    operand = view(result)
+    device = settings.current().device or DEVICES["h100"]
+    return Launch(Problem.of(_marker(name, result.ndim), [operand], {}, device), Choice(None, reason))(
+        operand
+    )
+
+
+@functools.cache
+def _marker(name: str, ndim: int) -> Op:
+    dims = " ".join(f"d{d}" for d in range(ndim))
+    return Op(name=name, reference=lambda result: result, axes=f"{dims} -> {dims}")
