@@ -13,11 +13,7 @@ from jax import lax
 
 import pallas_spec as ps
 from harness import assert_accurate, is_left_to_cublas, run
-from harness.arrays import (
-    assert_close,
-    normal,
-    random_like,
-)
+from harness.arrays import assert_close, exact_products, normal, random_like  # noqa: F401
 from pallas_spec.kernels import layers
 
 BF16, F32 = jnp.bfloat16, jnp.float32
