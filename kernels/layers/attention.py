@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 from flax import linen, nnx
 from flax.nnx.nn import dtypes
-from jax import Array
+from jax import Array, lax
+from jax.typing import DTypeLike
 
 from pallas_spec import kernels
 from pallas_spec.dtypes import FLOATS, wide
@@ -26,9 +27,9 @@ def attention_fn(
     dropout_rng: Array | None = None,
     dropout_rate: float = 0.0,
     deterministic: bool = False,
-    dtype: Any = None,
-    precision: Any = None,
-    module: Any = None,
+    dtype: DTypeLike | None = None,
+    precision: lax.PrecisionLike = None,
+    module: nnx.Module | linen.Module | None = None,
     *,
     is_causal: bool = False,
     rope: nnx.RoPE | None = None,
@@ -39,7 +40,7 @@ def attention_fn(
     qk_attn_weights_einsum: Callable[..., Array] | None = None,
     attn_weights_value_einsum: Callable[..., Array] | None = None,
 ) -> Array:
-    """For `attention_fn=` in `nnx.MultiHeadAttention` and `linen.MultiHeadDotProductAttention`.
+    """Attends, as the `attention_fn=` of `nnx.MultiHeadAttention` and `linen.MultiHeadDotProductAttention`.
 
     The parameters are those of Flax's `dot_product_attention`, in both its forms, and of
     `nnx.dot_product_attention_with_rope`. Each has to be named, as Linen passes only those that it finds.
@@ -70,26 +71,19 @@ def attention_fn(
         f"no kernel takes {query.dtype}": query.dtype not in FLOATS,
     }
     if not any(obstacles.values()):
-        out = _attend(query, key, value, None if bias is None else _floats(bias), mask, is_causal)
+        if bias is not None and (bias := jnp.asarray(bias)).dtype not in FLOATS:
+            bias = bias.astype(jnp.float32)
+        out = _attend(query, key, value, bias, mask, is_causal)
         return out.astype(wide(out.dtype)) if force_fp32_for_softmax else out
 
     if is_causal:
         causal = jnp.tri(query.shape[-3], key.shape[-3], dtype=bool)
         mask = causal if mask is None else mask & causal
-    common: Any = (
-        bias,
-        mask,
-        broadcast_dropout,
-        dropout_rng,
-        dropout_rate,
-        deterministic,
-        dtype,
-        precision,
-        module,
-    )
+    dropout = broadcast_dropout, dropout_rng, dropout_rate, deterministic
+    common: Any = (bias, mask, *dropout, dtype, precision, module)
     if isinstance(module, nnx.Module):
         out = nnx.dot_product_attention(query, key, value, *common)
-    else:  # Unlike NNX's, this form always heeds `precision`. It has no grouped heads.
+    else:  # Unlike NNX's, this form always heeds `precision`. It has no GQA.
         if (group := query.shape[-2] // key.shape[-2]) > 1:
             key, value = (_repeat_heads(x, group) for x in (key, value))
         options = {**einsums, "force_fp32_for_softmax": force_fp32_for_softmax}
@@ -100,13 +94,8 @@ def attention_fn(
     return served_by_xla("attention_fn", next(why for why, holds in obstacles.items() if holds), out)
 
 
-def _floats(bias: Array) -> Array:
-    bias = jnp.asarray(bias)
-    return bias if bias.dtype in FLOATS else bias.astype(jnp.float32)
-
-
 def _repeat_heads(x: Array, group: int) -> Array:
-    """`jnp.repeat`, in a form that keeps an explicit sharding of the heads."""
+    """Repeats each head. Unlike `jnp.repeat`, it keeps an explicit sharding of the heads."""
     *leading, heads, size = x.shape
     return jnp.broadcast_to(x[..., None, :], (*leading, heads, group, size)).reshape(*leading, -1, size)
 
@@ -128,7 +117,7 @@ def _rotated(x: Array, rope: nnx.RoPE | None, positions: Array | None) -> Array:
 
 
 def _attend(query: Array, key: Array, value: Array, bias: Any, mask: Any, is_causal: bool) -> Array:
-    """The kernel takes one batch dimension, into which vmap folds any others."""
+    """Calls the kernel, which takes one batch dimension. vmap folds any others into that."""
     if query.ndim <= 4:
         return kernels.attention(query, key, value, bias, mask, is_causal=is_causal)
 

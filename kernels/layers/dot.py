@@ -20,12 +20,12 @@ def dot_general(
     lhs: Array,
     rhs: Array,
     dimension_numbers: lax.DotDimensionNumbers,
-    precision: Any = None,
-    preferred_element_type: Any = None,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: jax.typing.DTypeLike | None = None,
     *,
     out_sharding: Any = None,
 ) -> Array:
-    """`jax.lax.dot_general`, for the `dot_general` arguments of Flax's layers."""
+    """Computes `jax.lax.dot_general`, for the `dot_general` arguments of Flax's layers."""
     lhs, rhs = jnp.asarray(lhs), jnp.asarray(rhs)
     plain = functools.partial(
         lax.dot_general,
@@ -58,7 +58,7 @@ def _extents(x: Array, dims: Sequence[int]) -> list[int]:
     return [x.shape[d] for d in dims]
 
 
-def _obstacle(lhs: Any, rhs: Any, result: Any, precision: Any) -> str | None:
+def _obstacle(lhs: Any, rhs: Any, result: Any, precision: lax.PrecisionLike) -> str | None:
     if lhs.dtype != rhs.dtype or lhs.dtype not in FLOATS or result.dtype not in FLOATS:
         return f"no kernel multiplies {lhs.dtype} by {rhs.dtype} into {result.dtype}"
     if result.dtype == jnp.float64 != lhs.dtype:
@@ -70,7 +70,7 @@ def _obstacle(lhs: Any, rhs: Any, result: Any, precision: Any) -> str | None:
     return None
 
 
-def names_an_algorithm(precision: Any) -> bool:
+def names_an_algorithm(precision: lax.PrecisionLike) -> bool:
     """Whether `precision` is more than one `lax.Precision`, and so may matter for 16-bit operands too."""
     if isinstance(precision, str):
         return precision in lax.DotAlgorithmPreset.__members__

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from flax import linen
 from flax.linen import dtypes
-from jax import Array
+from jax import Array, lax
+from jax.typing import DTypeLike
 
 from pallas_spec.kernels.layers import common, dot
 from pallas_spec.kernels.layers.common import served_by_xla
@@ -19,14 +20,15 @@ def _norm(module: Any, plain: Callable[..., Array], x: Array, mask: Any, residua
         normed = served_by_xla(type(module).__name__, reason, plain(total, mask=mask))
         return normed if residual is None else (normed, total)
     parameter = lambda name, init: module.param(name, init, total.shape[-1:], module.param_dtype)
-    scale = parameter("scale", module.scale_init) if module.use_scale else None
-    bias = parameter("bias", module.bias_init) if centred and module.use_bias else None
-    dtype = dtypes.canonicalize_dtype(total, scale, bias, dtype=module.dtype)
-    return common.norm(x, residual, scale, bias, dtype=dtype, epsilon=module.epsilon, centred=centred)
+    parameters = [parameter("scale", module.scale_init) if module.use_scale else None]
+    if centred:
+        parameters.append(parameter("bias", module.bias_init) if module.use_bias else None)
+    dtype = dtypes.canonicalize_dtype(total, *parameters, dtype=module.dtype)
+    return common.norm(module, x, residual, dtype, *parameters)
 
 
 class RMSNorm(linen.RMSNorm):
-    """With `residual`, it norms `x + residual` in the same pass, and returns `(normed, sum)`."""
+    """Norms `x`. With `residual`, it norms `x + residual` in the same pass and returns `(normed, sum)`."""
 
     @linen.compact
     def __call__(self, x: Array, *, mask: Array | None = None, residual: Array | None = None) -> Any:
@@ -34,7 +36,7 @@ class RMSNorm(linen.RMSNorm):
 
 
 class LayerNorm(linen.LayerNorm):
-    """With `residual`, it norms `x + residual` in the same pass, and returns `(normed, sum)`."""
+    """Norms `x`. With `residual`, it norms `x + residual` in the same pass and returns `(normed, sum)`."""
 
     @linen.compact
     def __call__(self, x: Array, *, mask: Array | None = None, residual: Array | None = None) -> Any:
@@ -42,13 +44,12 @@ class LayerNorm(linen.LayerNorm):
 
 
 class Embed(linen.Embed):
-    """Its gradient is summed in float32. `attend` reads the table in place."""
+    """Looks up rows, and sums their gradient in float32. `attend` reads the table in place."""
 
     def __call__(self, inputs: Array) -> Array:
-        if reason := common.embed_obstacle(self.embedding):
-            return served_by_xla("Embed", reason, super().__call__(inputs))
         promote: Any = lambda x: self.promote_dtype(x, dtype=self.dtype, inexact=False)[0]
-        return common.embed(self.embedding, inputs, promote, self.promote_dtype is dtypes.promote_dtype)
+        elementwise = self.promote_dtype is dtypes.promote_dtype
+        return common.embed(self.embedding, inputs, promote, elementwise, super().__call__)
 
     def attend(self, query: Array) -> Array:
         promoted: Any = self.promote_dtype(query, self.embedding, dtype=self.dtype)
@@ -56,15 +57,14 @@ class Embed(linen.Embed):
 
 
 class _Projection(linen.Dense):
-    """Gives the parameters of a `Dense` in place of its product."""
+    """Returns the parameters of a `Dense` in place of its product."""
 
     @linen.compact
-    def __call__(self, inputs: int) -> Any:  # type: ignore[override]
+    def __call__(self, inputs: int) -> common.KernelAndBias:  # type: ignore[override]
         kernel = self.param("kernel", self.kernel_init, (inputs, self.features), self.param_dtype)
-        bias = (
-            self.param("bias", self.bias_init, (self.features,), self.param_dtype) if self.use_bias else None
-        )
-        return kernel, bias
+        if not self.use_bias:
+            return kernel, None
+        return kernel, self.param("bias", self.bias_init, (self.features,), self.param_dtype)
 
 
 class GatedMLP(linen.Module):
@@ -81,18 +81,18 @@ class GatedMLP(linen.Module):
     hidden_features: int
     activation: Callable[[Array], Array] = jax.nn.silu
     use_bias: bool = False
-    dtype: Any = None
-    param_dtype: Any = jnp.float32
-    precision: Any = None
+    dtype: DTypeLike | None = None
+    param_dtype: DTypeLike = jnp.float32
+    precision: lax.PrecisionLike = None
     kernel_init: linen.initializers.Initializer = linen.linear.default_kernel_init
     down_kernel_init: linen.initializers.Initializer | None = None
     bias_init: linen.initializers.Initializer = linen.initializers.zeros
 
     @linen.compact
     def __call__(self, x: Array, *, residual: Array | None = None) -> Array:
-        """`residual` is added in the last product's epilogue."""
+        """Applies the MLP, and adds `residual` in the last matmul's epilogue."""
 
-        def projection(name: str, inputs: int, outputs: int, init: Any) -> common.Projection:
+        def projection(name: str, inputs: int, outputs: int, init: Any) -> common.KernelAndBias:
             fields: Any = {"param_dtype": self.param_dtype, "kernel_init": init, "bias_init": self.bias_init}
             return _Projection(outputs, self.use_bias, name=name, **fields)(inputs)
 
