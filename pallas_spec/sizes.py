@@ -1,5 +1,6 @@
-"""Arithmetic on sizes, which under `jax.export` may be symbolic."""
+"""Arithmetic on sizes, which under `jax.export` may be symbolic, and the integer types of indices."""
 
+import contextlib
 import math
 from typing import Any
 
@@ -14,7 +15,7 @@ def is_symbolic(*sizes: Any) -> bool:
 
 
 def is_wide(size: Any) -> bool:
-    """Whether indexing `size` elements needs 64 bits. For a symbolic size, whether JAX's integers have 64."""
+    """Whether indices into `size` elements need 64 bits. A symbolic size has as many as JAX's integers."""
     return jnp.result_type(int) == jnp.int64 if is_symbolic(size) else size > INT32_MAX
 
 
@@ -22,8 +23,24 @@ def index_dtype(size: Any) -> Any:
     return jnp.int64 if is_wide(size) else jnp.int32
 
 
+def index_arithmetic(size: Any) -> contextlib.AbstractContextManager[Any]:
+    """Returns a context in which `index_dtype(size)` exists, whatever the caller's x64 setting."""
+    return jax.enable_x64(True) if is_wide(size) else contextlib.nullcontext()
+
+
+def at_least_int32(x: jax.Array) -> jax.Array:
+    return x.astype(jnp.int32) if x.dtype.itemsize < 4 else x
+
+
+def narrowed(x: Any, low: float = -math.inf, high: float = math.inf, dtype: Any = jnp.int32) -> Any:
+    """Casts a JAX or NumPy array of integers to `dtype`, saturating there and at `low` and `high`."""
+    old, new = jnp.iinfo(x.dtype), jnp.iinfo(dtype)
+    limits = max(low, old.min, new.min), min(high, old.max, new.max)
+    return (x if limits == (old.min, old.max) else x.clip(*limits)).astype(dtype)
+
+
 def common_divisor(*sizes: Any) -> Any:
-    """Returns the greatest common divisor. With symbolic sizes, a divisor that provably divides them all."""
+    """Returns the greatest common divisor, or for symbolic sizes one that can be shown to divide them."""
     known = math.gcd(*(n for n in sizes if not is_symbolic(n)))
     if not is_symbolic(*sizes):
         return known

@@ -1,21 +1,24 @@
 """`gather`, `scatter` and `embedding`: the public functions and their checks."""
 
+import contextlib
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pallas_spec.descriptors.scatter import Chunks, ScatterDesc, as_array
-from pallas_spec.descriptors.view import Operand, View, view
+from pallas_spec.descriptors.scatter import ScatterDesc, as_array
+from pallas_spec.descriptors.view import Operand, view
 from pallas_spec.dispatch.entry import entry
 from pallas_spec.dtypes import cast, require_floats, require_integers
 from pallas_spec.kernels.indexing.ops import embedding_op, gather_op, scatter_op
 from pallas_spec.notes import reshaped
+from pallas_spec.sizes import index_arithmetic
 
 
+@entry("fill", "deterministic", "config")
 def gather(
     desc: ScatterDesc,
     fill: float = 0,
@@ -33,27 +36,15 @@ def gather(
       deterministic: Sum the gradient in a fixed order on every backend. The kernel always does.
       config: Values for the kernel's config, in place of the tuned ones.
     """
-    _require_lanes("gather", desc)
-    return _gather(desc, fill=fill, deterministic=deterministic, config=config)
-
-
-@entry("fill", "deterministic", "config")
-def _gather(desc: ScatterDesc, *, fill: float, deterministic: bool, config: Any) -> Array:
+    _require_desc("gather", desc)
     _require_representable(fill, desc.dtype)
-    with _addressing(desc):
-        lanes = desc.on_base()
-        return gather_op(
-            lanes.x,
-            lanes.offsets,
-            lanes.mask,
-            chunk=lanes.chunk_size,
-            stride=lanes.stride,
-            fill=fill,
-            deterministic=bool(deterministic),
-            config=config,
-        ).reshape(desc.shape)
+    with _on_base(desc) as base:
+        options = {"chunk": base.chunk_size, "stride": base.stride, "deterministic": bool(deterministic)}
+        rows = gather_op(base.x, base.offsets, base.mask, fill=fill, config=config, **options)
+    return rows.reshape(desc.shape)
 
 
+@entry("mode", "deterministic", "config")
 def scatter(
     desc: ScatterDesc,
     values: Operand,
@@ -75,12 +66,8 @@ def scatter(
       deterministic: Sum in a fixed order on every backend. The kernel always does.
       config: Values for the kernel's config, in place of the tuned ones.
     """
-    _require_lanes("scatter", desc)
-    return _scatter(desc, view(values), mode=mode, deterministic=deterministic, config=config)
-
-
-@entry("mode", "deterministic", "config")
-def _scatter(desc: ScatterDesc, values: View, *, mode: str, deterministic: bool, config: Any) -> Array:
+    _require_desc("scatter", desc)
+    values = view(values)
     if mode not in ("set", "add"):
         raise ValueError(f'scatter: `mode` is "set" or "add", but got {mode!r}.')
     if values.shape != desc.shape:
@@ -97,40 +84,10 @@ def _scatter(desc: ScatterDesc, values: View, *, mode: str, deterministic: bool,
         )
     if mode == "add" and desc.dtype == jnp.bool_:
         raise TypeError('scatter: mode "add" needs numbers, but got bool. Cast the array and the values.')
-    with _addressing(desc):
-        lanes = desc.on_base()
-        return scatter_op(
-            lanes.x,
-            lanes.offsets,
-            lanes.mask,
-            reshaped(values, lanes.shape),
-            stride=lanes.stride,
-            mode=mode,
-            deterministic=bool(deterministic),
-            config=config,
-        )
-
-
-def _addressing(desc: ScatterDesc) -> Any:
-    """Offsets into the base of a view may need 64 bits."""
-    return Chunks(0 if view(desc.x).is_whole else view(desc.x).base.size, 1, 1).arithmetic()
-
-
-def _require_lanes(name: str, desc: Any) -> None:
-    if not isinstance(desc, ScatterDesc):
-        raise TypeError(
-            f"{name} takes a ScatterDesc, but got {type(desc).__name__}. "
-            f"Build one with ps.ScatterDesc(x, offsets, chunk_size)."
-        )
-
-
-def _require_representable(fill: Any, dtype: np.dtype) -> None:
-    if not isinstance(fill, int | float | complex):
-        raise TypeError(f"gather: `fill` must be one number, but got {fill!r}. For more, use jnp.where.")
-    if jnp.issubdtype(dtype, jnp.integer):
-        limits = jnp.iinfo(dtype)
-        if isinstance(fill, complex) or not (limits.min <= fill <= limits.max and fill == math.floor(fill)):
-            raise ValueError(f"gather: `fill` must be a value of {dtype}, but got {fill}. Pass an integer.")
+    with _on_base(desc) as base:
+        options = {"mode": mode, "stride": base.stride, "deterministic": bool(deterministic)}
+        values = reshaped(values, base.shape)
+        return scatter_op(base.x, base.offsets, base.mask, values, config=config, **options)
 
 
 def embedding(
@@ -157,3 +114,27 @@ def _embedding(table: Operand, ids: Array, *, deterministic: bool, config: Any) 
             f"Merge further dimensions into the width."
         )
     return embedding_op(table, ids, None, deterministic=bool(deterministic), config=config)
+
+
+@contextlib.contextmanager
+def _on_base(desc: ScatterDesc) -> Iterator[ScatterDesc]:
+    """Yields `desc.on_base()`, in a context where its offsets may have 64 bits."""
+    with index_arithmetic(0 if view(desc.x).is_whole else view(desc.x).base.size):
+        yield desc.on_base()
+
+
+def _require_desc(name: str, desc: Any) -> None:
+    if not isinstance(desc, ScatterDesc):
+        raise TypeError(
+            f"{name} takes a ScatterDesc, but got {type(desc).__name__}. "
+            f"Build one with ps.ScatterDesc(x, offsets, chunk_size)."
+        )
+
+
+def _require_representable(fill: Any, dtype: np.dtype) -> None:
+    if not isinstance(fill, int | float | complex):
+        raise TypeError(f"gather: `fill` must be one number, but got {fill!r}. For more, use jnp.where.")
+    if jnp.issubdtype(dtype, jnp.integer):
+        limits = jnp.iinfo(dtype)
+        if isinstance(fill, complex) or not (limits.min <= fill <= limits.max and fill == math.floor(fill)):
+            raise ValueError(f"gather: `fill` must be a value of {dtype}, but got {fill}. Pass an integer.")

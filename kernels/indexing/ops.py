@@ -1,7 +1,10 @@
-"""The records and gradients of the gather, scatter and embedding ops."""
+"""The records and gradients of the gather, scatter and embedding ops.
 
-import dataclasses
-from collections.abc import Callable, Mapping
+Each op describes its operands as a flat `ScatterDesc`, which its reference and its kernels both take.
+"""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,86 +14,90 @@ from jax import Array, lax
 
 from pallas_spec import Op
 from pallas_spec.cache_key import Static
-from pallas_spec.caches import cached
-from pallas_spec.descriptors.scatter import Chunks, ScatterDesc
-from pallas_spec.descriptors.view import View, materialize, view
+from pallas_spec.descriptors.scatter import ScatterDesc
+from pallas_spec.descriptors.view import Operand, View, materialize, view
 from pallas_spec.kernels.indexing import reference
-from pallas_spec.kernels.indexing.mosaic_sm80 import copy, heuristics
-from pallas_spec.kernels.indexing.reference import _from_row, _lookup, _rows, _sum_rows
-from pallas_spec.kernels.indexing.segments import live_lanes, survivors, write_runs
-from pallas_spec.op import Config, Context, Kernel, Problem
+from pallas_spec.kernels.indexing.mosaic_sm80 import copy, segment_sum
+from pallas_spec.kernels.indexing.mosaic_sm80.heuristics import CopyHeuristics, SegmentSumHeuristics
+from pallas_spec.kernels.indexing.segments import survivors, write_sorted
+from pallas_spec.op import Config, Context, Problem
+from pallas_spec.sizes import at_least_int32
+
+type Views = Sequence[View | None]
 
 
-def _chunks(flat: Any, options: Mapping[str, Any], values: Any = None) -> Chunks:
-    return Chunks(flat.size, options["chunk"] if values is None else values.shape[1], options["stride"])
+def _desc(x: Operand, offsets: Operand, mask: Any, *values: Operand, **options: Any) -> ScatterDesc:
+    """Describes the operands of a gather, or with `values` those of a scatter."""
+    chunk_size = values[0].shape[1] if values else options["chunk"]
+    x, offsets, mask = map(materialize, (x, offsets, mask))
+    return ScatterDesc.unchecked(x, offsets, mask, chunk_size, options["stride"])
 
 
-def _work(problem: Problem) -> tuple[Chunks, int]:
-    flat, offsets, _, *values = problem.operands
-    return _chunks(flat, problem.options, *values), offsets.size
+def _gather(*operands: Any, fill: complex, deterministic: bool, **options: Any) -> Array:
+    return reference.gather(_desc(*operands, **options), fill, deterministic)
 
 
-def _sample(problem: Problem, views: Any, rng: np.random.Generator) -> list[Any]:
-    """Chunks that lie side by side, in random order and with repeats."""
-    (chunks, count), (flat, offsets, mask, *values) = _work(problem), views
-    step = -(-chunks.chunk // chunks.stride)
-    last = min(chunks.count - 1, jnp.iinfo(offsets.dtype).max) // step
-    offsets = jnp.asarray(rng.integers(0, last + 1, count) * step, offsets.dtype)
-    return [flat, view(offsets), mask and view(jnp.ones(count, bool)), *values]
+def _scatter(x: Array, offsets: Array, mask: Any, values: Array, *, stride: int, **how: Any) -> Array:
+    return reference.scatter(_desc(x, offsets, mask, values, stride=stride), values, **how)
 
 
-def _run_gather(problem: Problem, config: Config, *views: View | None) -> Array:
-    flat, offsets, mask = map(materialize, views)
-    return copy.gather(_work(problem)[0], flat, offsets, mask, problem.options["fill"], **config)
+def _run_gather(problem: Problem, config: Config, desc: ScatterDesc, operands: Any) -> Array:
+    _, offsets, _ = operands  # Of an embedding's view, `desc` may have several lanes for each.
+    return copy.gather(desc, problem.options.get("fill", 0), **config).reshape(offsets.size, -1)
 
 
-def _run_scatter(problem: Problem, config: Config, *views: View | None) -> Array:
-    flat, offsets, mask, values = map(materialize, views)
-    write = heuristics.writer(problem.options["mode"], config)
-    return write_runs(write, flat, _work(problem)[0], offsets, mask, values)
+def _run_scatter(problem: Problem, config: Config, desc: ScatterDesc, operands: Any) -> Array:
+    write = copy.scatter_set if problem.options["mode"] == "set" else segment_sum.scatter_add
+    return write_sorted(functools.partial(write, **config), desc, operands.values.materialize())
 
 
-def _forward(context: Context, flat: View, offsets: View, mask: View | None, *values: View) -> Any:
-    """Keeps no data: that would cost a copy of an array that is updated in place."""
-    chunks = Static(_chunks(flat, context.options, *values))
-    return context.launch(flat, offsets, mask, *values), (chunks, offsets, mask)
+def _forward(context: Context, x: View, offsets: View, mask: View | None, *values: View) -> Any:
+    """Runs the op, and keeps only the data's shapes. More would cost a copy of an array updated in place."""
+    shapes = Static(tuple(operand.shape for operand in (x, *values)))
+    return context.launch(x, offsets, mask, *values), (shapes, offsets, mask)
 
 
-def _gather_backward(context: Context, residuals: Any, cotangent: Array) -> tuple[Any, ...]:
-    chunks, offsets, mask = residuals
-    zeros = jnp.zeros(chunks.value.size, cotangent.dtype)
+def _gather_backward(context: Context, residuals: Any, cotangent: Array) -> tuple[Array, None, None]:
+    shapes, offsets, mask = residuals
+    zeros = jnp.zeros(shapes.value[0], cotangent.dtype)
     options = {name: context.options[name] for name in ("stride", "deterministic")}
     return scatter_op(zeros, offsets, mask, cotangent, mode="add", **options), None, None
 
 
-def _scatter_backward(context: Context, residuals: Any, cotangent: Array) -> tuple[Any, ...]:
-    chunks, (offsets, mask) = residuals[0].value, map(materialize, residuals[1:])
-    overwrites, dflat, dvalues = context.options["mode"] == "set", cotangent, None
+def _scatter_backward(context: Context, residuals: Any, cotangent: Array) -> tuple[Array | None, ...]:
+    shapes, offsets, mask = residuals
+    geometry = {"chunk": shapes.value[1][1], "stride": context.options["stride"]}
+    desc = _desc(cotangent, offsets, mask, **geometry)
+    overwrites, dx, dvalues = context.options["mode"] == "set", cotangent, None
     if context.wanted.values:
-        live = live_lanes(chunks, offsets, mask)
-        options = {"chunk": chunks.chunk, "stride": chunks.stride, "fill": 0, "deterministic": False}
-        dvalues = gather_op(cotangent, offsets, live, **options)
-        dvalues = jnp.where(survivors(chunks, offsets, mask), dvalues, 0) if overwrites else dvalues
+        dvalues = gather_op(cotangent, desc.offsets, desc.live, fill=0, deterministic=False, **geometry)
+        dvalues = jnp.where(survivors(desc), dvalues, 0) if overwrites else dvalues
     if context.wanted.x and overwrites:
-        zeros = jnp.zeros((offsets.size, chunks.chunk), cotangent.dtype)
-        dflat = scatter_op(cotangent, offsets, mask, zeros, **context.options)
-    return dflat, None, None, dvalues
+        zeros = jnp.zeros(desc.shape, desc.dtype)
+        dx = scatter_op(cotangent, desc.offsets, desc.mask, zeros, **context.options)
+    return dx, None, None, dvalues
 
 
-def _scatter_kernel(mode: str) -> Kernel:
-    kernel = heuristics.kernel(_run_scatter, _work, adds=mode == "add")
+def _sample(problem: Problem, views: Views, rng: np.random.Generator) -> Views:
+    """Picks chunks that lie side by side, in random order and with repeats."""
+    x = problem.named(views)
+    desc = _desc(*x, **problem.options)
+    step = -(-desc.chunk_size // desc.stride)
+    last = min(desc.limit - 1, jnp.iinfo(x.offsets.dtype).max) // step
+    offsets = jnp.asarray(rng.integers(0, last + 1, x.offsets.size) * step, x.offsets.dtype)
+    return x._replace(offsets=view(offsets), mask=filled(x.mask, True))
 
-    def unsupported(problem: Problem) -> str | None:
-        return kernel.unsupported(problem) if problem.options["mode"] == mode else f"it is for mode={mode}"
 
-    return dataclasses.replace(kernel, unsupported=unsupported)
+def filled(x: View | None, value: int) -> View | None:
+    """Returns a sample for an optional operand, with `value` in every element."""
+    return None if x is None else view(jnp.full(x.shape, value, x.dtype))
 
 
 gather_op = Op(
     name="gather",
-    reference=reference.gather,
+    reference=_gather,
     axes="x: *_x, offsets: *lanes, mask: *lanes -> *lanes _chunk",
-    kernels=(heuristics.kernel(_run_gather, _work),),
+    kernels=(CopyHeuristics.kernel(_desc, _run_gather),),
     bucketed=("lanes",),
     untuned=("fill",),
     forward=_forward,
@@ -99,9 +106,9 @@ gather_op = Op(
 )
 scatter_op = Op(
     name="scatter",
-    reference=reference.scatter,
+    reference=_scatter,
     axes="x: *_x, offsets: *_lanes, mask: *_lanes, values: *_lanes _chunk -> *_x",
-    kernels=(_scatter_kernel("set"), _scatter_kernel("add")),
+    kernels=[kind.kernel(_desc, _run_scatter) for kind in (CopyHeuristics, SegmentSumHeuristics)],
     bucketed=("_lanes",),
     forward=_forward,
     backward=_scatter_backward,
@@ -109,40 +116,26 @@ scatter_op = Op(
 )
 
 
-def zipf_ids(rng: np.random.Generator, vocabulary: int, count: int) -> np.ndarray:
-    """Ids as skewed as those of text: the n-th most frequent has a share proportional to 1 / n."""
-    ranks = np.floor((vocabulary + 1) ** rng.random(count)).astype(np.int64) - 1
-    return rng.permutation(vocabulary)[ranks].astype(np.int32)
+def _rows(table: Operand, ids: Operand, mask: Operand | None, **_: Any) -> ScatterDesc:
+    """Describes rows of a table, whose width may be zero or symbolic."""
+    ids, mask, width = at_least_int32(materialize(ids)), materialize(mask), table.shape[1]
+    return ScatterDesc.unchecked(table, ids, mask, width, jax.core.max_dim(width, 1)).flattened()
 
 
-def _lanes(table: View, ids: Array, mask: Array | None) -> ScatterDesc:
-    return ScatterDesc(table, ids, table.shape[1], mask, table.shape[1]).on_base()
+def _from_row(ids: Array, first: Array) -> Array:
+    """Counts ids from `first`. What wraps around here is far outside any table."""
+    return ids.astype(jnp.int32 if ids.dtype.itemsize <= 4 else jnp.int64) - first
 
 
-@cached(maxsize=64)
-def _lookup_work(problem: Problem) -> tuple[Chunks, int]:
-    table, ids, _ = problem.operands
-    lanes = jax.eval_shape(lambda table, ids: _lanes(table, ids.materialize(), None), table, ids)
-    return lanes.chunks, lanes.offsets.size
+def _embedding(table: Array, ids: Array, mask: Array | None, *, deterministic: bool) -> Array:
+    return reference.gather(_rows(table, ids, mask), 0, deterministic)
 
 
-def _run_lookup(problem: Problem, config: Config, table: View, ids: View, mask: View | None) -> Array:
-    with Chunks(table.base.size, 1, 1).arithmetic():
-        lanes = _lanes(table, ids.materialize(), materialize(mask))
-        flat, offsets, flags = jax.tree.map(jnp.ravel, (lanes.x, lanes.offsets, lanes.mask))
-        return copy.gather(lanes.chunks, flat, offsets, flags, 0, **config).reshape(ids.size, table.shape[1])
-
-
-def _across(
-    launch: Callable[..., Array],
-    mesh_axes: Mapping[str, Any],
-    table: View,
-    ids: View,
-    _: None,
-    **options: Any,
+def _embedding_across(
+    launch: Callable[..., Array], axes: Mapping[str, Any], table: View, ids: View, _: None, **options: Any
 ) -> Array:
-    """Each shard of the vocabulary gives its own rows and zeros for the others', so the sum is exact."""
-    over, size = mesh_axes.get("vocabulary", ()), table.shape[0]
+    """Sums the vocabulary's shards. Each gives its own rows and zeros for the others', so that is exact."""
+    over, size = axes.get("vocabulary", ()), table.shape[0]
     everywhere = _from_row(ids.materialize(), jnp.int32(0))
     local = _from_row(everywhere, lax.axis_index(over) * size)
     nowhere = (everywhere < 0) | (everywhere >= size * lax.axis_size(over))
@@ -154,55 +147,68 @@ def _embedding_forward(context: Context, table: View, ids: View, mask: View | No
     return context.launch(table, ids, mask), (Static(table.shape[0]), ids)
 
 
-def _embedding_backward(context: Context, residuals: Any, cotangent: Array) -> tuple[Any, ...]:
-    """The only lanes that are ever masked are outside the table, and so dropped without the mask."""
+def _embedding_backward(context: Context, residuals: Any, cotangent: Array) -> tuple[Array, None, None]:
+    """Sums the table's gradient. It needs no mask, as only lanes outside the table are ever masked."""
     vocabulary, ids = residuals
     row_ids = lax.iota(jnp.int32, vocabulary.value)
     return embedding_backward_op(cotangent, ids, row_ids, **context.options), None, None
 
 
-def _sum_work(problem: Problem) -> tuple[Chunks, int]:
-    cotangent, ids, row_ids = problem.operands
-    return _rows(row_ids.size, cotangent.shape[1]), ids.size
+def _gradient_desc(dy: Operand, ids: Operand, row_ids: Operand, **_: Any) -> ScatterDesc:
+    """Describes the rows of a table of zeros. A shard of `row_ids` tells where that of the table begins."""
+    table = jnp.zeros((row_ids.size, dy.shape[1]), dy.dtype)
+    return _rows(table, _from_row(materialize(ids), materialize(row_ids)[0]), None)
 
 
-def _run_sum(problem: Problem, config: Config, *views: View) -> Array:
-    (cotangent, ids, row_ids), (rows, _) = map(materialize, views), _sum_work(problem)
-    write, zeros = heuristics.writer("add", config, zeros=True), copy.zeros(rows.size, cotangent.dtype)
-    return write_runs(write, zeros, rows, _from_row(ids, row_ids[0]), None, cotangent).reshape(-1, rows.chunk)
+def _gradient(dy: Array, ids: Array, row_ids: Array, *, deterministic: bool) -> Array:
+    shape = row_ids.size, dy.shape[1]
+    if 0 in shape:
+        return jnp.zeros(shape, dy.dtype)
+    return reference.scatter(_gradient_desc(dy, ids, row_ids), dy, "add", deterministic).reshape(shape)
+
+
+def _run_gradient(problem: Problem, config: Config, desc: ScatterDesc, operands: Any) -> Array:
+    write = functools.partial(segment_sum.scatter_add, **config, zeros=True)
+    desc = desc.replace(x=copy.zeros(desc.x.size, desc.dtype))
+    return write_sorted(write, desc, operands.dy.materialize()).reshape(-1, desc.chunk_size)
+
+
+def zipf_ids(rng: np.random.Generator, vocabulary: int, count: int) -> np.ndarray:
+    """Returns ids as skewed as those of text: the n-th most frequent has a share proportional to 1 / n."""
+    ranks = np.floor((vocabulary + 1) ** rng.random(count)).astype(np.int64) - 1
+    return rng.permutation(vocabulary)[ranks].astype(np.int32)
 
 
 def _typical_ids(ids: View, vocabulary: int, rng: np.random.Generator) -> View:
-    vocabulary = min(vocabulary, jnp.iinfo(ids.dtype).max)
-    return view(jnp.asarray(zipf_ids(rng, vocabulary, ids.size), ids.dtype))
+    return view(jnp.asarray(zipf_ids(rng, min(vocabulary, jnp.iinfo(ids.dtype).max), ids.size), ids.dtype))
 
 
-def _sample_lookup(problem: Problem, views: Any, rng: np.random.Generator) -> list[Any]:
+def _sample_embedding(problem: Problem, views: Any, rng: np.random.Generator) -> Views:
     table, ids, mask = views
-    return [table, _typical_ids(ids, table.shape[0], rng), mask and view(jnp.ones(ids.size, bool))]
+    return [table, _typical_ids(ids, table.shape[0], rng), filled(mask, True)]
 
 
-def _sample_sum(problem: Problem, views: Any, rng: np.random.Generator) -> list[Any]:
-    cotangent, ids, row_ids = views
-    return [cotangent, _typical_ids(ids, row_ids.size, rng), view(lax.iota(jnp.int32, row_ids.size))]
+def _sample_gradient(problem: Problem, views: Any, rng: np.random.Generator) -> Views:
+    dy, ids, row_ids = views
+    return [dy, _typical_ids(ids, row_ids.size, rng), view(lax.iota(jnp.int32, row_ids.size))]
 
 
 embedding_op = Op(
     name="embedding",
-    reference=_lookup,
+    reference=_embedding,
     axes="table: vocabulary width, ids: *tokens, mask: *tokens -> *tokens width",
-    kernels=(heuristics.kernel(_run_lookup, _lookup_work),),
+    kernels=(CopyHeuristics.kernel(_rows, _run_gather),),
     bucketed=("tokens",),
     forward=_embedding_forward,
     backward=_embedding_backward,
-    across=_across,
-    sample=_sample_lookup,
+    across=_embedding_across,
+    sample=_sample_embedding,
 )
 embedding_backward_op = Op(
     name="embedding_backward",
-    reference=_sum_rows,
+    reference=_gradient,
     axes="dy: tokens width, ids: tokens, row_ids: vocabulary -> vocabulary width",
-    kernels=(heuristics.kernel(_run_sum, _sum_work, adds=True),),
+    kernels=(SegmentSumHeuristics.kernel(_gradient_desc, _run_gradient),),
     bucketed=("tokens",),
-    sample=_sample_sum,
+    sample=_sample_gradient,
 )

@@ -1,4 +1,4 @@
-"""Gather and scatter in plain JAX: the definition that the kernels are held to, and the xla backend."""
+"""Gather and scatter on flat descriptors in plain JAX: what the kernels are held to, and the xla backend."""
 
 import functools
 from collections.abc import Callable
@@ -6,13 +6,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from pallas_spec.descriptors.scatter import Chunks
+from pallas_spec.descriptors.scatter import ScatterDesc
 from pallas_spec.descriptors.view import poison
 from pallas_spec.dtypes import wide
-from pallas_spec.kernels.indexing.segments import Runs, Writer, atomics_are_faster, live_lanes, write_runs
-from pallas_spec.sizes import common_divisor, is_symbolic
+from pallas_spec.kernels.indexing.segments import Segments, Writer, atomics_are_faster, write_sorted
+from pallas_spec.sizes import common_divisor, index_arithmetic, is_symbolic
 
 _READ = lax.GatherDimensionNumbers(offset_dims=(1, 2), collapsed_slice_dims=(), start_index_map=(0,))
 _WRITE = lax.ScatterDimensionNumbers(
@@ -20,159 +21,109 @@ _WRITE = lax.ScatterDimensionNumbers(
 )
 
 
-def _sum_dtype(dtype: Any) -> Any:
+def gather(desc: ScatterDesc, fill: complex = 0, deterministic: bool = False) -> Array:
+    """Returns each lane's chunk: `fill` if it is masked, and NaN if it is out of range."""
+    if desc.limit == 0 or desc.chunk_size == 0:
+        rows = jnp.zeros(desc.shape, desc.dtype)
+    elif deterministic:
+        rows = _read_with_ordered_gradient(desc)
+    else:  # XLA fuses the casts away. They make the gradient sum wide.
+        rows = _read(_widened(desc)).astype(desc.dtype)
+    rows = jnp.where(desc.live[:, None], rows, poison(desc.dtype))
+    return rows if desc.mask is None else jnp.where(desc.mask[:, None], rows, jnp.asarray(fill, desc.dtype))
+
+
+def scatter(desc: ScatterDesc, values: Array, mode: str, deterministic: bool = False) -> Array:
+    """Returns the array with `values` written or added to the live lanes."""
+    if mode == "set":
+        return _write(_set, desc, values)
+    atomic = _sum_dtype(desc.dtype) == desc.dtype or atomics_are_faster(desc)
+    if deterministic or not atomic or desc.limit == 0:
+        return _write(functools.partial(_add, deterministic), desc, values)
+    return _update(lax.scatter_add, _widened(desc), values).astype(desc.dtype)
+
+
+def _sum_dtype(dtype: np.dtype) -> np.dtype:
     return wide(dtype) if jnp.issubdtype(dtype, jnp.floating) else dtype
 
 
-def gather(
-    flat: Array,
-    offsets: Array,
-    mask: Array | None,
-    *,
-    chunk: int,
-    stride: int,
-    fill: Any = 0,
-    deterministic: bool = False,
-) -> Array:
-    chunks = Chunks(flat.size, chunk, stride)
-    live = live_lanes(chunks, offsets, mask)
-    if chunks.count == 0 or chunk == 0:
-        rows = jnp.zeros((offsets.size, chunk), flat.dtype)
-    elif deterministic:
-        rows = _read_with_ordered_gradient(chunks, flat, offsets, live)
-    else:  # XLA fuses the casts away. They make the gradient sum wide.
-        rows = _read(chunks, flat.astype(_sum_dtype(flat.dtype)), offsets, live).astype(flat.dtype)
-    rows = jnp.where(live[:, None], rows, poison(flat.dtype))
-    return rows if mask is None else jnp.where(mask[:, None], rows, jnp.asarray(fill, flat.dtype))
+def _widened(desc: ScatterDesc) -> ScatterDesc:
+    return desc.replace(x=jnp.asarray(desc.x, _sum_dtype(desc.dtype)))
 
 
-def scatter(
-    flat: Array,
-    offsets: Array,
-    mask: Array | None,
-    values: Array,
-    *,
-    stride: int,
-    mode: str,
-    deterministic: bool = False,
-) -> Array:
-    chunks = Chunks(flat.size, values.shape[1], stride)
-    if mode == "set":
-        return _write(set_runs, chunks, flat, offsets, mask, values)
-    dtype = _sum_dtype(flat.dtype)
-    atomic = dtype == flat.dtype or atomics_are_faster(chunks, offsets.size, flat.dtype)
-    if deterministic or not atomic or chunks.count == 0:
-        return _write(functools.partial(_add, deterministic), chunks, flat, offsets, mask, values)
-    live = live_lanes(chunks, offsets, mask)
-    return _update(lax.scatter_add, chunks, flat.astype(dtype), offsets, live, values).astype(flat.dtype)
+def _as_rows(desc: ScatterDesc, dead: int) -> tuple[Array, Array]:
+    """Returns the array as rows, and each lane's first row. A lane that is not live starts at `dead`.
+
+    In a flat array, XLA would move one element per access.
+    """
+    width = common_divisor(desc.x.size, desc.chunk_size, desc.stride)
+    return desc.x.reshape(-1, width), jnp.where(desc.live, desc.start(desc.offsets), dead)[:, None] // width
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _write(write: Writer, chunks: Chunks, flat: Array, *lanes: Any) -> Array:
-    return write_runs(write, flat, chunks, *lanes)
+def _read(desc: ScatterDesc) -> Array:
+    with index_arithmetic(desc.x.size):
+        rows, starts = _as_rows(desc, 0)
+        window = (desc.chunk_size // rows.shape[1], rows.shape[1])
+        return lax.collapse(lax.gather(rows, starts, _READ, window, mode="promise_in_bounds"), 1)
 
 
-@_write.defjvp
-def _write_jvp(write: Writer, chunks: Chunks, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    (_, offsets, mask, _), (flat, _, _, values) = primals, tangents
-    tangent = write_runs(write, flat, chunks, offsets, mask, values, transposable=True)
-    return _write(write, chunks, *primals), tangent
+def _update(how: Callable[..., Array], desc: ScatterDesc, values: Array) -> Array:
+    with index_arithmetic(desc.x.size):
+        rows, starts = _as_rows(desc, desc.x.size)
+        values = values.reshape(starts.shape[0], desc.chunk_size // rows.shape[1], rows.shape[1])
+        return how(rows, starts, values.astype(desc.dtype), _WRITE, mode="drop").ravel()
 
 
-def _unit(chunks: Chunks) -> int:
-    """The array is addressed as rows of this width. In a flat one, XLA moves one element per access."""
-    return common_divisor(chunks.size, chunks.chunk, chunks.stride)
-
-
-def _starts(chunks: Chunks, offsets: Array, live: Array, otherwise: int) -> Array:
-    return jnp.where(live, chunks.start(offsets), otherwise)[:, None] // _unit(chunks)
-
-
-def _read(chunks: Chunks, flat: Array, offsets: Array, live: Array) -> Array:
-    unit = _unit(chunks)
-    with chunks.arithmetic():
-        starts, window = _starts(chunks, offsets, live, 0), (chunks.chunk // unit, unit)
-        rows = lax.gather(flat.reshape(-1, unit), starts, _READ, window, mode="promise_in_bounds")
-    return lax.collapse(rows, 1)
-
-
-def _update(
-    how: Callable[..., Array], chunks: Chunks, flat: Array, offsets: Array, live: Array, rows: Array
-) -> Array:
-    unit = _unit(chunks)
-    rows = rows.astype(flat.dtype).reshape(offsets.size, chunks.chunk // unit, unit)
-    with chunks.arithmetic():
-        starts = _starts(chunks, offsets, live, chunks.size)
-        return how(flat.reshape(-1, unit), starts, rows, _WRITE, mode="drop").ravel()
-
-
-_read_with_ordered_gradient = jax.custom_jvp(_read, nondiff_argnums=(0,))
+_read_with_ordered_gradient = jax.custom_jvp(_read)
 
 
 @_read_with_ordered_gradient.defjvp
-def _read_jvp(chunks: Chunks, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    """The tangent is written as the transpose of an ordered sum, so reverse mode gives that sum."""
-    flat, offsets, live = primals
-    rows = _read_with_ordered_gradient(chunks, *primals)
-    add = functools.partial(
-        scatter, jnp.zeros_like(flat), offsets, live, stride=chunks.stride, mode="add", deterministic=True
-    )
-    return rows, jax.vjp(add, jnp.zeros_like(rows))[1](tangents[0])[0]
+def _read_jvp(primals: tuple[ScatterDesc], tangents: tuple[ScatterDesc]) -> tuple[Array, Array]:
+    """Writes the tangent as the transpose of an ordered sum, so that reverse mode gives that sum."""
+    (desc,), rows = primals, _read_with_ordered_gradient(*primals)
+    add = lambda values: scatter(desc.replace(x=jnp.zeros_like(desc.x)), values, "add", deterministic=True)
+    return rows, jax.vjp(add, jnp.zeros_like(rows))[1](tangents[0].x)[0]
 
 
-def _store(flat: Array, runs: Runs, rows: Array) -> Array:
-    """Writes the row at the end of each run."""
-    overwrite = functools.partial(lax.scatter, unique_indices=True)
-    return _update(overwrite, runs.chunks, flat, runs.keys, runs.ends, rows)
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _write(write: Writer, desc: ScatterDesc, values: Array) -> Array:
+    return write_sorted(write, desc, values)
 
 
-def _sorted(runs: Runs, values: Array) -> Array:
-    return values.at[runs.order].get(unique_indices=True, mode="promise_in_bounds")
+@_write.defjvp
+def _write_jvp(write: Writer, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    (desc, _), (ddesc, dvalues) = primals, tangents
+    return _write(write, *primals), write_sorted(write, desc.replace(x=ddesc.x), dvalues, transposable=True)
 
 
-def set_runs(flat: Array, runs: Runs, values: Array) -> Array:
-    return _store(flat, runs, _sorted(runs, values))
+def _sorted(segments: Segments, values: Array) -> Array:
+    return values.at[segments.order].get(unique_indices=True, mode="promise_in_bounds")
 
 
-def _add(ordered: bool, flat: Array, runs: Runs, values: Array) -> Array:
-    """Sums each run wide and rounds once. Only the rows that are written are widened."""
-    rows = _sorted(runs, values).astype(_sum_dtype(flat.dtype))
-    if ordered:
+_overwrite = functools.partial(_update, functools.partial(lax.scatter, unique_indices=True))
 
-        def join(left: Any, right: Any) -> tuple[Array, Array]:
-            return right[0], jnp.where((left[0] == right[0])[:, None], left[1], 0) + right[1]
 
-        if is_symbolic(rows.shape[0]):  # A tree of sums needs a known depth.
-            step = lambda total, row: (join(total, row),) * 2
-            start = runs.keys[:1], jnp.zeros_like(rows[:1])
-            sums = lax.scan(step, start, (runs.keys[:, None], rows[:, None]))[1][1][:, 0]
-        else:
-            _, sums = lax.associative_scan(join, (runs.keys, rows))
+def _set(segments: Segments, values: Array) -> Array:
+    return _overwrite(segments.desc.replace(mask=segments.ends), _sorted(segments, values))
+
+
+def _add(ordered: bool, segments: Segments, values: Array) -> Array:
+    """Sums each segment wide and rounds once. Only the rows that are written are widened."""
+    keys, ends = segments.desc.offsets, segments.ends
+    rows = _sorted(segments, values).astype(_sum_dtype(segments.desc.dtype))
+
+    def join(left: tuple[Array, Array], right: tuple[Array, Array]) -> tuple[Array, Array]:
+        return right[0], jnp.where((left[0] == right[0])[:, None], left[1], 0) + right[1]
+
+    if not ordered:
+        segment = jnp.cumsum(ends, dtype=jnp.int32) - ends
+        sums = jnp.zeros_like(rows).at[segment].add(rows, indices_are_sorted=True)[segment]
+    elif is_symbolic(keys.size):  # A tree of sums needs a known depth.
+        step = lambda total, row: (join(total, row),) * 2
+        sums = lax.scan(step, (keys[:1], jnp.zeros_like(rows[:1])), (keys[:, None], rows[:, None]))[1][1][
+            :, 0
+        ]
     else:
-        run = jnp.cumsum(runs.ends, dtype=jnp.int32) - runs.ends
-        sums = jnp.zeros_like(rows).at[run].add(rows, indices_are_sorted=True)[run]
-    return _store(flat, runs, _read(runs.chunks, flat, runs.keys, runs.ends).astype(sums.dtype) + sums)
-
-
-def _rows(vocabulary: int, width: int) -> Chunks:
-    return Chunks(vocabulary * width, width, jax.core.max_dim(width, 1))
-
-
-def _from_row(ids: Array, first: Array) -> Array:
-    """Ids counted from `first`. What wraps around here is far outside any table."""
-    return ids.astype(jnp.int32 if ids.dtype.itemsize <= 4 else jnp.int64) - first
-
-
-def _lookup(table: Array, ids: Array, mask: Array | None, *, deterministic: bool) -> Array:
-    rows = _rows(*table.shape)
-    return gather(table.ravel(), ids, mask, chunk=rows.chunk, stride=rows.stride, deterministic=deterministic)
-
-
-def _sum_rows(cotangent: Array, ids: Array, row_ids: Array, *, deterministic: bool) -> Array:
-    """`row_ids` counts the table's rows. A shard of it tells a shard of the result where that begins."""
-    table = jnp.zeros((row_ids.size, cotangent.shape[1]), cotangent.dtype)
-    if table.size == 0:
-        return table
-    options: Any = {"stride": table.shape[1], "mode": "add", "deterministic": deterministic}
-    flat = scatter(table.ravel(), _from_row(ids, row_ids[0]), None, cotangent, **options)
-    return flat.reshape(table.shape)
+        _, sums = lax.associative_scan(join, (keys, rows))
+    last = segments.desc.replace(mask=ends)
+    return _overwrite(last, _read(last).astype(sums.dtype) + sums)

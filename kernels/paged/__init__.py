@@ -1,4 +1,4 @@
-"""Attention for serving, over a cache of pages."""
+"""Attention for serving, over a paged KV cache."""
 
 from pallas_spec.kernels.paged.api import append_pages, paged_attention
 

@@ -1,4 +1,4 @@
-"""`paged_attention` and `append_pages`: the checks on their arguments."""
+"""`paged_attention` and `append_pages`: the public functions and their checks."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -16,9 +16,12 @@ from pallas_spec.dtypes import cast, require_floats, require_integers
 from pallas_spec.kernels.flash.checks import logit_options, require_shape
 from pallas_spec.kernels.paged.ops import append_op, paged_attention_op
 from pallas_spec.kernels.paged.reference import Placement
-from pallas_spec.sizes import INT32_MAX
+from pallas_spec.sizes import INT32_MAX, narrowed
 
-_FAR = 2**30  # Past any sequence or page.
+_FAR = 2**30  # Past any sequence.
+
+type Pages = tuple[Operand, Operand]  # Of keys and of values.
+type Sequences = tuple[Array, Array, Array | None]  # The page table, the lengths and the query lengths.
 
 
 def paged_attention(
@@ -36,7 +39,7 @@ def paged_attention(
     return_residual: bool = False,
     config: Mapping[str, Any] | None = None,
 ) -> Any:
-    """Causal attention of each sequence's last tokens to its keys and values in a paged cache.
+    """Causal attention of each sequence's last tokens to its keys and values in a paged KV cache.
 
     Slots and table entries past a length, or before a window, may hold anything. A query that sees no key
     gives zeros. One that sees a page that does not exist gives NaN, as do all of a sequence whose length,
@@ -44,12 +47,12 @@ def paged_attention(
 
     Args:
       query: [B, N, H], or [B, T, N, H] for several tokens of each sequence.
-      key_pages: [pages, page_size, K, H], where K divides N.
+      key_pages: [pages, page_size, K, H], where K divides N (GQA).
       value_pages: [pages, page_size, K, V].
       page_table: Integers [B, max_pages]. Token j is in page `page_table[b, j // page_size]`.
       lengths: Integers [B]. The cached tokens of each sequence, the queries' own included.
       scale: Multiplies the scores. The default is 1 / sqrt(H).
-      query_lengths: Integers [B]. Only so many of the T queries, the first ones, are tokens.
+      query_lengths: Integers [B]. The number of valid queries in each sequence. The rest are padding.
       local_window_size: How many keys before its own a query sees. Of a pair, as `attention` takes it,
         the second number has no effect.
       soft_cap: Turns each scaled score x into `soft_cap * tanh(x / soft_cap)`.
@@ -60,42 +63,25 @@ def paged_attention(
     Returns:
       [B, N, V] or [B, T, N, V] in the query's dtype, and the logsumexp if it is asked for.
     """
-    integers = _arrays(page_table, lengths, query_lengths, _keys_before(local_window_size))
+    sequences, window = _sequences(page_table, lengths, query_lengths), _keys_before(local_window_size)
     options: Any = {"sinks": sinks, "scale": scale, "soft_cap": soft_cap, "config": config}
-    out, lse = _paged_attention(query, key_pages, value_pages, *integers, **options)
+    out, lse = _paged_attention(query, (key_pages, value_pages), sequences, window, **options)
     return (out, lse) if return_residual else out
 
 
 @entry("scale", "soft_cap", "config")
 def _paged_attention(
-    query: Operand,
-    key_pages: Operand,
-    value_pages: Operand,
-    page_table: Array,
-    lengths: Array,
-    query_lengths: Array | None,
-    window: Array | None,
-    sinks: Operand | None,
-    *,
-    scale: float | None,
-    soft_cap: float | None,
-    config: Any,
+    query: Operand, pages: Pages, sequences: Sequences, window: Any, sinks: Any, *, config: Any, **logits: Any
 ) -> tuple[Array, Array]:
     name = "paged_attention"
-    require_floats(name, query=query, key_pages=key_pages, value_pages=value_pages)
-    k, v = _pages(name, key_pages, value_pages)
+    require_floats(name, query=query, key_pages=pages[0], value_pages=pages[1])
+    k, v = _pages(name, *pages)
     q = _tokens(name, "query", query, k)
     _require_dtype(name, "value_pages", v, k)
-    out, lse = paged_attention_op(
-        q,
-        k,
-        v,
-        *_sequences(name, q.shape[0], k.shape[1], page_table, lengths, query_lengths),
-        None if window is None else jnp.clip(_int32(name, "local_window_size", window, ()), -1, _FAR)[None],
-        sinks,
-        **logit_options(name, q, k, scale, soft_cap, sinks),
-        config=config,
-    )
+    sequences = _as_int32(name, q.shape[0], k.shape[1], sequences)
+    window = None if window is None else _int32(name, "local_window_size", window, ()).clip(-1, _FAR)[None]
+    options = logit_options(name, q, k, sinks=sinks, **logits)
+    out, lse = paged_attention_op(q, k, v, *sequences, window, sinks, **options, config=config)
     return (out, lse) if query.ndim == 4 else (out[:, 0], lse[:, 0])
 
 
@@ -122,33 +108,24 @@ def append_pages(
       value: [B, K, V] or [B, T, K, V].
       page_table: Integers [B, max_pages].
       lengths: Integers [B]. The length of each sequence with the new tokens.
-      query_lengths: Integers [B]. Only so many of the T tokens, the first ones, are written.
+      query_lengths: Integers [B]. The number of valid tokens in each sequence. The rest are not written.
       config: Values for the kernel's config, in place of the tuned ones.
 
     Returns:
       The updated key pages and value pages. For a view that is its whole base. For two parts of one base,
       both results are that base, with both updates.
     """
-    integers, k, v = _arrays(page_table, lengths, query_lengths), view(key_pages), view(value_pages)
-    shared = _parts_of_one_cache(k, v)
-    return _append_pages(key_pages, value_pages, key, value, *integers, shared=shared, config=config)
+    sequences = _sequences(page_table, lengths, query_lengths)
+    shared = _parts_of_one_cache(view(key_pages), view(value_pages))
+    return _append_pages((key_pages, value_pages), key, value, sequences, shared=shared, config=config)
 
 
 @entry("shared", "config")
 def _append_pages(
-    key_pages: Operand,
-    value_pages: Operand,
-    key: Operand,
-    value: Operand,
-    page_table: Array,
-    lengths: Array,
-    query_lengths: Array | None,
-    *,
-    shared: bool,
-    config: Any,
+    pages: Pages, key: Operand, value: Operand, sequences: Sequences, *, shared: bool, config: Any
 ) -> tuple[Array, Array]:
     name = "append_pages"
-    k, v = _pages(name, key_pages, value_pages)
+    k, v = _pages(name, *pages)
     if all(jnp.issubdtype(x.dtype, jnp.floating) for x in (k, v, key, value)):
         key, value = cast(key, k.dtype), cast(value, v.dtype)
     new_k, new_v = _tokens(name, "key", key, k), _tokens(name, "value", value, v)
@@ -157,13 +134,36 @@ def _append_pages(
             f"{name}: key and value need the same tokens and the pages' {k.shape[2]} heads, but got shapes "
             f"{key.shape} and {value.shape}. Pass them before any repeat for grouped heads."
         )
-    sequences = _sequences(name, new_k.shape[0], k.shape[1], page_table, lengths, query_lengths)
-    keys = append(k, new_k, *sequences, config=config)
-    values = append(dataclasses.replace(v, base=keys) if shared else v, new_v, *sequences, config=config)
+    sequences = _as_int32(name, new_k.shape[0], k.shape[1], sequences)
+    keys = _append(k, new_k, sequences, config)
+    values = _append(dataclasses.replace(v, base=keys) if shared else v, new_v, sequences, config)
     return values if shared else keys, values
 
 
-def _keys_before(window: Any) -> Any:
+def _append(pages: View, new: View, sequences: Sequences, config: Any) -> Array:
+    """Returns the base of `pages`, with the new tokens written."""
+    if pages.size == 0 or new.size == 0:
+        return pages.base
+    if (window := pages.window) is None or any(a is None and n > 1 for a, n in zip(window.axes, pages.shape)):
+        raise ValueError(
+            f"append_pages: the pages must be a slice or a transpose of an array, but got {pages}. "
+            f"Call materialize() on them."
+        )
+    head_axis = window.axes[2]
+    whole_heads = head_axis is not None and window.storage[head_axis] == pages.shape[2]
+    return append_op(
+        pages.base.reshape(window.storage),
+        jnp.stack([pick.index for pick in pages.picks]) if pages.picks else None,
+        new,
+        *sequences,
+        placement=Placement(window, pages.shape[0], pages.shape[1], tuple(p.extent for p in pages.picks)),
+        head_axis=head_axis if whole_heads else None,
+        config=config,
+    ).reshape(pages.base.shape)
+
+
+def _keys_before(window: Any) -> Array | None:
+    """Returns the left side of a window."""
     if (isinstance(window, Sequence) or np.ndim(window) == 1) and len(window) == 2:
         window = window[0]
     if isinstance(window, int | np.integer) and window < 0:
@@ -171,11 +171,11 @@ def _keys_before(window: Any) -> Any:
             f"paged_attention: `local_window_size` must be at least 0, but got {window}. "
             f"For no window, pass None."
         )
-    return min(window, _FAR) if type(window) is int else window
+    return None if window is None else as_array(min(window, _FAR) if type(window) is int else window)
 
 
 def _parts_of_one_cache(k: View, v: View) -> bool:
-    """The same part of one array is two caches: one array of zeros may start both."""
+    """Whether these are different parts of one array. The same part is two caches that start alike."""
     if k.base is not v.base:
         alike = jax.typeof(k.base) == jax.typeof(v.base) and k.is_static and v.is_static
         passed = k.passed or v.passed
@@ -196,8 +196,8 @@ def _parts_of_one_cache(k: View, v: View) -> bool:
     return k.offset != v.offset
 
 
-def _arrays(*integers: Any) -> list[Any]:
-    return [x if x is None else as_array(x) for x in integers]
+def _sequences(table: Any, lengths: Any, counts: Any) -> Sequences:
+    return as_array(table), as_array(lengths), None if counts is None else as_array(counts)
 
 
 def _pages(name: str, key_pages: Operand, value_pages: Operand) -> tuple[View, View]:
@@ -220,7 +220,7 @@ def _require_few_tokens(name: str, what: str, tokens: Any, limit: int) -> None:
 
 
 def _tokens(name: str, what: str, x: Operand, pages: View) -> View:
-    """[B, T, heads, size], where T may be left out."""
+    """Returns `x` as [B, T, heads, size], where it may lack T."""
     x = view(x)
     _require_dtype(name, what, x, pages)
     if x.ndim not in (3, 4) or x.shape[-1] != pages.shape[3]:
@@ -239,9 +239,8 @@ def _require_dtype(name: str, what: str, x: View, pages: View) -> None:
         )
 
 
-def _sequences(
-    name: str, batch: int, page_size: int, table: Array, lengths: Array, counts: Array | None
-) -> tuple[Any, ...]:
+def _as_int32(name: str, batch: int, page_size: int, sequences: Sequences) -> Sequences:
+    table, lengths, counts = sequences
     if table.ndim != 2 or table.shape[0] != batch:
         raise ValueError(
             f"{name}: `page_table` must be [{batch}, max_pages], but got shape {table.shape}. "
@@ -256,31 +255,7 @@ def _sequences(
 
 
 def _int32(name: str, what: str, x: Array, shape: tuple[int, ...]) -> Array:
-    """What is out of range stays so."""
+    """Checks integers and casts them to int32, saturating."""
     require_integers(name, **{what: x})
     require_shape(name, what, x, shape)
-    if not np.can_cast(x.dtype, np.int32):
-        x = jnp.clip(x, None if jnp.issubdtype(x.dtype, jnp.unsignedinteger) else -1, _FAR)
-    return x.astype(jnp.int32)
-
-
-def append(pages: View, new: View, *sequences: Array | None, config: Any) -> Array:
-    """Returns the base of `pages`. `sequences` are the table, the lengths and the counts of new tokens."""
-    if pages.size == 0 or new.size == 0:
-        return pages.base
-    if (window := pages.window) is None or any(a is None and n > 1 for a, n in zip(window.axes, pages.shape)):
-        raise ValueError(
-            f"append_pages: the pages must be a slice or a transpose of an array, but got {pages}. "
-            f"Call materialize() on them."
-        )
-    head_axis = window.axes[2]
-    whole_heads = head_axis is not None and window.storage[head_axis] == pages.shape[2]
-    return append_op(
-        pages.base.reshape(window.storage),
-        jnp.stack([pick.index for pick in pages.picks]) if pages.picks else None,
-        new,
-        *sequences,
-        placement=Placement(window, pages.shape[0], pages.shape[1], tuple(p.extent for p in pages.picks)),
-        head_axis=head_axis if whole_heads else None,
-        config=config,
-    ).reshape(pages.base.shape)
+    return narrowed(x)

@@ -16,7 +16,7 @@ from pallas_spec.workload import Suite, Workload, normal
 def _cache(
     batch: int, context: int, kv_heads: int, size: int, page: int, dtype: Any
 ) -> tuple[Any, np.ndarray]:
-    """A function that builds key pages, value pages, table and lengths; and the lengths."""
+    """Returns a function that builds key pages, value pages, table and lengths; and the lengths."""
     max_pages = -(-context // page)
     table, lengths = typical_sequences(np.random.default_rng(0), batch * max_pages, page, batch, max_pages)
     lengths = lengths.clip(max=context)
@@ -24,18 +24,10 @@ def _cache(
     return lambda: (pages(1), pages(2), jnp.asarray(table), jnp.asarray(lengths)), lengths
 
 
-def _gather_then_attend(
-    implementation: Any, q: Array, k: Array, v: Array, table: Array, lengths: Array
-) -> Array:
+def _gather_then_attend(backend: Any, q: Array, k: Array, v: Array, table: Array, lengths: Array) -> Array:
     k, v = (jax.lax.collapse(pages[table], 1, 3) for pages in (k, v))
-    return jax.nn.dot_product_attention(
-        q,
-        k,
-        v,
-        query_seq_lengths=jnp.ones_like(lengths),
-        key_value_seq_lengths=lengths,
-        implementation=implementation,
-    )
+    limits: Any = {"query_seq_lengths": jnp.ones_like(lengths), "key_value_seq_lengths": lengths}
+    return jax.nn.dot_product_attention(q, k, v, implementation=backend, **limits)
 
 
 def _decode(

@@ -2,64 +2,27 @@
 
 from __future__ import annotations
 
-import contextlib
-import dataclasses
 import operator
-from collections.abc import Sequence
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import max_dim, min_dim
+from jax.experimental import pallas as pl
 
+from pallas_spec import sizes
 from pallas_spec.descriptors.tensor import TensorDesc
 from pallas_spec.descriptors.view import DynamicStride, Operand, View, materialize, unwrapped, value_of, view
 from pallas_spec.dtypes import require_integers
-from pallas_spec.sizes import INT32_MAX, common_divisor, index_dtype, is_symbolic, is_wide
-
-
-@dataclasses.dataclass(frozen=True)
-class Chunks:
-    """The static part of a descriptor: in `size` elements, offset `i` names `chunk` from `i * stride` on.
-
-    Under `jax.export`, any of the three may be symbolic.
-    """
-
-    size: int
-    chunk: int
-    stride: int
-
-    @property
-    def count(self) -> int:
-        """The number of offsets whose chunk lies inside."""
-        if self.chunk == self.stride:  # In this form, JAX can cancel a symbolic width.
-            return self.size // self.stride
-        return max_dim((self.size - self.chunk) // self.stride + 1, 0)
-
-    def arithmetic(self) -> contextlib.AbstractContextManager[Any]:
-        """The context in which element positions are computed and used, whatever the caller's x64 setting."""
-        return jax.enable_x64(True) if is_wide(self.size) else contextlib.nullcontext()
-
-    def inside(self, offsets: jax.Array) -> jax.Array:
-        if self.count == 0:
-            return jnp.zeros_like(offsets, bool)
-        if is_symbolic(self.count):
-            offsets = offsets.astype(index_dtype(self.count))
-            return (offsets >= 0) & (offsets < self.count)
-        last = offsets.dtype.type(min(self.count - 1, jnp.iinfo(offsets.dtype).max))
-        return (offsets >= 0) & (offsets <= last)
-
-    def start(self, offsets: jax.Array) -> jax.Array:
-        """The element positions of offsets that are inside. Call it under `arithmetic()`."""
-        return offsets.astype(index_dtype(self.size)) * min_dim(self.stride, self.size)
 
 
 @jax.tree_util.register_pytree_node_class
 class ScatterDesc:
-    """Lanes for `kernels.gather` and `kernels.scatter`.
+    """The chunks of an array that `kernels.gather` reads or `kernels.scatter` writes, one for each lane.
 
     As a pytree, `x`, `offsets` and `mask` are leaves. The chunk size and the stride are in jit's cache key.
+    Pass a `flattened()` descriptor to `plgpu.kernel`, and the body receives it holding refs.
 
     Args:
       x: An array or a view, addressed as if flattened.
@@ -79,8 +42,7 @@ class ScatterDesc:
         self.mask = None if mask is None else as_array(mask)
         self.chunk_size, self.stride = _positive("chunk_size", chunk_size), _positive("stride", stride)
         require_integers("ScatterDesc", offsets=self.offsets)
-        if self.offsets.dtype.itemsize < 4:  # So that `advance` has room.
-            self.offsets = self.offsets.astype(jnp.int32)
+        self.offsets = sizes.at_least_int32(self.offsets)  # So that `advance` has room.
         if isinstance(size := view(x).size, int) and 0 < size < self.chunk_size:
             raise ValueError(
                 f"ScatterDesc: a chunk must fit in `x`, but chunk_size is {chunk_size} and x has shape "
@@ -96,6 +58,17 @@ class ScatterDesc:
         if isinstance(mask, View) and (valid := mask.valid) is not None:  # Else every lane would read `fill`.
             self.offsets, self.mask = _outside_unless(valid, self.offsets), mask.materialize() | ~valid
 
+    @classmethod
+    def unchecked(cls, x: Any, offsets: Any, mask: Any, chunk_size: Any, stride: Any) -> Self:
+        """Builds a descriptor of these parts as they are: refs, placeholders and symbolic sizes too."""
+        desc = object.__new__(cls)
+        desc.x, desc.offsets, desc.mask, desc.chunk_size, desc.stride = x, offsets, mask, chunk_size, stride
+        return desc
+
+    def replace(self, **changes: Any) -> Self:
+        """Returns this descriptor with some parts changed, and no checks."""
+        return self.unchecked(**{**vars(self), **changes})
+
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of the values that are gathered or scattered."""
@@ -106,11 +79,41 @@ class ScatterDesc:
         return self.x.dtype
 
     @property
-    def chunks(self) -> Chunks:
-        return Chunks(view(self.x).size, self.chunk_size, self.stride)
+    def limit(self) -> int:
+        """The first offset whose chunk does not lie inside `x`."""
+        if self.chunk_size == self.stride:  # In this form, JAX can cancel a symbolic width.
+            return self.x.size // self.stride
+        return max_dim((self.x.size - self.chunk_size) // self.stride + 1, 0)
+
+    @property
+    def live(self) -> jax.Array:
+        """For each lane, whether its chunk lies inside `x` and it is not masked."""
+        offsets, limit = self.offsets, self.limit
+        if limit == 0:
+            return jnp.zeros_like(offsets, bool)
+        if sizes.is_symbolic(limit):
+            offsets, last = offsets.astype(sizes.index_dtype(limit)), limit - 1
+        else:
+            last = offsets.dtype.type(min(limit - 1, jnp.iinfo(offsets.dtype).max))
+        inside = (offsets >= 0) & (offsets <= last)
+        return inside if self.mask is None else inside & (self.mask != 0)
+
+    def start(self, offsets: jax.Array) -> jax.Array:
+        """Returns the element positions of offsets below `limit`. Call it under `index_arithmetic`."""
+        return offsets.astype(sizes.index_dtype(self.x.size)) * min_dim(self.stride, self.x.size)
+
+    def chunk(self, lane: Any) -> tuple[Any, jax.Array]:
+        """Inside a kernel, returns a ref to a lane's chunk, and whether it is live. If not, it is chunk 0."""
+        one = self.replace(offsets=self.offsets[lane], mask=None if self.mask is None else self.mask[lane])
+        live = one.live
+        return self.chunk_at(jnp.where(live, one.offsets, jnp.zeros_like(one.offsets))), live
+
+    def chunk_at(self, offset: jax.Array) -> Any:
+        """Inside a kernel, returns a ref to the chunk at an offset that is known to be below `limit`."""
+        return self.x.at[pl.ds(self.start(offset), self.chunk_size)]
 
     def advance(self, delta: Any) -> ScatterDesc:
-        """The lanes moved by `delta` strides: one integer, or one for each lane.
+        """Returns the lanes moved by `delta` strides: one integer, or one for each lane.
 
         The offsets keep their dtype, so nothing is traced again. One that leaves the dtype's range
         stops at its end.
@@ -123,73 +126,74 @@ class ScatterDesc:
                 f"{delta.shape}. Broadcast it."
             )
         if delta.dtype.itemsize > self.offsets.dtype.itemsize:
-            delta = jnp.clip(
-                delta, -INT32_MAX if jnp.issubdtype(delta.dtype, jnp.signedinteger) else 0, INT32_MAX
-            )
+            delta = sizes.narrowed(delta, -sizes.INT32_MAX)
         moved = self.offsets + delta.astype(self.offsets.dtype)
         limits = jnp.iinfo(moved.dtype)
         moved = jnp.where((delta > 0) & (moved < self.offsets), np.array(limits.max, moved.dtype), moved)
         stop = np.array(limits.min or limits.max, moved.dtype)  # Zero would be a valid offset.
         moved = jnp.where((delta < 0) & (moved > self.offsets), stop, moved)
-        return self.tree_unflatten((self.chunk_size, self.stride), (self.x, moved, self.mask))
+        return self.replace(offsets=moved)
 
     def on_base(self) -> ScatterDesc:
-        """The same elements in the same order, as lanes of the view's base, so that no view is copied.
+        """Rewrites the offsets to index the view's base, so that the view is not copied.
 
         A chunk that is not contiguous there becomes several lanes, along a new last dimension of the
-        offsets. For a base of 2³¹ elements or more, call it under the base's `Chunks.arithmetic()`.
+        offsets. For a base of 2³¹ elements or more, use the result under `index_arithmetic`.
         """
         x = view(self.x)
         if x.is_whole:
-            return ScatterDesc(x.base, self.offsets, self.chunk_size, self.mask, self.stride)
-        run, outer = _contiguous_run(x)
+            return self.replace(x=x.base)
+        adjacent, outer = _contiguous_part(x)
         lane_step = min_dim(self.stride, max_dim(x.size, 1))  # With a longer stride only offset 0 is inside.
-        unit = common_divisor(self.chunk_size, self.stride, run) if outer else self.chunk_size
+        unit = sizes.common_divisor(self.chunk_size, self.stride, adjacent) if outer else self.chunk_size
         steps = [x.offset, *(stride for _, stride in outer), *(pick.stride for pick in x.picks)]
         divisors = (step.multiple_of if isinstance(step, DynamicStride) else step for step in steps)
-        stride = common_divisor(unit if outer else lane_step, *divisors)
+        stride = sizes.common_divisor(unit if outer else lane_step, *divisors)
         span = max_dim(x.base.size, x.size)
-        index = index_dtype(span)
+        index = sizes.index_dtype(span)
 
-        with Chunks(span, 1, 1).arithmetic():
+        with sizes.index_arithmetic(span):
             at = self.offsets.astype(index)[..., None] * lane_step
             at += jnp.arange(0, self.chunk_size, unit, dtype=index)
-            rest, at = jnp.divmod(at, run) if outer else (at, at)
+            rest, at = jnp.divmod(at, adjacent) if outer else (at, at)
             for extent, step in outer:
                 rest, position = jnp.divmod(rest, extent)
                 at += position * jnp.asarray(value_of(step), index)
             at += jnp.asarray(value_of(x.offset), index)
             at += sum(pick.clamped.astype(index) * pick.stride for pick in x.picks)
-            good = self.chunks.inside(self.offsets) & (True if x.valid is None else x.valid)
+            good = self.replace(mask=None).live & (True if x.valid is None else x.valid)
             offsets = jnp.where(good[..., None], at // stride, -1)
-            offsets = offsets.astype(index if is_wide(x.base.size // stride) else jnp.int32)
+            offsets = offsets.astype(index if sizes.is_wide(x.base.size // stride) else jnp.int32)
             mask = None if self.mask is None else jnp.broadcast_to(self.mask[..., None], offsets.shape)
-        return self.tree_unflatten((unit, stride), (x.base, offsets, mask))
+        return self.unchecked(x.base, offsets, mask, unit, stride)
+
+    def flattened(self) -> ScatterDesc:
+        """Returns `on_base()` with a one-dimensional array, offsets and mask, as kernels take it."""
+        with sizes.index_arithmetic(view(self.x).base.size):
+            return jax.tree.map(jnp.ravel, self.on_base())
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[int, int]]:
         return (self.x, self.offsets, self.mask), (self.chunk_size, self.stride)
 
     @classmethod
-    def tree_unflatten(cls, static: tuple[int, int], leaves: Sequence[Any]) -> Self:
-        desc = object.__new__(cls)  # Unchecked, as JAX passes placeholders for leaves.
-        (desc.x, desc.offsets, desc.mask), (desc.chunk_size, desc.stride) = leaves, static
-        return desc
+    def tree_unflatten(cls, static: tuple[int, int], leaves: tuple[Any, Any, Any]) -> Self:
+        return cls.unchecked(*leaves, *static)
 
     def __repr__(self) -> str:
         lanes = getattr(self.offsets, "shape", self.offsets)
         return f"ScatterDesc(lanes={lanes}, chunk_size={self.chunk_size}, stride={self.stride})"
 
 
-def _contiguous_run(x: View) -> tuple[int, list[tuple[int, Any]]]:
-    """How many elements are adjacent in memory, and the other (extent, stride) pairs, innermost first."""
-    run, outer = 1, [(n, stride) for n, stride in zip(x.shape[::-1], x.strides[::-1]) if n not in (0, 1)]
-    while outer and outer[0][1] == run:
-        run *= outer.pop(0)[0]
-    return run, outer
+def _contiguous_part(x: View) -> tuple[int, list[tuple[int, Any]]]:
+    """Returns how many elements are adjacent in memory, and the other (extent, stride), innermost first."""
+    adjacent, outer = 1, [(n, step) for n, step in zip(x.shape[::-1], x.strides[::-1]) if n not in (0, 1)]
+    while outer and outer[0][1] == adjacent:
+        adjacent *= outer.pop(0)[0]
+    return adjacent, outer
 
 
 def as_array(x: Any) -> Any:
-    """`x` as a JAX array. Host integers that do not fit stop at the dtype's end and do not wrap."""
+    """Returns `x` as a JAX array. Host integers that do not fit saturate."""
     if isinstance(x, View) and x.picks and jnp.issubdtype(x.dtype, jnp.unsignedinteger):
         return _outside_unless(x.valid, x.materialize())  # A bad traced index would read 0.
     x = materialize(x)
@@ -198,13 +202,12 @@ def as_array(x: Any) -> Any:
     if not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(x)):
         x = np.asarray(x)
         if x.dtype.kind in "iu":
-            limits = np.iinfo(jax.dtypes.canonicalize_dtype(x.dtype))
-            x = x.clip(limits.min, limits.max)
+            x = sizes.narrowed(x, dtype=jax.dtypes.canonicalize_dtype(x.dtype))
     return jnp.asarray(x)
 
 
 def _outside_unless(valid: Any, indices: jax.Array) -> jax.Array:
-    indices = indices.astype(jnp.int32) if indices.dtype.itemsize < 4 else indices
+    indices = sizes.at_least_int32(indices)
     limits = jnp.iinfo(indices.dtype)
     return jnp.where(valid, indices, np.array(limits.min or limits.max, indices.dtype))
 

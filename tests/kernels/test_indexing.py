@@ -104,8 +104,8 @@ def test_plain_form_on_random_lanes(offsets, geometry, how):
     assert_equal(scatter(desc, values, how[0], deterministic=how[1]), scattered(desc, values, how[0]))
 
 
-def test_runs_that_cross_tiles_are_summed_once(backend):
-    """Runs end at, before and after the edges of tiles of 32, and dropped lanes fill a whole tile."""
+def test_segments_that_cross_tiles_are_summed_once(backend):
+    """Segments end at, before and after the edges of tiles of 32, and dead lanes fill a whole tile."""
     counts = {0: 1, 1: 30, 2: 1, 3: 32, 4: 70, 5: 1, 7: 26, -1: 35}
     offsets = np.random.default_rng(0).permutation(np.repeat(list(counts), list(counts.values())))
     desc = ScatterDesc(whole_numbers(0, (8, 128)), offsets, 128, stride=128)
@@ -208,11 +208,34 @@ def test_host_integers_do_not_wrap_into_range():
     assert np.isnan(gather(desc)).all()
 
 
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int32", "uint32", "int64", "uint64"])
+@pytest.mark.parametrize("array", [np.array, jnp.array])
+def test_narrowing_saturates(array, dtype):
+    values = [int(np.iinfo(dtype).min), 5, int(np.iinfo(dtype).max)]
+    with jax.enable_x64(True):
+        for bounds in [(), (-1, 2**30)]:
+            low, high = bounds or (INT_MIN, INT_MAX)
+            got = sizes.narrowed(array(values, dtype), *bounds)
+            assert got.dtype == np.int32 and got.tolist() == [min(max(n, low), high) for n in values]
+
+
+def test_each_config_shows_its_block_of_values():
+    add = lambda x, ids, values: scatter(ScatterDesc(x, ids, 4096, stride=4096), values, "add")
+    rows = Shape((2**15, 4096), jnp.bfloat16)
+    with ps.assume_device("h100"):
+        (call,) = ps.explain(add, rows, Shape((2**15,), jnp.int32), rows)
+    blocks = call.choice.kernel.blocks(call.problem, call.config)
+    assert str(blocks["values"]) == f"bfloat16[{call.config.tile},1024]"
+
+
 def test_empty_operands():
     x, none = jnp.ones((3, 4)), jnp.zeros(0, jnp.int32)
     assert gather(ScatterDesc(x, none, 4)).shape == (0, 4)
     assert_equal(scatter(ScatterDesc(x, none, 4), jnp.ones((0, 4)), "add"), x)
     assert np.isnan(gather(ScatterDesc(x[:0], [0], 4))).all()
+    for target, ids in [(x, none), (x[:0], jnp.arange(2))]:
+        loss = lambda values, target, ids: scatter(ScatterDesc(target, ids, 4), values).sum()
+        assert not jax.grad(loss)(jnp.ones((ids.size, 4)), target, ids).any()
     for table, ids in [(x, none), (x[:, :0], [1]), (x[:0], [0])]:
         assert_equal(jax.grad(lambda table: embedding(table, ids).sum())(table), 0 * table)  # noqa: B023
 

@@ -83,7 +83,7 @@ def on(backend, **config):
 
 CALLS = {
     "lengths around the edges": (Cache((0, 1, 64, 65)), 1, 2, {}, {"block_k": 64}),
-    "splits and a ring that wraps": (
+    "splits and a pipeline that wraps": (
         Cache((700,), page=128),
         1,
         4,
@@ -325,10 +325,10 @@ def test_many_splits_are_joined_in_two_rounds():
     rng = np.random.default_rng(0)
     lse = np.where(rng.random(64) < 0.5, rng.standard_normal(64), -np.inf).astype(np.float32)
     parts = np.where(lse == -np.inf, np.nan, rng.standard_normal(64)).astype(np.float32)
-    join = jax.jit(lambda parts, lse: split_kv.combine(parts, lse, None, 1, jnp.float32))
-    out, total = join(parts.reshape(1, 1, 64, 1, 1), lse.reshape(1, 1, 64, 1))
+    splits = split_kv.Partial(*(x.reshape(1, 1, 64, 1, 1) for x in (parts, lse, np.zeros_like(lse))))
+    out, total = jax.jit(lambda splits: split_kv.combine(splits, None, 1, 1.0))(splits)
     np.testing.assert_allclose(out.item(), np.nansum(parts * jax.nn.softmax(lse)), rtol=1e-5)
-    np.testing.assert_allclose(total.item(), jax.nn.logsumexp(lse), rtol=1e-5)
+    np.testing.assert_allclose(total.sum().item(), jax.nn.logsumexp(lse), rtol=1e-5)
 
 
 @jax.default_matmul_precision("highest")

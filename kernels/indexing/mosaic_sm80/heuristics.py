@@ -1,84 +1,115 @@
-"""The Mosaic GPU kernels as the ops list them: what they take, their configs, and how those rank."""
+"""The configs of the copy and segment sum kernels: which are legal, and how they rank.
 
+The cost model only ranks configs. Its factors are fitted to timings on an H100.
+"""
+
+import dataclasses
 import functools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import ClassVar
 
+import jax
 from jax import Array
+from jax.experimental import pallas as pl
 
-from pallas_spec.descriptors.scatter import Chunks
-from pallas_spec.kernels.indexing.mosaic_sm80 import copy, segment_sum
-from pallas_spec.kernels.indexing.mosaic_sm80.spans import Columns
-from pallas_spec.kernels.indexing.segments import Writer, atomics_are_faster
+from pallas_spec.descriptors.scatter import ScatterDesc
+from pallas_spec.descriptors.tensor import TensorDesc
+from pallas_spec.descriptors.view import View
+from pallas_spec.kernels.indexing.mosaic_sm80.segment_sum import partial_sums
+from pallas_spec.kernels.indexing.mosaic_sm80.spans import Spans
+from pallas_spec.kernels.indexing.segments import atomics_are_faster
 from pallas_spec.kernels.rows.mosaic_sm80.layout import THREADS
-from pallas_spec.op import Config, Kernel, Problem
+from pallas_spec.op import Config, Heuristics, Kernel, Problem
 
 _DTYPES = ("bfloat16", "float16", "float32", "int8", "uint8", "int16", "uint16", "int32", "uint32")
-_LATENCY = 1.2e-6  # Seconds for an offset and then the chunk that it names.
+_STEP_LOADS = 1.715  # In load latencies: an offset, and then the chunk that it names.
+_UNROLL_LOADS = 0.005716  # Likewise, for each square of the lanes in flight.
 _BLOCKS_PER_SM = 16
-_DATA_REGISTERS = 96  # Per thread, for the loads in flight.
-_OTHER_REGISTERS = 24
+_DATA_REGISTERS, _OTHER_REGISTERS = 96, 24  # Per thread: for the loads in flight, and for all else.
 
-type Work = Callable[[Problem], tuple[Chunks, int]]  # The chunks of a problem, and its number of lanes.
+type Describe = Callable[..., ScatterDesc]  # From an op's operands and options, its flat descriptor.
 
 
-def kernel(run: Callable[..., Array], work: Work, adds: bool = False) -> Kernel:
-    """The record for a `run` that moves or `adds` chunks of its first operand's dtype."""
+@dataclasses.dataclass(frozen=True)
+class CopyHeuristics(Heuristics):
+    describe: Describe
+    name: ClassVar = "copy"
+    mode: ClassVar = "set"  # The scatters that it serves.
+    least_chunk: ClassVar = THREADS
 
-    def columns(problem: Problem) -> Columns:
-        return Columns(work(problem)[0], problem.operands[0].dtype.itemsize)
+    @classmethod
+    def kernel(cls, describe: Describe, launch: Callable[..., Array]) -> Kernel:
+        """Returns an op's record of this kernel, which runs `launch(problem, config, desc, operands)`."""
 
-    def space(problem: Problem) -> dict[str, tuple[int, ...]]:
-        if adds:
-            return {"tile": (32, 64, 128, 256), "lanes": (2, 4, 8, 16)}
+        def run(problem: Problem, config: Config, *views: View | None) -> Array:
+            return launch(problem, config, describe(*views, **problem.options), problem.named(views))
+
+        heuristics = functools.partial(cls, describe=describe)
+        return Kernel.of(heuristics, backend="mosaic", name=cls.name, run=run, poisons=True)
+
+    @functools.cached_property
+    def desc(self) -> ScatterDesc:
+        with jax.enable_x64(True):  # The offsets into a large array may be int64.
+            return jax.eval_shape(lambda x: self.describe(*x, **self.problem.options), self.problem.operands)
+
+    def space(self) -> Mapping[str, Sequence[int]]:
         return {"lanes": (1, 2, 4, 8, 16, 32)}
 
-    def registers(problem: Problem, config: Config) -> int:
-        cut = columns(problem)
-        per_lane = max(cut.accesses, math.ceil(cut.span * cut.itemsize / THREADS / 4))
-        return config.lanes * (2 * per_lane + 2 if adds else per_lane + 1)
+    def blocks(self, config: Config) -> Mapping[str, TensorDesc]:
+        """Returns the part of the values that one thread block reads or writes."""
+        block = config.get("tile", config.lanes), Spans(self.desc).width
+        return {"values": TensorDesc(jax.ShapeDtypeStruct(self.desc.shape, self.desc.dtype), block, "direct")}
 
-    def illegal(problem: Problem, config: Config) -> str | None:
-        if registers(problem, config) > _DATA_REGISTERS:
+    def _registers(self, config: Config) -> int:
+        """Returns a thread's registers for the lanes in flight: each has a span and an offset."""
+        spans = Spans(self.desc)
+        loads = sum(pl.cdiv(f.size, THREADS * f.vector) for f in spans.fragments(0, spans.width))
+        return config.lanes * (max(loads, pl.cdiv(spans.width * self.desc.dtype.itemsize, 4 * THREADS)) + 1)
+
+    def _traffic(self, values: TensorDesc) -> int:
+        return 2 * values.view.nbytes
+
+    def illegal(self, config: Config) -> str | None:
+        if self._registers(config) > _DATA_REGISTERS:
             return f"the loads of {config.lanes} lanes do not fit in registers"
         return None
 
-    def cost(problem: Problem, config: Config) -> float:
-        cut, count, device = columns(problem), work(problem)[1], problem.device
-        tile = config.get("tile", config.lanes)
-        blocks = math.ceil(count / tile) * cut.spans
-        resident = device.registers // THREADS // (registers(problem, config) + _OTHER_REGISTERS)
-        waves = math.ceil(blocks / (device.sms * min(resident, _BLOCKS_PER_SM)))
-        waiting = waves * tile / config.lanes * _LATENCY
-        traffic = 2 * count * cut.chunks.chunk * cut.itemsize + adds * blocks * 16 * cut.span
-        return math.hypot(traffic / device.bandwidth, waiting) + config.lanes**2 * 4e-9
+    def cost(self, config: Config) -> float:
+        values, device = self.blocks(config)["values"], self.problem.device
+        resident = device.registers // THREADS // (self._registers(config) + _OTHER_REGISTERS)
+        waves = pl.cdiv(math.prod(values.grid), device.sms * min(resident, _BLOCKS_PER_SM))
+        waiting = waves * values.tile_shape[0] / config.lanes * _STEP_LOADS * device.load_seconds
+        unrolling = config.lanes**2 * _UNROLL_LOADS * device.load_seconds
+        return math.hypot(self._traffic(values) / device.bandwidth, waiting) + unrolling
 
-    def unsupported(problem: Problem) -> str | None:
-        dtype = problem.operands[0].dtype
-        return None if dtype.name in _DTYPES else f"it does not move {dtype.name}"
+    def unsupported(self) -> str | None:
+        if self.problem.options.get("mode", self.mode) != self.mode:
+            return f"it is for mode={self.mode}"
+        return None if self.desc.dtype.name in _DTYPES else f"it does not move {self.desc.dtype.name}"
 
-    def slower(problem: Problem) -> str | None:
-        chunks, count = work(problem)
-        if chunks.chunk < (THREADS // 4 if adds else THREADS):
-            return f"{chunks.chunk} adjacent elements leave most of a warpgroup idle"
-        unordered = adds and not problem.options["deterministic"]
-        if unordered and atomics_are_faster(chunks, count, problem.operands[0].dtype):
-            return f"sorting {count} offsets takes longer than XLA's atomic additions"
+    def slower(self) -> str | None:
+        if self.desc.chunk_size < self.least_chunk:
+            return f"{self.desc.chunk_size} adjacent elements leave most of a warpgroup idle"
         return None
 
-    return Kernel(
-        backend="mosaic",
-        name="segment_sum" if adds else "copy",
-        run=run,
-        space=space,
-        illegal=illegal,
-        cost=cost,
-        unsupported=unsupported,
-        slower=slower,
-        poisons=True,
-    )
 
+class SegmentSumHeuristics(CopyHeuristics):
+    name, mode, least_chunk = "segment_sum", "add", THREADS // 4
 
-def writer(mode: str, config: Config, **options: Any) -> Writer:
-    return functools.partial(copy.set_runs if mode == "set" else segment_sum.add_runs, **config, **options)
+    def space(self) -> Mapping[str, Sequence[int]]:
+        return {"tile": (32, 64, 128, 256), "lanes": (2, 4, 8, 16)}
+
+    def _registers(self, config: Config) -> int:
+        return 2 * super()._registers(config)  # A lane loads the old values too.
+
+    def _traffic(self, values: TensorDesc) -> int:
+        """Adds the partial sums, which are written and read again, in whole spans."""
+        sums = partial_sums(self.desc, values.grid[0]).replace(block=(2, values.tile_shape[1]))
+        return super()._traffic(values) + 2 * math.prod(sums.grid) * sums.block_bytes
+
+    def slower(self) -> str | None:
+        why = super().slower()
+        if why is None and not self.problem.options["deterministic"] and atomics_are_faster(self.desc):
+            return f"sorting {self.desc.offsets.size} offsets takes longer than XLA's atomic additions"
+        return why

@@ -1,4 +1,4 @@
-"""How a warpgroup moves a part of one chunk between global memory and registers.
+"""How thread blocks share a chunk, and move its parts between global memory and registers.
 
 These are plain loads and stores, so the kernels built on them run on every architecture.
 """
@@ -6,24 +6,27 @@ These are plain loads and stores, so the kernels built on them run on every arch
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_spec.descriptors.scatter import Chunks
+from pallas_spec.descriptors.scatter import ScatterDesc
+from pallas_spec.descriptors.tensor import TensorDesc
+from pallas_spec.kernels.common import layouts
+from pallas_spec.kernels.common.indices import divide
+from pallas_spec.kernels.common.types import Index, Ref
 from pallas_spec.kernels.rows.mosaic_sm80.layout import ACCESS_BYTES, THREADS, Tile
 
 
 @dataclasses.dataclass(frozen=True)
-class Piece:
+class Fragment:
     """`size` adjacent elements of a chunk, from `column` on, that make one register array."""
 
-    column: Any
+    column: Index
     size: int
     vector: int
 
@@ -33,93 +36,69 @@ class Piece:
             return Tile(rows=1, lanes=self.size, vector=1).along(1)
         return plgpu.Layout.WG_STRIDED((self.size,), vec_size=self.vector)
 
-    def at(self, start: Any = 0) -> Any:
-        """This piece of the chunk that begins at element `start`."""
-        return pl.ds(start + self.column, self.size)
+    def of(self, chunk: Ref) -> Ref:
+        return chunk.at[pl.ds(self.column, self.size)]
 
-    def load(self, ref: Any) -> jax.Array:
-        return plgpu.load(ref, layout=self.layout, optimized=False)
-
-    def full(self, value: Any, dtype: Any) -> jax.Array:
+    def full(self, value: Any, dtype: Any) -> Array:
         return plgpu.layout_cast(jnp.full((self.size,), value, dtype), self.layout)
 
-    def select(self, flag: jax.Array, if_true: jax.Array, if_false: jax.Array) -> jax.Array:
-        if if_true.dtype.itemsize == 1:  # Mosaic computes nothing on bytes.
-            return self.select(flag, if_true.astype(jnp.int32), if_false.astype(jnp.int32)).astype(
-                if_true.dtype
-            )
-        return lax.select(jnp.broadcast_to(flag, (self.size,)), if_true, if_false)
+
+def load(chunk: Ref, span: Sequence[Fragment]) -> list[Array]:
+    return [layouts.load(fragment.of(chunk), fragment.layout) for fragment in span]
 
 
-@dataclasses.dataclass(frozen=True)
-class Columns:
-    """Cuts chunks into spans, one for each thread block, of one 16-byte access per thread at most."""
+def store(chunk: Ref, span: Sequence[Fragment], parts: Sequence[Array]) -> None:
+    for fragment, part in zip(span, parts):
+        layouts.store(fragment.of(chunk), part.astype(chunk.dtype))
 
-    chunks: Chunks
-    itemsize: int
 
-    @property
-    def vector(self) -> int:
-        """The elements per access that the alignment of every chunk allows."""
-        return math.gcd(self.chunks.chunk, self.chunks.stride, ACCESS_BYTES // self.itemsize)
+def select(flag: Array, if_true: Array, if_false: Array) -> Array:
+    if if_true.dtype.itemsize == 1:  # Mosaic computes nothing on bytes.
+        return select(flag, if_true.astype(jnp.int32), if_false.astype(jnp.int32)).astype(if_true.dtype)
+    return lax.select(jnp.broadcast_to(flag, if_true.shape), if_true, if_false)
 
-    @property
-    def span(self) -> int:
-        return min(self.chunks.chunk, THREADS * ACCESS_BYTES // self.itemsize)
 
-    @property
-    def spans(self) -> int:
-        return pl.cdiv(self.chunks.chunk, self.span)
+def dense_rows(x: Any) -> TensorDesc:
+    """Describes the values [lanes, chunk_size] of a gather or scatter, with a block for each lane."""
+    return TensorDesc(x, (None, x.shape[1]), "direct")
 
-    @property
-    def replicated(self) -> bool:
-        """Whether some piece is narrower than a warpgroup, so that several threads hold one element."""
-        return self.chunks.chunk % THREADS != 0
 
-    @property
-    def accesses(self) -> int:
-        """The loads per thread for one span."""
-        return sum(pl.cdiv(p.size, THREADS * p.vector) for p in self._pieces(0, self.span))
+class Spans:
+    """Splits chunks into spans, one for each thread block, of one 16-byte access per thread at most."""
 
-    def launch(
-        self, name: str, body: Callable[..., None], tiles: int, out_type: Any = (), *, barriers: bool = False
+    def __init__(self, desc: ScatterDesc) -> None:
+        self.chunk_size, widest = desc.chunk_size, ACCESS_BYTES // desc.dtype.itemsize
+        self.vector = math.gcd(desc.chunk_size, desc.stride, widest)  # What every chunk is aligned to.
+        self.width = min(desc.chunk_size, THREADS * widest)
+        self.count = pl.cdiv(desc.chunk_size, self.width)
+
+    def fragments(self, column: Index, width: int) -> list[Fragment]:
+        """Covers a span with the widest accesses first, then ever narrower ones for what they leave."""
+        span, unit = [], THREADS * self.vector
+        while width:
+            if size := width // unit * unit:
+                span.append(Fragment(column, size, max(unit // THREADS, 1)))
+                column, width = column + size, width - size
+            unit //= 2
+        return span
+
+    def kernel(
+        self, name: str, body: Callable[..., None], tiles: int, *results: TensorDesc, barriers: bool = False
     ) -> Callable[..., Any]:
-        """A kernel that runs `body(tile, pieces, *refs)` for each tile of lanes and each span.
+        """Returns a kernel that runs `body(tile, span, *operands, *results)` for each tile and span.
 
         `barriers` makes each store wait for the loads of all threads.
         """
-        whole, rest = divmod(self.chunks.chunk, self.span)
+        whole, rest = divmod(self.chunk_size, self.width)
 
         def block(*refs: Any) -> None:
-            index, spans = lax.axis_index("block"), jnp.int32(self.spans)
-            tile, span = lax.div(index, spans), lax.rem(index, spans)
-            run = lambda column, width: body(tile, self._pieces(column, width), *refs)
+            tile, span = divide(lax.axis_index("block"), self.count)
+            visit = lambda index, width: body(tile, self.fragments(index * self.width, width), *refs)
             if rest:
-                lax.cond(
-                    span < whole,
-                    lambda: run(span * self.span, self.span),
-                    lambda: run(whole * self.span, rest),
-                )
+                lax.cond(span < whole, lambda: visit(span, self.width), lambda: visit(whole, rest))
             else:
-                run(span * self.span, self.span)
+                visit(span, self.width)
 
-        return plgpu.kernel(
-            block,
-            out_type=out_type,
-            grid=(tiles * self.spans,),
-            grid_names=("block",),
-            kernel_name=name,
-            compiler_params=plgpu.CompilerParams(
-                unsafe_no_auto_barriers=not barriers, reduction_scratch_bytes=0
-            ),
-        )
-
-    def _pieces(self, column: Any, width: int) -> list[Piece]:
-        """The widest accesses first, then ever narrower ones for what they leave."""
-        pieces, unit = [], THREADS * self.vector
-        while width:
-            if size := width // unit * unit:
-                pieces.append(Piece(column, size, max(unit // THREADS, 1)))
-                column, width = column + size, width - size
-            unit //= 2
-        return pieces
+        params = plgpu.CompilerParams(unsafe_no_auto_barriers=not barriers, reduction_scratch_bytes=0)
+        grid: Any = {"grid": (tiles * self.count,), "grid_names": ("block",)}
+        return plgpu.kernel(block, out_type=results, kernel_name=name, compiler_params=params, **grid)

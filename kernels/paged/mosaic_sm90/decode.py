@@ -12,7 +12,9 @@ from pallas_spec.kernels.flash.split_kv import causal_bounds
 from pallas_spec.op import Config, Problem
 
 
-def _run(problem: Problem, config: Config, q: View, k: View, v: View, *rest: View | None) -> Any:
+def _run(
+    problem: Problem, config: Config, q: View, k: View, v: View, *rest: View | None
+) -> tuple[Array, Array]:
     table, *scalars, sinks = map(materialize, rest)
     limits = {"max_queries": q.shape[1], "capacity": decode_heuristics.Decoding(problem).capacity}
 
@@ -26,3 +28,6 @@ def _run(problem: Problem, config: Config, q: View, k: View, v: View, *rest: Vie
         q, k, v, scaled_sinks(sinks, q, scaling), mask_of, scalars, config, scaling, table=table
     )
     return out, scaling.logsumexp(lse)
+
+
+KERNEL = decode_heuristics.kernel(decode_heuristics.Decoding, run=_run)
