@@ -96,7 +96,7 @@ class ScatterDesc:
         else:
             last = offsets.dtype.type(min(limit - 1, jnp.iinfo(offsets.dtype).max))
         inside = (offsets >= 0) & (offsets <= last)
-        return inside if self.mask is None else inside & (self.mask != 0)
+        return inside if self.mask is None else inside & self.mask
 
     def start(self, offsets: jax.Array) -> jax.Array:
         """Returns the element positions of offsets below `limit`. Call it under `index_arithmetic`."""
@@ -104,9 +104,9 @@ class ScatterDesc:
 
     def chunk(self, lane: Any) -> tuple[Any, jax.Array]:
         """Inside a kernel, returns a ref to a lane's chunk, and whether it is live. If not, it is chunk 0."""
-        one = self.replace(offsets=self.offsets[lane], mask=None if self.mask is None else self.mask[lane])
-        live = one.live
-        return self.chunk_at(jnp.where(live, one.offsets, jnp.zeros_like(one.offsets))), live
+        offset = self.offsets[lane]
+        live = self.replace(offsets=offset, mask=None if self.mask is None else self.mask[lane] != 0).live
+        return self.chunk_at(jnp.where(live, offset, jnp.zeros_like(offset))), live
 
     def chunk_at(self, offset: jax.Array) -> Any:
         """Inside a kernel, returns a ref to the chunk at an offset that is known to be below `limit`."""
