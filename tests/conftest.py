@@ -87,3 +87,10 @@ def backend(request):
 def any_backend(request):
     """For the ops that have a Triton kernel too."""
     return request.param
+
+
+@pytest.fixture
+def exact_products():
+    """float32 products are exact on a GPU too."""
+    with jax.default_matmul_precision("highest"):
+        yield

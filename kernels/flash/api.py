@@ -18,6 +18,7 @@ from pallas_spec.kernels.flash.checks import logit_options, require_shape, scale
 from pallas_spec.kernels.flash.operands import Pattern, Scaling
 from pallas_spec.kernels.flash.ops import attention_forward
 from pallas_spec.notes import after_kernel
+from pallas_spec.sizes import narrowed
 
 _FAR = 2**29  # Past any sequence, yet safe to add three times in int32.
 
@@ -198,7 +199,7 @@ def _clipped(x: Any) -> Any:
     if x is None or any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(x)):
         return x if x is None else jnp.asarray(x)
     x = np.asarray(x)
-    return np.minimum(x, np.int64(_FAR)).clip(-_FAR).astype(np.int32) if x.dtype.kind in "iu" else x
+    return narrowed(x, -_FAR, _FAR) if x.dtype.kind in "iu" else x
 
 
 def _window(size: Any) -> tuple[Any, ...] | None:
@@ -250,9 +251,7 @@ def _bounds(batch: int, is_causal: Any, q_lengths: Any, kv_lengths: Any, q_offse
             return jnp.int32(default)
         require_integers("attention", **{name: x})
         require_shape("attention", name, x, *shapes)
-        if x.dtype.itemsize >= 4:
-            x = jnp.clip(x, None if jnp.issubdtype(x.dtype, jnp.unsignedinteger) else -_FAR, _FAR)
-        return x.astype(jnp.int32)
+        return narrowed(x, -_FAR, _FAR)
 
     lengths = [(batch,), ()] if batch == 1 else [(batch,)]
     q_limit = checked("query_seq_lengths", q_lengths, _FAR, *lengths)

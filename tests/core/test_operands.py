@@ -29,7 +29,7 @@ from harness.op_calls import (
 )
 from pallas_spec import kernels
 
-pytestmark = pytest.mark.host
+pytestmark = [pytest.mark.host, pytest.mark.usefixtures("exact_products")]
 
 every_op = pytest.mark.parametrize("name", CALLS)
 is_float = lambda x: x.dtype.kind == "f"

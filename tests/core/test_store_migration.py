@@ -59,6 +59,10 @@ def stored_calls():
             *(table, int32(32768), bf16(32768, 4096)),
         ),
         (trained(kernels.gated_linear_unit, 3), bf16(16384, 576), bf16(576, 1536), bf16(576, 1536)),
+        (
+            lambda x, dy, dw: kernels.matmul(ps.view(x).T, dy, residual=dw, out_dtype=jnp.float32),
+            *(bf16(4096, 1024), bf16(4096, 32768), jax.ShapeDtypeStruct((1024, 32768), jnp.float32)),
+        ),
         (kernels.matmul, bf16(16, 512), bf16(512, 512)),
         (kernels.matmul, bf16(4096, 4096), bf16(4096, 4096)),
         (trained(kernels.ragged_dot, 2), bf16(16384, 4096), bf16(8, 4096, 4096), int32(8)),

@@ -22,6 +22,8 @@ from harness.op_calls import CALLS, TOLERANCE, expected, with_gradients
 from pallas_spec import kernels
 from pallas_spec.kernels import flash, losses, rows
 
+pytestmark = pytest.mark.usefixtures("exact_products")
+
 NAMES = (*flash.RESIDUAL_NAMES, *rows.RESIDUAL_NAMES, *losses.RESIDUAL_NAMES)
 KEEP_NAMED = jax.checkpoint_policies.save_only_these_names(*NAMES)
 

@@ -3,7 +3,6 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 
 
 def normal(seed, shape, dtype=jnp.float32, scale=1.0):
@@ -25,10 +24,3 @@ def assert_close(got, want, tolerance=2e-5):
     for a, b in zip(got, want):
         a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)
         np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * np.abs(b).max(initial=1), equal_nan=False)
-
-
-@pytest.fixture(autouse=True)
-def exact_products():
-    """A test module turns this on by importing it. float32 products are exact on a GPU too."""
-    with jax.default_matmul_precision("highest"):
-        yield

@@ -32,6 +32,8 @@ from llama import checkpoint, config, generate, targets, text
 from llama.model import Llama
 from llama.plain import PlainLlama
 
+pytestmark = pytest.mark.usefixtures("exact_products")
+
 ROOT = pathlib.Path(__file__).parents[2]
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TINY = {

@@ -28,7 +28,7 @@ from harness.op_calls import CALLS, LENGTHS, TABLE, TOLERANCE, expected, with_gr
 from pallas_spec import kernels
 from pallas_spec.kernels import layers, suites
 
-pytestmark = pytest.mark.host
+pytestmark = [pytest.mark.host, pytest.mark.usefixtures("exact_products")]
 D, M, WHOLE = "data", "model", P()
 ROWS, HEADS, KV_HEADS = P(D), P(D, None, M), P(None, None, M)
 

@@ -13,8 +13,10 @@ from jax import lax
 
 import pallas_spec as ps
 from harness import assert_accurate, is_left_to_cublas, run
-from harness.arrays import assert_close, exact_products, normal, random_like  # noqa: F401
+from harness.arrays import assert_close, normal, random_like
 from pallas_spec.kernels import layers
+
+pytestmark = pytest.mark.usefixtures("exact_products")
 
 BF16, F32 = jnp.bfloat16, jnp.float32
 KEY = jax.random.key(0)

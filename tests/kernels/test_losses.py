@@ -12,13 +12,14 @@ from jax.sharding import PartitionSpec as P
 
 import pallas_spec as ps
 from harness import assert_accurate, compiler, exact, is_left_to_cublas, run
-from harness.arrays import exact_products  # noqa: F401
 from harness.meshes import collectives, make_mesh
 from pallas_spec.kernels import cross_entropy, linear_cross_entropy
 from pallas_spec.kernels.losses.cases import EVERY_TERM, random_labels
 from pallas_spec.kernels.losses.chunked import TokenChunks
 from pallas_spec.tuning.measure.accuracy import widened
 from pallas_spec.workload import normal
+
+pytestmark = pytest.mark.usefixtures("exact_products")
 
 F32, BF16 = jnp.float32, jnp.bfloat16
 MESH_KINDS = [AxisType.Explicit, AxisType.Auto]
