@@ -191,6 +191,6 @@ attention_delta = _op(
     reference=_delta_reference,
     kernels=_unless_tiny(
         _delta_kernel(heuristics.ROW_SUMS, heuristics.ROW_SUMS.run),
-        _delta_kernel(triton_seeds.BACKWARD, late("pallas_spec.kernels.flash.triton.delta:row_sums")),
+        _delta_kernel(triton_seeds.BACKWARD, late("pallas_spec.kernels.flash.triton.launch:row_sums")),
     ),
 )

@@ -10,14 +10,10 @@ import numpy as np
 from jax import Array
 
 from pallas_spec import Op
-from pallas_spec.descriptors.scatter import ScatterDesc
 from pallas_spec.descriptors.view import materialize, view
-from pallas_spec.kernels.indexing.mosaic_sm80.copy import scatter_set
-from pallas_spec.kernels.indexing.mosaic_sm80.heuristics import CopyHeuristics
-from pallas_spec.kernels.indexing.ops import Views, filled
-from pallas_spec.kernels.indexing.segments import write_sorted
-from pallas_spec.kernels.paged import reference, triton_decode
-from pallas_spec.kernels.paged.mosaic_sm90 import decode
+from pallas_spec.kernels.flash.mosaic_sm90 import decode
+from pallas_spec.kernels.paged import reference
+from pallas_spec.kernels.paged.triton import decode as triton_decode
 from pallas_spec.op import Config, Context, Problem
 
 _TYPICAL_WINDOW = 1024

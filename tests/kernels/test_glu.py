@@ -11,7 +11,7 @@ import pallas_spec as ps
 from harness import assert_accurate
 from harness.meshes import collectives, make_mesh
 from pallas_spec.kernels import gated_linear_unit
-from pallas_spec.kernels.gemm import glu
+from pallas_spec.kernels.gemm import ops
 
 
 def plain(x, w_gate, w_up, activation=jax.nn.silu):
@@ -24,7 +24,7 @@ def operands(*rows, k, n):
 
 def test_wide_unit_saves_its_derivatives(monkeypatch):
     k = 192  # No other test has this width, so no trace is shared.
-    monkeypatch.setattr(glu, "RECOMPUTED_WIDTH", k - 1)
+    monkeypatch.setattr(ops, "RECOMPUTED_WIDTH", k - 1)
     fn = functools.partial(gated_linear_unit, activation=jax.nn.gelu)
     with two_sms():
         check(
@@ -37,7 +37,7 @@ def test_wide_unit_saves_its_derivatives(monkeypatch):
     check("auto", gated_linear_unit, plain, *operands(2, 8, k=k, n=64), grad=(0, 1, 2))
 
 
-@pytest.mark.parametrize("k, derivatives", [(glu.RECOMPUTED_WIDTH, 0), (glu.RECOMPUTED_WIDTH + 64, 2)])
+@pytest.mark.parametrize("k, derivatives", [(ops.RECOMPUTED_WIDTH, 0), (ops.RECOMPUTED_WIDTH + 64, 2)])
 def test_narrow_unit_saves_only_its_operands(k, derivatives):
     args = shaped(4096, k), shaped(k, 2048), shaped(k, 2048)
     pullback = jax.eval_shape(lambda *args: jax.vjp(gated_linear_unit, *args)[1], *args)

@@ -15,7 +15,7 @@ from harness import run
 from harness.meshes import collectives, make_mesh
 from pallas_spec.kernels import ragged_dot
 from pallas_spec.kernels.gemm.mosaic_sm90.scheduler import RaggedRows, Tiling
-from pallas_spec.kernels.gemm.ragged import RAGGED_OUTER
+from pallas_spec.kernels.gemm.ops import RAGGED_OUTER
 
 
 def by_slices(sizes):

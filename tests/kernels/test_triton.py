@@ -27,7 +27,7 @@ from pallas_spec import triton_bridge
 from pallas_spec.descriptors.view import DynamicStride
 from pallas_spec.device import DEVICES, local_gpu
 from pallas_spec.kernels import attention, matmul, paged_attention, suites
-from pallas_spec.kernels.gemm.triton_cases import strides
+from pallas_spec.kernels.gemm.cases import strides
 from pallas_spec.triton_bridge import missing
 from pallas_spec.workload import normal
 

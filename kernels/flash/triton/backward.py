@@ -179,3 +179,38 @@ def _statistics(given: BackwardInputs, batch: tl.tensor, head: tl.tensor, token:
 @triton.jit
 def _probabilities(x: tl.tensor, lse: tl.tensor, rest: tl.tensor, scoring: Scoring) -> tl.tensor:
     return tl.exp2((x - lse) * (scoring.unit * LOG2E) - rest)
+
+
+@triton.jit
+def attention_row_sums(
+    given: BackwardInputs, out: Tensor, walk: BlockMask, scoring: Scoring, cut: Tiling
+) -> None:
+    tile = steps.locate(tl.program_id(0), given.q, cut, True)
+    route, held = steps.route_of(walk, tile), _hold_queries(given, tile, cut)
+    start = (tl.zeros((cut.rows, 1), tl.float32),)
+    sums = steps.sweep(
+        _row_sum_step, start, held, given, walk, tile, route, scoring, cut, 0, route.steps, 1, NARROW
+    )
+    tl.store(steps.statistic_pointers(out, tile.batch, tile.head, tile.token), tl.sum(sums[0], 1), tile.live)
+
+
+@triton.jit
+def _row_sum_step(
+    state: tl.tuple,
+    block: tl.tensor,
+    repeat: tl.tensor,
+    held: tl.tuple,
+    given: BackwardInputs,
+    walk: BlockMask,
+    tile: Tile,
+    route: Route,
+    scoring: Scoring,
+    cut: Tiling,
+    columns: tl.constexpr,
+    partial: tl.constexpr,
+    careful: tl.constexpr,
+) -> tl.tuple:
+    _, dlogits, _ = _logit_gradient(held, given, tile, block, scoring, cut, columns, False)
+    if partial:
+        dlogits = steps.hide(dlogits, 0.0, walk, tile, route, tile.head, block)
+    return (state[0] + tl.sum(dlogits, 1, keep_dims=True),)

@@ -16,6 +16,7 @@ from pallas_spec.kernels.flash.triton.backward import (
     attention_bias_gradient,
     attention_key_gradients,
     attention_query_gradient,
+    attention_row_sums,
 )
 from pallas_spec.kernels.flash.triton.forward import attention_forward
 from pallas_spec.kernels.flash.triton.params import BackwardInputs, BlockMask, Cache, Scoring, Tiling
@@ -140,3 +141,14 @@ def _rounded(scoring: Scoring, *streamed: View) -> tuple[Any, ...]:
 
 def _launch(problem: Problem, config: Config) -> dict[str, Any]:
     return {"device": problem.device, "num_warps": config.num_warps, "num_stages": config.num_stages}
+
+
+def row_sums(problem: Problem, config: Config, x: Operands, delta: Array) -> Array:
+    """The logits' gradient, summed over the keys: float32 [B, N, T]."""
+    given, scoring = _given(problem, x, delta)
+    q, k, v = given[:3]
+    cut = Tiling.of(config, q, k, v, problem.device)
+    sums = Result(given.delta.shape, jnp.float32)
+    walk = BlockMask.of(x.full_mask(), cut, q.shape[2], cut.fan)
+    launch = {"results": sums, "grid": cut.programs(q), **_launch(problem, config)}
+    return triton_call(attention_row_sums, given, sums, walk, scoring, cut, **launch)[:, :, 0]

@@ -1,0 +1,1 @@
+"""The Triton kernels, for sm_80 and later."""
