@@ -1,25 +1,27 @@
 """What the cost models share: occupancy, overlap, and what Triton makes of a `tl.dot` on each GPU."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.typing import DTypeLike
 
 from pallas_spec.device import Device
 
-CLOCK = 1.6e9  # Roughly that of every GPU.
-SMEM_RATE, L2_RATE = 128, 40  # Bytes that an SM reads in a cycle.
+TRITON_L2_SHARE = 0.625  # Of the peak rate, for loads without TMA.
+# By compute capability. These only weigh the SMs' work against the peak rates, and are not measured.
+_TRITON_CLOCK_SHARES = {(8, 9): 0.643, (9, 0): 0.875}
 TF32_PRECISIONS = ("default", "bfloat16", "fastest", "high", "tensorfloat32", "bfloat16_3x", "TF32_TF32_F32")
 
 
 def padded_width(n: int) -> int:
     """The smallest extent that `tl.dot` takes and that holds `n` elements."""
-    return max(16, 2 ** math.ceil(math.log2(n)))
+    return max(16, pl.next_power_of_2(n))
 
 
-def dot_precision(dtype: Any, precision: str | None) -> str:
+def dot_precision(dtype: DTypeLike, precision: str | None) -> str:
     """The `input_precision` of `tl.dot` that honours a setting of `jax.default_matmul_precision`."""
     return "ieee" if dtype == jnp.float32 and precision not in (None, *TF32_PRECISIONS) else "tf32"
 
@@ -29,10 +31,15 @@ def reads_smem(device: Device, rows: int) -> bool:
     return device.capability[0] in (9, 10) and rows >= 64
 
 
-def flops_per_cycle(device: Device, rows: int, dtype: Any) -> float:
-    """Of one SM. mma.sync reaches only a part of the newer GPUs' peak."""
+def triton_clock(device: Device) -> float:
+    """The cycles per second in which the Triton models count."""
+    return _TRITON_CLOCK_SHARES.get(device.capability, 1.0) * device.clock
+
+
+def flops_per_cycle(device: Device, rows: int, dtype: DTypeLike) -> float:
+    """The tensor cores' flops in one SM and cycle. mma.sync reaches only a part of the newer GPUs' peak."""
     share = 1.0 if reads_smem(device, rows) else {9: 0.6, 10: 0.25}.get(device.capability[0], 1.0)
-    return share * device.flops / device.sms / CLOCK * 2 / jnp.dtype(dtype).itemsize
+    return share * device.flops / device.sms / triton_clock(device) * 2 / jnp.dtype(dtype).itemsize
 
 
 def resident(device: Device, smem_bytes: int, warps: int, registers: int) -> int:

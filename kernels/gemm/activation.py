@@ -9,13 +9,14 @@ import functools
 import hashlib
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend import core
+from jax.typing import DTypeLike
 
 from pallas_spec import settings
 from pallas_spec.descriptors.view import Operand, view
@@ -24,16 +25,17 @@ from pallas_spec.kernels.common.tanh import tanh
 from pallas_spec.kernels.gemm.operands import Layout
 
 Function = Callable[[jax.Array], jax.Array]
+type _Step = tuple[str, tuple[int, ...], Any]
 
 
 def _logistic(x: jax.Array) -> jax.Array:
-    """Two special-function instructions, where an IEEE division would branch on every element."""
+    """Computes the sigmoid in two special-function instructions. An IEEE division would branch."""
     root = lax.rsqrt(1 + jnp.exp2(x * -math.log2(math.e)))
     return root * root
 
 
 def _one_minus_logistic(x: jax.Array, logistic: jax.Array) -> jax.Array:
-    """The subtraction would cancel for a large x, and a slope multiplies that error by a power of x."""
+    """Avoids the cancellation in 1 - logistic at a large x, which a slope multiplies by a power of x."""
     return jnp.where(x > 0, jnp.exp2(x * -math.log2(math.e)) * logistic, 1 - logistic)
 
 
@@ -42,7 +44,7 @@ def _polynomial(series: Sequence[Any], x: jax.Array) -> Any:
 
 
 def _near_zero(x: jax.Array, series: Sequence[float], variable: jax.Array, elsewhere: jax.Array) -> jax.Array:
-    """x * polynomial(variable) where `elsewhere` would cancel and lose its relative accuracy."""
+    """Returns x * polynomial(variable) where `elsewhere` would cancel and lose its relative accuracy."""
     return jnp.where(jnp.abs(x) < 0.25, x * _polynomial(series, variable), elsewhere)
 
 
@@ -55,7 +57,7 @@ def _log1p(x: jax.Array) -> jax.Array:
 
 
 def _erfc(x: jax.Array) -> jax.Array:
-    """Mosaic lowers no error function, but log(erfc(a)) / a is nearly straight and interpolates well."""
+    """Interpolates log(erfc(a)) / a, which is nearly straight. Mosaic lowers no error function."""
     exponent = np.vectorize(lambda a: math.log2(math.erfc(a)) / a)
     series = np.polynomial.Chebyshev.interpolate(exponent, 9, (0, 4)).convert(kind=np.polynomial.Polynomial)
     size = jnp.abs(x)
@@ -105,13 +107,15 @@ _PLAIN_RULES = _RULES | {
     name: getattr(lax, name) for name in ("erf", "erfc", "expm1", "log", "log1p", "logistic", "tanh")
 }
 
+# The issue slots of the operations that take more than one.
+_SLOTS = dict(logistic=10, one_minus_logistic=3, tanh=20, erf=26, erfc=18, expm1=16, log1p=20, div=12)
 _IDENTITIES = ("broadcast_in_dim", "convert_element_type", "copy", "stop_gradient", "name")
 _LOGIC = ("and", "or", "not", "select_n")
 _CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr"}
 
 
-def _operation(eqn: Any) -> str:
-    """From jax 0.12.2, the derivative of erfc calls a helper that works on the bits of its argument."""
+def _operation(eqn: core.JaxprEqn) -> str:
+    """Names an equation's rule. From jax 0.12.2, erfc's derivative calls a helper that works on bits."""
     if eqn.primitive.name == "custom_jvp_call":
         callee = eqn.params["call_jaxpr"].jaxpr.debug_info
         if callee.func_name == "exp_neg_sq" and "/jax/_src/" in (callee.func_filename or ""):
@@ -124,24 +128,25 @@ class NotFusable(Exception):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Program:
-    """Value 0 is the input, and step i defines value i + 1 from (operation, arguments, parameter)."""
+class ElementwiseProgram:
+    """A function as steps of (operation, arguments, parameter). Values count the inputs, then the steps."""
 
-    steps: tuple[tuple[str, tuple[int, ...], Any], ...]
+    steps: tuple[_Step, ...]
     results: tuple[int, ...]
 
     @classmethod
-    def trace(cls, fn: Callable[[jax.Array], Any], shape: tuple[int, ...]) -> "_Program":
-        steps: dict[tuple[str, tuple[int, ...], Any], int] = {}
+    def trace(cls, fn: Callable[..., Any], shape: tuple[int, ...], inputs: int = 1) -> Self:
+        """Flattens the jaxpr of a function of float32 arrays, or raises `NotFusable`."""
+        steps: dict[_Step, int] = {}
 
         def emit(operation: str, arguments: Sequence[int], parameter: Any = None) -> int:
             if operation == "sub":
-                left, right = ([("input", (), None), *steps][i] for i in arguments)
+                left, right = ([*[("input", (), None)] * inputs, *steps][i] for i in arguments)
                 if left == ("constant", (), (1.0).hex()) and right[0] == "logistic":
                     operation, arguments = "one_minus_logistic", [*right[1], arguments[1]]
-            return steps.setdefault((operation, tuple(arguments), parameter), len(steps) + 1)
+            return steps.setdefault((operation, tuple(arguments), parameter), len(steps) + inputs)
 
-        def constant(value: Any, dtype: Any) -> int:
+        def constant(value: Any, dtype: DTypeLike) -> int:
             if isinstance(value, jax.core.Tracer):
                 raise NotFusable("it closes over a traced value")
             if np.ndim(value):
@@ -159,34 +164,31 @@ class _Program:
                 return constant(atom.val, aval.dtype) if isinstance(atom, core.Literal) else values[atom]
 
             for eqn in closed.jaxpr.eqns:
-                name, inputs, out = _operation(eqn), [read(atom) for atom in eqn.invars], eqn.outvars[0].aval
+                name, args, out = _operation(eqn), [read(atom) for atom in eqn.invars], eqn.outvars[0].aval
                 was_bool = any(atom.aval.dtype == np.bool_ for atom in eqn.invars[:1])
                 if name in _CALLS:
-                    inputs = inline(eqn.params[_CALLS[name]], inputs)
-                elif out.shape not in ((), shape) or name not in (
-                    *_RULES,
-                    *_IDENTITIES,
-                ):
+                    args = inline(eqn.params[_CALLS[name]], args)
+                elif out.shape not in ((), shape) or name not in (*_RULES, *_IDENTITIES):
                     raise NotFusable(f"it uses {name}, which an epilogue cannot compute element by element")
                 elif out.dtype not in (np.float32, np.bool_):
                     raise NotFusable(f"it computes in {out.dtype.name}")
                 elif name == "convert_element_type" and was_bool != (out.dtype == np.bool_):
                     zero, one = constant(0, np.float32), constant(1, np.float32)
-                    inputs = [
-                        emit("select_n", [*inputs, zero, one]) if was_bool else emit("ne", [*inputs, zero])
-                    ]
+                    args = [emit("select_n", [*args, zero, one]) if was_bool else emit("ne", [*args, zero])]
                 elif name in _RULES:
                     if was_bool != (name in _LOGIC):
                         raise NotFusable(f"it applies {name} to {eqn.invars[0].aval.dtype.name}")
-                    inputs = [emit(name, inputs, eqn.params.get("y"))]
-                values.update(zip(eqn.outvars, inputs, strict=True))
+                    args = [emit(name, args, eqn.params.get("y"))]
+                values.update(zip(eqn.outvars, args, strict=True))
             return [read(atom) for atom in closed.jaxpr.outvars]
 
         # The lambda is new each time, which keeps JAX from serving a closure's earlier trace.
-        closed: Any = jax.make_jaxpr(lambda x: fn(x))(jax.ShapeDtypeStruct(shape, jnp.float32))
+        closed: Any = jax.make_jaxpr(lambda *xs: fn(*xs))(
+            *[jax.ShapeDtypeStruct(shape, jnp.float32)] * inputs
+        )
         if any((out.shape, out.dtype) != (shape, jnp.float32) for out in closed.out_avals):
             raise NotFusable("it changes the shape or dtype of its input")
-        results = inline(closed, [0])
+        results = inline(closed, range(inputs))
         return cls(tuple(steps), tuple(results))
 
     def __call__(self, x: jax.Array, rules: Mapping[str, Callable[..., Any]] = _RULES) -> list[jax.Array]:
@@ -201,7 +203,7 @@ class _Program:
 
 
 def with_slope(fn: Function, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """An elementwise function's value and derivative."""
+    """Returns an elementwise function's value and derivative."""
     return jax.jvp(fn, (x,), (jnp.ones_like(x),))
 
 
@@ -210,33 +212,23 @@ class Activation:
     """An elementwise callable as two programs. Only one of JAX's own is kept as `fn`: a user's may change."""
 
     name: str
-    value: _Program
-    value_and_slope: _Program
+    value: ElementwiseProgram
+    value_and_slope: ElementwiseProgram
     fn: Function | None = None
 
     def __repr__(self) -> str:
         return self.name
 
     def __call__(self, x: jax.Array, *, slope: bool, fused: bool) -> Sequence[jax.Array]:
-        """The value, and with `slope` the derivative after it. `fused` picks the form for kernels."""
+        """Returns the value, and with `slope` the derivative. `fused` picks the form for kernels."""
         if fused or self.fn is None:
             return (self.value_and_slope if slope else self.value)(x, _RULES if fused else _PLAIN_RULES)
         return with_slope(self.fn, x) if slope else (self.fn(x),)
 
     def instructions(self, slope: bool) -> int:
-        """About how many issue slots one element takes, for the cost model."""
-        slow = {
-            "logistic": 10,
-            "one_minus_logistic": 3,
-            "tanh": 20,
-            "erf": 26,
-            "erfc": 18,
-            "expm1": 16,
-            "log1p": 20,
-            "div": 12,
-        }
+        """Estimates the issue slots that one element takes, for the cost model."""
         steps = (self.value_and_slope if slope else self.value).steps
-        return sum(slow.get(operation, 1) for operation, _, _ in steps if operation != "constant")
+        return sum(_SLOTS.get(operation, 1) for operation, _, _ in steps if operation != "constant")
 
 
 _NAMES: dict[Function, str] = {
@@ -249,14 +241,15 @@ _NAMES: dict[Function, str] = {
 
 
 def _compile(fn: Function, shape: tuple[int, ...]) -> Activation:
-    value = _Program.trace(fn, shape)
-    both = _Program.trace(functools.partial(with_slope, fn), shape)
-    return Activation(f"custom_{hashlib.sha256(repr(both).encode()).hexdigest()[:8]}", value, both)
+    value = ElementwiseProgram.trace(fn, shape)
+    both = ElementwiseProgram.trace(functools.partial(with_slope, fn), shape)
+    text = f"_Program(steps={both.steps}, results={both.results})"  # Stored tuning keys hold its digest.
+    return Activation(f"custom_{hashlib.sha256(text.encode()).hexdigest()[:8]}", value, both)
 
 
 @functools.cache
 def _well_known(fn: Function) -> tuple[Activation, Activation]:
-    """A usual activation as it traces, and under its name in its cheapest form."""
+    """Returns a usual activation as it traces, and under its name in its cheapest form."""
     cheapest = _compile(_tanh_gelu if fn is jax.nn.gelu else fn, (1,))
     return _compile(fn, (1,)), dataclasses.replace(cheapest, name=_NAMES[fn], fn=fn)
 
@@ -273,6 +266,6 @@ def fuse(fn: Function, op: str, a: Operand, b: Operand) -> Activation:
     if settings.current().backend == "xla":  # Gradients of any order need the function itself.
         raise NotFusable("the xla backend is forced")
     activation = _compile(fn, shape)
-    if _Program.trace(fn, (2, *(n + 1 for n in shape))) != activation.value:
+    if ElementwiseProgram.trace(fn, (2, *(n + 1 for n in shape))) != activation.value:
         raise NotFusable("it depends on the shape of its input")
     return next((named for traced, named in map(_well_known, _NAMES) if traced == activation), activation)

@@ -5,16 +5,19 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.typing import DTypeLike
 
 from pallas_spec import entry, view
 from pallas_spec.descriptors.view import Operand, materialize
 from pallas_spec.dispatch.launch import poisoned
 from pallas_spec.dtypes import common_dtype, promoted, require_floats, require_integers, wide
 from pallas_spec.kernels.gemm.activation import Activation, Function, NotFusable, fuse
-from pallas_spec.kernels.gemm.operands import Layout, resolved_precision, result_dtype
+from pallas_spec.kernels.gemm.operands import Layout, Precision, resolved_precision, result_dtype
 from pallas_spec.kernels.gemm.ops import GATED, MATMUL, RAGGED_DOT
 from pallas_spec.notes import after_kernel
 from pallas_spec.settings import standard_promotion
+
+type Fields = Mapping[str, Any] | None  # Of a config.
 
 
 def matmul(
@@ -24,11 +27,11 @@ def matmul(
     bias: Operand | None = None,
     activation: Function | None = None,
     residual: Operand | None = None,
-    out_dtype: Any = None,
-    precision: Any = None,
-    config: Mapping[str, Any] | None = None,
+    out_dtype: DTypeLike | None = None,
+    precision: Precision = None,
+    config: Fields = None,
 ) -> jax.Array:
-    """`activation(a @ b + bias) + residual`, computed in float32 and rounded once.
+    """Computes `activation(a @ b + bias) + residual` in float32, and rounds it once.
 
     Args:
       a: [..., m, k] or [k], an array or a view.
@@ -40,12 +43,11 @@ def matmul(
       precision: For float32 operands, in place of `jax.default_matmul_precision`.
       config: Fields of the kernel's config, in place of the tuned or the modelled choice.
     """
-    static: dict[str, Any] = {"precision": precision, "config": config}
     try:
         fused = None if activation is None else fuse(activation, "matmul", a, b)
     except NotFusable as reason:
         dtype = common_dtype(a, b)
-        linear = _matmul(a, b, bias, None, None, wide(dtype), **static)
+        linear = _matmul(a, b, bias, None, None, wide(dtype), precision, config)
         _check_residual(residual, linear.shape)
         out_dtype = result_dtype("matmul", out_dtype, dtype)
 
@@ -56,19 +58,19 @@ def matmul(
                 return (x if residual is None else x + materialize(residual)).astype(out_dtype or dtype)
 
         return after_kernel(f"the activation, because {reason}", finish)(linear)
-    return _matmul(a, b, bias, residual, fused, out_dtype, **static)
+    return _matmul(a, b, bias, residual, fused, out_dtype, precision, config)
 
 
 @entry("activation", "out_dtype", "precision", "config")
 def _matmul(
     a: Operand,
     b: Operand,
-    bias: Any,
-    residual: Any,
-    activation: Any,
-    out_dtype: Any,
-    precision: Any,
-    config: Any,
+    bias: Operand | None,
+    residual: Operand | None,
+    activation: Activation | None,
+    out_dtype: DTypeLike | None,
+    precision: Precision,
+    config: Fields,
 ) -> jax.Array:
     a, b = promoted("matmul", a=a, b=b)
     require_floats("matmul", bias=bias)
@@ -80,10 +82,8 @@ def _matmul(
             f"{bias.shape}. Pass anything else as `residual`, which is added after the activation."
         )
     out_dtype, precision = result_dtype("matmul", out_dtype, a.dtype), resolved_precision(precision, a.dtype)
-    if bias is not None:
-        bias = view(bias).reshape(*[1] * (len(layout.batch) + 1), layout.columns)
-    if residual is not None:
-        residual = layout.like_result(view(residual))
+    bias = None if bias is None else view(bias).reshape(*[1] * (len(layout.batch) + 1), layout.columns)
+    residual = None if residual is None else layout.like_result(view(residual))
     options = {"activation": activation, "out_dtype": out_dtype, "slope": None, "precision": precision}
     operands = layout.left(a), layout.right(b), bias, residual
     return MATMUL(*operands, batch_dims=len(layout.batch), config=config, **options).reshape(layout.shape)
@@ -106,10 +106,10 @@ def gated_linear_unit(
     w_up: Operand,
     *,
     activation: Function = jax.nn.silu,
-    precision: Any = None,
-    config: Mapping[str, Any] | None = None,
+    precision: Precision = None,
+    config: Fields = None,
 ) -> jax.Array:
-    """`activation(x @ w_gate) * (x @ w_up)`, computed in float32 and rounded once.
+    """Computes `activation(x @ w_gate) * (x @ w_up)` in float32, and rounds it once.
 
     Args:
       x: [..., k], an array or a view.
@@ -138,7 +138,7 @@ def gated_linear_unit(
 
 @entry("activation", "precision", "config")
 def _gated_linear_unit(
-    x: Operand, w_gate: Operand, w_up: Operand, activation: Activation, precision: Any, config: Any
+    x: Operand, w_gate: Operand, w_up: Operand, activation: Activation, precision: Precision, config: Fields
 ) -> jax.Array:
     x, w_gate, w_up = promoted("gated_linear_unit", x=x, w_gate=w_gate, w_up=w_up)
     layout, precision = Layout.of("gated_linear_unit", x, w_gate), resolved_precision(precision, x.dtype)
@@ -153,11 +153,11 @@ def ragged_dot(
     rhs: Operand,
     group_sizes: Operand,
     *,
-    out_dtype: Any = None,
-    precision: Any = None,
-    config: Mapping[str, Any] | None = None,
+    out_dtype: DTypeLike | None = None,
+    precision: Precision = None,
+    config: Fields = None,
 ) -> jax.Array:
-    """As `jax.lax.ragged_dot`: the next `group_sizes[g]` rows of `lhs` are multiplied by `rhs[g]`.
+    """Multiplies the next `group_sizes[g]` rows of `lhs` by `rhs[g]`, as `jax.lax.ragged_dot` does.
 
     Rows after the last group give zeros, whatever they hold. If a size is negative, or the sizes add up to
     more than the rows, the whole result is NaN.

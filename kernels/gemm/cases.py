@@ -1,15 +1,15 @@
 """Workloads for the matrix products."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
-import pallas_spec as ps
-from pallas_spec import Suite, Workload, view
+from pallas_spec import Suite, Workload, backend, specialize, view
 from pallas_spec.kernels.gemm import gated_linear_unit, matmul, ragged_dot
 from pallas_spec.kernels.gemm.ops import uneven_sizes
 from pallas_spec.triton_bridge import import_cleanly
@@ -22,13 +22,13 @@ def _product(
     shape: tuple[int, int, int],
     args: Callable[[], tuple[Any, ...]],
     *,
-    dtype: Any,
+    dtype: DTypeLike,
     products: int = 1,
     elements: int = 0,
     grad: tuple[int, ...] = (),
     **fields: Any,
 ) -> Workload:
-    """`elements` are read beside those of the plain products. Gradients read all again and write as much."""
+    """Makes a workload that reads `elements` beside the operands. Gradients read all again and write it."""
     m, k, n = shape
     passes = 3 if grad else 1
     return Workload(
@@ -43,18 +43,18 @@ def _product(
     )
 
 
-def _operands(m: int, k: int, dtype: Any, *weights: tuple[int, ...]) -> tuple[jax.Array, ...]:
+def _operands(m: int, k: int, dtype: DTypeLike, *weights: tuple[int, ...]) -> tuple[jax.Array, ...]:
     return normal(0, (m, k), dtype), *(normal(1 + i, w, dtype, k**-0.5) for i, w in enumerate(weights))
 
 
-def _plain(m: int, k: int, n: int, dtype: Any = jnp.bfloat16) -> Workload:
+def _plain(m: int, k: int, n: int, dtype: DTypeLike = jnp.bfloat16) -> Workload:
     args = functools.partial(_operands, m, k, dtype, (k, n))
     return _product(
         "", matmul, (m, k, n), args, dtype=dtype, peers={"cublas": jnp.matmul}, target="level with cuBLAS"
     )
 
 
-def _stacked(m: int, k: int, n: int, dtype: Any = jnp.bfloat16, **fields: Any) -> Workload:
+def _stacked(m: int, k: int, n: int, dtype: DTypeLike = jnp.bfloat16, **fields: Any) -> Workload:
     """A layer of weights that are stacked and stored transposed, at a run-time index."""
     return _product(
         "layer-",
@@ -68,7 +68,7 @@ def _stacked(m: int, k: int, n: int, dtype: Any = jnp.bfloat16, **fields: Any) -
     )
 
 
-def _fused(m: int, k: int, n: int, dtype: Any = jnp.bfloat16, **fields: Any) -> Workload:
+def _fused(m: int, k: int, n: int, dtype: DTypeLike = jnp.bfloat16, **fields: Any) -> Workload:
     return _product(
         "epilogue-",
         lambda x, w, bias, residual: matmul(x, w, bias=bias, activation=jax.nn.silu, residual=residual),
@@ -87,7 +87,7 @@ def _tokamax_gated(x: jax.Array, w_gate: jax.Array, w_up: jax.Array) -> jax.Arra
     return tokamax.gated_linear_unit(x, (w_gate, w_up), activation=jax.nn.silu, implementation="mosaic")
 
 
-def _gated(m: int, k: int, n: int, dtype: Any = jnp.bfloat16) -> Workload:
+def _gated(m: int, k: int, n: int, dtype: DTypeLike = jnp.bfloat16) -> Workload:
     return _product(
         "",
         gated_linear_unit,
@@ -96,10 +96,7 @@ def _gated(m: int, k: int, n: int, dtype: Any = jnp.bfloat16) -> Workload:
         dtype=dtype,
         products=2,
         grad=(0, 1, 2),
-        peers={
-            "xla": lambda x, w_gate, w_up: jax.nn.silu(x @ w_gate) * (x @ w_up),
-            "tokamax": _tokamax_gated,
-        },
+        peers={"xla": lambda x, gate, up: jax.nn.silu(x @ gate) * (x @ up), "tokamax": _tokamax_gated},
         target="1.25x XLA, and ahead of Tokamax" if k <= 1024 else "ahead of XLA and Tokamax",
     )
 
@@ -109,7 +106,7 @@ def _tokamax_ragged(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array) -> jax.Arr
     return tokamax.ragged_dot(lhs, rhs, sizes, implementation="mosaic")
 
 
-def _ragged(groups: int, m: int, k: int, n: int, dtype: Any = jnp.bfloat16) -> Workload:
+def _ragged(groups: int, m: int, k: int, n: int, dtype: DTypeLike = jnp.bfloat16) -> Workload:
     def args() -> tuple[jax.Array, ...]:
         sizes = uneven_sizes(np.random.default_rng(0), m, groups)
         return *_operands(m, k, dtype, (groups, k, n)), jnp.asarray(sizes)
@@ -127,31 +124,29 @@ def _ragged(groups: int, m: int, k: int, n: int, dtype: Any = jnp.bfloat16) -> W
     )
 
 
-def strides(m: int, k: int, n: int) -> ps.Workload:
-    """Both operands are parts of wider arrays. The forms all use Triton, and know less and less."""
+def strides(m: int, k: int, n: int) -> Workload:
+    """Shows what static strides gain. The operands are parts of wider arrays, and each form knows less."""
+    parts = lambda x, w: (view(x)[:, k:], view(w)[:, n:])
 
-    def parts(x: jax.Array, w: jax.Array) -> tuple[ps.View, ps.View]:
-        return ps.view(x)[:, k:], ps.view(w)[:, n:]
-
-    def knowing(static: Sequence[int]) -> Callable[..., Any]:
-        specialized = ps.specialize(lambda a, b: matmul(a, b), strides={"a": static, "b": static})
+    def knowing(*static: int) -> Callable[..., jax.Array]:
+        specialized = specialize(lambda a, b: matmul(a, b), strides={"a": static, "b": static})
 
         def form(x: jax.Array, w: jax.Array) -> jax.Array:
-            with ps.backend("triton"):
+            with backend("triton"):
                 return specialized(*parts(x, w))
 
         return form
 
-    return ps.Workload(
-        name=f"strides-{m}x{k}x{n}",
-        fn=lambda x, w: matmul(*parts(x, w)),
-        args=lambda: (normal(0, (m, 2 * k)), normal(1, (k, 2 * n), scale=k**-0.5)),
-        flops=2 * m * k * n,
-        bytes=2 * (m * k + k * n + m * n),
+    return _product(
+        "strides-",
+        lambda x, w: matmul(*parts(x, w)),
+        (m, k, n),
+        lambda: (normal(0, (m, 2 * k)), normal(1, (k, 2 * n), scale=k**-0.5)),
+        dtype=jnp.bfloat16,
         forms={
-            "triton, static strides": knowing((0, 1)),
-            "triton, run-time row strides": knowing((1,)),
-            "triton, run-time strides": knowing(()),
+            "triton, static strides": knowing(0, 1),
+            "triton, run-time row strides": knowing(1),
+            "triton, run-time strides": knowing(),
         },
         target="level with cuBLAS, with no copy",
     )

@@ -1,19 +1,21 @@
-"""The checks and the broadcasting that the public functions share, and the names of their dimensions."""
+"""The checks and the broadcasting that the matrix products share."""
 
 import dataclasses
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
 from pallas_spec import View
-from pallas_spec.dtypes import FLOATS, wide
+from pallas_spec.dtypes import FLOATS
+
+type Precision = str | lax.Precision | lax.DotAlgorithmPreset | None
 
 
-def result_dtype(op: str, out_dtype: Any, dtype: Any) -> str | None:
-    """`out_dtype` as a static option, which is None for the operands' own `dtype`."""
+def result_dtype(op: str, out_dtype: DTypeLike | None, dtype: DTypeLike) -> str | None:
+    """Returns `out_dtype` as a static option, which is None for the operands' own `dtype`."""
     if out_dtype is None:
         return None
     out_dtype = jax.dtypes.canonicalize_dtype(out_dtype)
@@ -22,8 +24,8 @@ def result_dtype(op: str, out_dtype: Any, dtype: Any) -> str | None:
     return None if out_dtype == dtype else out_dtype.name
 
 
-def resolved_precision(precision: Any, dtype: Any) -> str | None:
-    """The precision of float32 products, fixed now: the backward is traced outside the caller's context."""
+def resolved_precision(precision: Precision, dtype: DTypeLike) -> str | None:
+    """Fixes the precision of float32 products now, as the backward is traced outside the caller's context."""
     if isinstance(precision, lax.Precision):
         precision = precision.name.lower()
     elif isinstance(precision, lax.DotAlgorithmPreset):
@@ -34,16 +36,6 @@ def resolved_precision(precision: Any, dtype: Any) -> str | None:
     if precision not in lax.DotAlgorithmPreset.__members__:
         lax.Precision(precision)  # Raises for an unknown name.
     return precision if dtype == jnp.float32 else None
-
-
-def wide_product(a: jax.Array, b: jax.Array, precision: str | None, dtype: Any = None) -> jax.Array:
-    """a @ b, summed in float32 or wider. Asking for the operands' own `dtype` keeps XLA to one kernel."""
-    result = a.dtype if dtype == a.dtype else wide(a.dtype)
-    return jnp.matmul(a, b, precision=precision, preferred_element_type=result)
-
-
-def batch_names(batch_dims: int) -> str:
-    return " ".join(f"batch{d}" for d in range(batch_dims + 1))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,7 +91,7 @@ def _padded(shape: tuple[int, ...], rank: int) -> tuple[int, ...]:
 
 
 def broadcast_dims(x: View, batch: tuple[int, ...]) -> tuple[int, ...]:
-    """The batch dimensions over which the gradient of `x` is summed."""
+    """Returns the batch dimensions over which the gradient of `x` is summed."""
     return tuple(d for d, n in enumerate(batch) if x.shape[d] != n)
 
 
@@ -108,7 +100,7 @@ def is_transposed(x: View) -> bool:
 
 
 def checked_sizes(sizes: jax.Array, total: int) -> tuple[jax.Array, jax.Array]:
-    """Whether the groups fit into `total`, after the sizes as int32, which are all zero if they do not."""
+    """Returns the sizes as int32, and whether they fit into `total`. If not, the sizes are all zero."""
     sizes = sizes.astype(jnp.promote_types(sizes.dtype, jnp.int32))
     small = jnp.clip(sizes, 0, total).astype(jnp.int32)
     # Every partial sum is checked, as the whole one may overflow.
@@ -117,5 +109,6 @@ def checked_sizes(sizes: jax.Array, total: int) -> tuple[jax.Array, jax.Array]:
 
 
 def sums_before(values: jax.Array, count: int) -> jax.Array:
+    """Returns the first `count` exclusive prefix sums."""
     earlier = jnp.arange(values.shape[0]) < jnp.arange(count)[:, None]
     return jnp.where(earlier, values, 0).sum(-1, dtype=jnp.int32)

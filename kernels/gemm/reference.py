@@ -5,128 +5,116 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
+from jax.typing import DTypeLike
 
-from pallas_spec import View, view
+from pallas_spec import view
+from pallas_spec.descriptors.view import Operand
+from pallas_spec.dtypes import wide
 from pallas_spec.kernels.gemm.activation import Activation
-from pallas_spec.kernels.gemm.operands import checked_sizes, wide_product
+from pallas_spec.kernels.gemm.operands import checked_sizes
 from pallas_spec.kernels.gemm.problem import Epilogue
+
+type Results = Array | tuple[Array, ...]
+type Bounds = tuple[Array, Array]  # The first row of a group, and its end.
+
+
+def _product(a: Array, b: Array, precision: str | None, dtype: DTypeLike | None = None) -> Array:
+    """Returns a @ b, summed in float32 or wider. Asking for the operands' `dtype` keeps XLA to one kernel."""
+    result = a.dtype if dtype == a.dtype else wide(a.dtype)
+    return jnp.matmul(a, b, precision=precision, preferred_element_type=result)
+
+
+def apply_epilogue(epilogue: Epilogue, *products: Array) -> Results:
+    """Runs an epilogue on whole products."""
+    results = epilogue.unfused(products)
+    return results[0] if len(results) == 1 else tuple(results)
 
 
 def matmul_epilogue(
-    dtype: Any,
-    bias: View | None,
-    residual: View | None,
-    *,
-    activation: Activation | None,
-    out_dtype: str | None,
-    slope: str | None,
-    fused: bool,
-    **_: Any,
+    dtype: DTypeLike, bias: Operand | None, residual: Operand | None, fused: bool = False, **options: Any
 ) -> Epilogue:
-    """With `slope`, the activation's derivative is a second result, of that dtype."""
+    """Describes matmul's epilogue. If `slope` names a dtype, the activation's derivative is a result too."""
+    activation, slope, dtype = options["activation"], options["slope"], options["out_dtype"] or dtype
 
-    def results(x: jax.Array, *residual: jax.Array) -> list[jax.Array]:
-        value, *rest = activation(x, slope=slope is not None, fused=fused) if activation else (x,)
+    def results(x: Array, *residual: Array) -> list[Array]:
+        value, *rest = (x,) if activation is None else activation(x, slope=slope is not None, fused=fused)
         return [value + residual[0] if residual else value, *rest]
 
-    dtypes = (out_dtype or dtype, slope) if slope else (out_dtype or dtype,)
-    instructions = activation.instructions(slope is not None) if activation else 0
-    return Epilogue(results, dtypes, (residual,) if residual else (), bias, instructions=instructions)
+    dtypes, inputs = (dtype, slope) if slope else (dtype,), () if residual is None else (view(residual),)
+    instructions = 0 if activation is None else activation.instructions(slope is not None)
+    return Epilogue(results, dtypes, inputs, None if bias is None else view(bias), instructions=instructions)
 
 
-def finish_matmul(product: jax.Array, dtype: Any, bias: Any, residual: Any, **options: Any) -> Any:
-    bias, residual = (None if x is None else view(x) for x in (bias, residual))
-    results = matmul_epilogue(dtype, bias, residual, fused=False, **options).unfused([product])
-    return tuple(results) if options["slope"] else results[0]
-
-
-def matmul_reference(a: jax.Array, b: jax.Array, bias: Any, residual: Any, **options: Any) -> Any:
+def matmul(a: Array, b: Array, bias: Array | None, residual: Array | None, **options: Any) -> Results:
     plain = bias is None and residual is None and options["activation"] is None
-    product = wide_product(a, b, options["precision"], (options["out_dtype"] or a.dtype) if plain else None)
-    return finish_matmul(product, a.dtype, bias, residual, **options)
+    product = _product(a, b, options["precision"], (options["out_dtype"] or a.dtype) if plain else None)
+    return apply_epilogue(matmul_epilogue(a.dtype, bias, residual, **options), product)
 
 
 def glu_epilogue(
-    dtype: Any, cotangent: View | None, activation: Activation, slopes: bool, fused: bool
+    dtype: DTypeLike, dy: Operand | None, activation: Activation, slopes: bool, fused: bool = False, **_: Any
 ) -> Epilogue:
-    """The result; with `slopes` also its derivatives by gate and up; with a cotangent their gradients."""
+    """Describes the gate. `slopes` adds its derivatives by gate and up, and `dy` gives their gradients."""
 
-    def results(gate: jax.Array, up: jax.Array, *scale: jax.Array) -> list[jax.Array]:
-        if not (slopes or scale):
+    def results(gate: Array, up: Array, *dy: Array) -> list[Array]:
+        if not (slopes or dy):
             return [activation(gate, slope=False, fused=fused)[0] * up]
         value, slope = activation(gate, slope=True, fused=fused)
-        return [slope * up * scale[0], value * scale[0]] if scale else [value * up, slope * up, value]
+        return [slope * up * dy[0], value * dy[0]] if dy else [value * up, slope * up, value]
 
-    inputs, count = ((), 3 if slopes else 1) if cotangent is None else ((cotangent,), 2)
+    inputs, count = ((), 3 if slopes else 1) if dy is None else ((view(dy),), 2)
     instructions = activation.instructions(count > 1) + count
     return Epilogue(results, (dtype,) * count, inputs, instructions=instructions)
 
 
-def glu_reference(
-    x: jax.Array,
-    w_gate: jax.Array,
-    w_up: jax.Array,
-    cotangent: Any,
-    *,
-    activation: Activation,
-    slopes: bool,
-    precision: Any,
-    **_: Any,
-) -> Any:
-    epilogue = glu_epilogue(
-        x.dtype, None if cotangent is None else view(cotangent), activation, slopes, fused=False
-    )
-    results = epilogue.unfused([wide_product(x, w, precision) for w in (w_gate, w_up)])
-    return results[0] if len(results) == 1 else tuple(results)
+def glu(x: Array, w_gate: Array, w_up: Array, dy: Array | None, **options: Any) -> Results:
+    gate, up = (_product(x, w, options["precision"]) for w in (w_gate, w_up))
+    return apply_epilogue(glu_epilogue(x.dtype, dy, **options), gate, up)
 
 
-def input_reference(
-    a: jax.Array, b: jax.Array, c: jax.Array, d: jax.Array, *, out_dtype: Any, precision: Any, **_: Any
-) -> jax.Array:
-    return jnp.astype(wide_product(a, b, precision) + wide_product(c, d, precision), out_dtype or a.dtype)
+def glu_input_gradient(d_gate: Array, w_gate: Array, d_up: Array, w_up: Array, **options: Any) -> Array:
+    total = _product(d_gate, w_gate, options["precision"]) + _product(d_up, w_up, options["precision"])
+    return total.astype(options["out_dtype"] or d_gate.dtype)
 
 
-def weight_reference(a: jax.Array, *rights: jax.Array, precision: Any, **_: Any) -> tuple[jax.Array, ...]:
-    return tuple(wide_product(a, b, precision, a.dtype) for b in rights)
+def glu_weight_gradients(x: Array, d_gate: Array, d_up: Array, **options: Any) -> Results:
+    return tuple(_product(x, d, options["precision"], x.dtype) for d in (d_gate, d_up))
 
 
-def _groups(sizes: jax.Array, rows: int) -> tuple[Callable[[Any], jax.Array], Any, jax.Array]:
-    """A function from one group's bounds to its rows' mask, all bounds, and 1, or NaN for bad sizes."""
+def _groups(sizes: Array, rows: int) -> tuple[Callable[[Bounds], Array], Bounds, Array]:
+    """Returns a function from a group's bounds to its rows' mask, all bounds, and 1 (NaN for bad sizes)."""
     sizes, valid = checked_sizes(sizes, rows)
     row, stops = jnp.arange(rows)[:, None], jnp.cumsum(sizes)
-    return (
-        lambda bounds: (row >= bounds[0]) & (row < bounds[1]),
-        (stops - sizes, stops),
-        jnp.where(valid, 1, jnp.nan),
-    )
+    inside = lambda bounds: (row >= bounds[0]) & (row < bounds[1])
+    return inside, (stops - sizes, stops), jnp.where(valid, 1, jnp.nan)
 
 
-def ragged_reference(
-    lhs: jax.Array, rhs: jax.Array, sizes: jax.Array, *, out_dtype: Any, precision: Any
-) -> jax.Array:
-    """Unlike `lax.ragged_dot` it never multiplies by zero, so a NaN stays in its group, in gradients too."""
+def ragged_dot(
+    lhs: Array, rhs: Array, sizes: Array, *, out_dtype: str | None, precision: str | None
+) -> Array:
+    """Selects each group's rows and never multiplies by zero, so a NaN stays in its group and gradient."""
     inside, bounds, scale = _groups(sizes, lhs.shape[0])
     lhs, dtype = lhs * scale.astype(lhs.dtype), out_dtype or lhs.dtype
 
     @jax.checkpoint
-    def add_group(out: jax.Array, group: Any) -> tuple[jax.Array, None]:
+    def add_group(out: Array, group: tuple[Array, Bounds]) -> tuple[Array, None]:
         matrix, mask = group[0] * scale.astype(lhs.dtype), inside(group[1])
-        product = wide_product(jnp.where(mask, lhs, 0), matrix, precision, dtype)
+        product = _product(jnp.where(mask, lhs, 0), matrix, precision, dtype)
         return jnp.where(mask, product.astype(dtype), out), None
 
-    zeros = wide_product(lhs[:, :0], rhs[:, :0].sum(0), precision) + 0 * scale  # Varies as the result does.
+    zeros = _product(lhs[:, :0], rhs[:, :0].sum(0), precision) + 0 * scale  # Varies as the result does.
     return lax.scan(add_group, zeros.astype(dtype), (rhs, bounds))[0]
 
 
-def outer_reference(
-    lhs: jax.Array, rhs: jax.Array, sizes: jax.Array, *, out_dtype: Any, precision: Any
-) -> jax.Array:
+def ragged_outer(
+    lhs: Array, rhs: Array, sizes: Array, *, out_dtype: str | None, precision: str | None
+) -> Array:
     inside, bounds, scale = _groups(sizes, lhs.shape[0])
     dtype = out_dtype or lhs.dtype
 
-    def outer(bounds: Any) -> jax.Array:
+    def outer(bounds: Bounds) -> Array:
         left, right = (jnp.where(inside(bounds), x, 0) for x in (lhs, rhs))
-        return (wide_product(left.T, right, precision, dtype) * scale).astype(dtype)
+        return (_product(left.T, right, precision, dtype) * scale).astype(dtype)
 
     return lax.map(outer, bounds)

@@ -6,6 +6,7 @@ test_attention.py and test_paged.py run their tests of semantics on these kernel
 import dataclasses
 import functools
 import importlib
+import inspect
 import os
 import pathlib
 import re
@@ -27,7 +28,9 @@ from pallas_spec import triton_bridge
 from pallas_spec.descriptors.view import DynamicStride
 from pallas_spec.device import DEVICES, local_gpu
 from pallas_spec.kernels import attention, matmul, paged_attention, suites
+from pallas_spec.kernels.gemm import activation
 from pallas_spec.kernels.gemm.cases import strides
+from pallas_spec.kernels.gemm.triton.epilogue import source_of
 from pallas_spec.triton_bridge import missing
 from pallas_spec.workload import normal
 
@@ -87,7 +90,7 @@ with ps.backend("triton"):
 def test_triton_is_imported_only_when_needed_and_may_be_absent():
     done = subprocess.run([sys.executable, "-c", ABSENT], capture_output=True, text=True, timeout=300)
     advice = r'jax-triton is not installed.*pip install "\.\[cuda,triton\]"'
-    assert re.search(rf"backend: xla \(.*not triton: {advice}", done.stdout), done.stderr
+    assert re.search(rf"backend: xla \(.*not flash_triton: {advice}", done.stdout), done.stderr
     assert re.search(rf"NotInstalled: The triton backend cannot run attention.*{advice}", done.stderr)
 
 
@@ -102,7 +105,7 @@ def test_a_jax_triton_that_imports_but_cannot_lower_is_noticed(monkeypatch):
 
 @needs_triton
 def test_a_fault_of_ours_is_raised_and_not_blamed_on_the_installation(monkeypatch):
-    monkeypatch.setattr(triton_bridge, "Entry", lambda *_: {}["typo"])
+    monkeypatch.setattr(triton_bridge, "EntryPoint", lambda *_: {}["typo"])
     assert missing.__wrapped__() is None
     with pytest.raises(KeyError, match="typo"):
         explained("a100", attention, *[shaped(1, 264, 7, 16)] * 3)
@@ -125,11 +128,11 @@ def copy_op():
     """Copies a stack of matrices through descriptors."""
     from harness.triton_samples import copy_blocks
 
-    cut = lambda config, x: ps.TensorDesc(x, (None, config.rows, 16))
+    describe = lambda config, x: ps.TensorDesc(x, (None, config.rows, 16))
     kernel = ps.triton_kernel(
         copy_blocks,
-        arguments=lambda config, *views: [cut(config, x) for x in views],
-        grid=lambda config, x, out: cut(config, out).grid,
+        arguments=lambda config, *views: [describe(config, x) for x in views],
+        grid=lambda config, x, out: describe(config, out).grid,
         space={"rows": (2, 4, 8)},
     )
     reference = lambda x, *, factor: x * factor
@@ -286,7 +289,7 @@ def test_the_pallas_example(capsys):
 
 
 def patchy_mask(*shape):
-    """Blocks that are hidden, visible and mixed."""
+    """Blocks that are masked, unmasked and mixed."""
     rng = np.random.default_rng(0)
     kinds = np.kron(rng.choice([0, 0.7, 1], (*shape[:2], 4, 4)), np.ones((64, 64)))
     return rng.random(shape) < kinds[..., : shape[2], : shape[3]]
@@ -313,8 +316,8 @@ def test_attention_variants_match_float64(shape, bias, mask, options):
     assert_gradients_accurate("triton", with_gradients(fn, 5), *args)
 
 
-def test_a_hidden_nan_changes_no_bit_of_the_output():
-    """Key 70 is in a block that some queries of each tile see, on both sides of the clear blocks."""
+def test_a_masked_nan_changes_no_bit_of_the_output():
+    """Key 70 is in a block that some queries of each tile see, on both sides of the unmasked blocks."""
     q, k, v = qkv(1, 160, 160, 1, 1, 16, dtype=F16)
     fn = functools.partial(attention, local_window_size=(60, 0), config=dict(block_rows=16, block_columns=16))
     clean, broken = (np.array(run("triton", fn, q, k, x)) for x in (v, v.at[0, 70, 0, 3].set(jnp.inf)))
@@ -322,7 +325,7 @@ def test_a_hidden_nan_changes_no_bit_of_the_output():
     np.testing.assert_array_equal(broken, clean)
 
 
-def test_a_dense_mask_hides_nan_from_every_gradient():
+def test_a_dense_mask_keeps_nan_from_every_gradient():
     """Keys 33 to 39 and queries 5 to 9 take no part, inside blocks that do."""
     mask = patchy_mask(1, 1, 40, 72) | np.tri(40, 72, 30, bool)
     mask[..., 33:40] = mask[..., 5:10, :] = False
@@ -331,6 +334,14 @@ def test_a_dense_mask_hides_nan_from_every_gradient():
     broken = q.at[0, 5:10].set(jnp.nan), k.at[0, 33:40].set(jnp.inf), v.at[0, 33:40].set(jnp.nan)
     for got, want in zip(*(jax.tree.leaves(run("triton", step, *x)) for x in (broken, (q, k, v)))):
         np.testing.assert_allclose(got, want, rtol=2**-10, atol=2**-20, equal_nan=False)
+
+
+def test_nan_safe_steps_stay_inside_the_keys():
+    """The keys end inside a block, on a multiple of 16, so some narrow steps lie wholly past them."""
+    step = with_gradients(lambda q, k, v: attention(q, k, v, key_value_seq_lengths=jnp.array([70])))
+    q, k, v = qkv(1, 16, 80, 1, 1, 16, dtype=F16)
+    results = run("triton", step, q, k.at[0, 75].set(jnp.nan), v)
+    assert all(jnp.isfinite(x).all() for x in jax.tree.leaves(results))
 
 
 @pytest.mark.parametrize("queries", [1, 48])
@@ -384,6 +395,20 @@ def test_matmul_takes_each_tile_once_and_adds_to_a_float32_residual():
 def many_operations(x):
     smooth = jax.nn.mish(x) + jax.nn.elu(x) + jax.nn.gelu(x, approximate=False) + (1 + x**2) ** -2
     return smooth + jax.nn.relu6(x) + jnp.where((x > 1) & ~(x > 2), jnp.sign(x), jnp.sqrt(jnp.abs(x)))
+
+
+@pytest.mark.parametrize("name", activation._RULES)
+def test_every_rule_of_an_activation_has_a_triton_form(name):
+    """Selection does not run the translator, so it must never fail."""
+    rule = activation._RULES[name]
+
+    def fn(x):
+        logic = {"and": (x > 0, x < 1), "or": (x > 0, x < 1), "not": (x > 0,), "select_n": (x > 0, x, -x)}
+        arguments = {**logic, "clamp": (x, x, x), "integer_pow": (x, -3), "add_any": (x, x)}
+        required = [p for p in inspect.signature(rule).parameters.values() if p.default is p.empty]
+        return [rule(*arguments.get(name, [x] * len(required))).astype(F32)]
+
+    assert source_of(fn, 1)[1][-1].startswith("return")
 
 
 @needs_triton

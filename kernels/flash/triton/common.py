@@ -1,7 +1,7 @@
-"""The parts that the Triton attention kernels share: a tile's place, its walk over blocks, loads and logits.
+"""What the Triton attention kernels share: a program's tile, the main loop, loads, masking and logits.
 
-A weight of 0 does not stop a hidden NaN in a matmul. Each kernel first runs as if there were none. A tile
-whose sums then are not finite runs again, `careful`ly, with what is not finite taken out of its blocks.
+A weight of 0 does not stop a masked NaN in a matmul. Each kernel first runs as if there were none. A tile
+whose sums then are not finite runs again in *NaN-safe* steps, which zero the rows that are not finite.
 """
 
 import math
@@ -12,8 +12,9 @@ import triton.language as tl
 
 from pallas_spec.kernels.common import tanh
 from pallas_spec.kernels.flash import masks, operands
-from pallas_spec.kernels.flash.triton.params import BlockMask, Scoring, Tiling
+from pallas_spec.kernels.flash.triton.params import AttentionArgs, BlockMask, Scoring
 from pallas_spec.triton_bridge.codegen import Tensor
+from pallas_spec.triton_tiles import block_pointers
 
 LOG2E = tl.constexpr(math.log2(math.e))
 EXACT_BELOW = tl.constexpr(operands.EXACT_BELOW)
@@ -21,179 +22,140 @@ WORD_BITS = tl.constexpr(masks.WORD_BITS)
 NEAR_ZERO, SERIES = tl.constexpr(tanh.NEAR_ZERO), tl.constexpr(tanh.SERIES)
 
 
-class Tile(NamedTuple):
+class RowTile(NamedTuple):
+    """The rows of S that a program computes, and the blocks of columns that it visits."""
+
     batch: tl.tensor
-    pack: tl.tensor  # Which `fan` heads.
+    pack: tl.tensor
     index: tl.tensor
-    token: tl.tensor  # This and the rest: for each row.
+    steps: tl.tensor
+    masked_steps: tl.tensor
+    first_block: tl.tensor
+    first_unmasked: tl.tensor
+    token: tl.tensor  # This and the rest have a value for each row.
     head: tl.tensor
     live: tl.tensor
-
-
-class Route(NamedTuple):
-    """A tile's entries of the plan."""
-
-    steps: tl.tensor
-    partial: tl.tensor
-    first: tl.tensor
-    first_clear: tl.tensor
-    lo: tl.tensor  # This and the rest: for each row.
+    lo: tl.tensor  # The row attends to no column outside [lo, hi).
     hi: tl.tensor
     ids: tl.tensor
 
 
-@triton.jit
-def locate(program: tl.tensor, kept: Tensor, cut: Tiling, last_first: tl.constexpr) -> Tile:
-    """The tile of a program. Under a causal mask, the order starts with the longest."""
-    section = program // (cut.band * cut.tiles) * cut.band + program % cut.band
-    index = program // cut.band % cut.tiles
-    if last_first:
-        index = cut.tiles - 1 - index
-    packs: tl.constexpr = kept.shape[2] // cut.fan
-    return tile_at(section // packs, section % packs, index, kept, cut)
+class LoopStep(NamedTuple):
+    """One iteration of `mainloop`."""
+
+    block: tl.tensor
+    repeat: tl.tensor
+    columns: tl.constexpr
+    masked: tl.constexpr
+    nan_safe: tl.constexpr
 
 
 @triton.jit
-def tile_at(batch: tl.tensor, pack: tl.tensor, index: tl.tensor, kept: Tensor, cut: Tiling) -> Tile:
-    row = tl.arange(0, cut.rows)
-    token = index * cut.tokens + row // cut.fan
-    live = (row < cut.tokens * cut.fan) & (token < kept.shape[1])
-    return Tile(batch, pack, index, token, pack * cut.fan + row % cut.fan, live)
+def program_tile(args: AttentionArgs) -> RowTile:
+    """Returns this program's tile. Under a causal mask, the longest tiles come first."""
+    program, tiles = tl.program_id(0), args.tiling.tiles
+    pack = program // (args.tiling.band * tiles) * args.tiling.band + program % args.tiling.band
+    index = program // args.tiling.band % tiles
+    if not args.tiling.transposed:
+        index = tiles - 1 - index
+    return tile_at(args, pack // args.tiling.packs, pack % args.tiling.packs, index)
 
 
 @triton.jit
-def route_of(walk: BlockMask, tile: Tile) -> Route:
-    fields = _list_of(walk.routes, tile)
-    lo = walk.intervals.ptr + tile.batch * walk.intervals.strides[0] + tile.token
-    return Route(
-        tl.load(fields),
-        tl.load(fields + 1),
-        tl.load(fields + 2),
-        tl.load(fields + 3),
-        tl.load(lo, tile.live, 0),
-        tl.load(lo + walk.intervals.strides[1], tile.live, 0),
-        0 if walk.row_ids is None else _ids(walk.row_ids, tile.batch, tile.token),
-    )
+def tile_at(args: AttentionArgs, batch: tl.tensor, pack: tl.tensor, index: tl.tensor) -> RowTile:
+    """Returns the tile at these indices, with its entries of the `BlockMask`."""
+    heads: tl.constexpr = args.tiling.heads
+    row = tl.arange(0, args.tiling.rows)
+    token, head = index * args.tiling.tokens + row // heads, pack * heads + row % heads
+    live = (row < args.tiling.tokens * heads) & (token < args.tiling.length)
+    at = _pointer(args.mask.schedule, batch, pack, index)
+    interval = args.mask.intervals.ptr + batch * args.mask.intervals.strides[0] + token
+    steps, masked_steps, first, unmasked = tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3)
+    lo, hi = tl.load(interval, live, 0), tl.load(interval + args.mask.intervals.strides[1], live, 0)
+    ids = 0 if args.mask.row_ids is None else _ids(args.mask.row_ids, batch, token)
+    return RowTile(batch, pack, index, steps, masked_steps, first, unmasked, token, head, live, lo, hi, ids)
 
 
 @triton.jit
-def sweep(
-    step: tl.constexpr,
+def mainloop(
+    body: tl.constexpr,
     start: tl.tuple,
-    held: tl.tuple,
-    given: tl.tuple,
-    walk: BlockMask,
-    tile: Tile,
-    route: Route,
-    scoring: Scoring,
-    cut: Tiling,
+    fixed: tl.tuple,
+    args: AttentionArgs,
+    tile: RowTile,
     begin: tl.tensor,
     end: tl.tensor,
     repeats: tl.constexpr,
-    careful_columns: tl.constexpr,
+    safe_columns: tl.constexpr,
 ) -> tl.tuple:
-    """Folds `step` over the steps [begin, end) of a route, `repeats` times for each block.
+    """Folds `body` over the steps [begin, end), `repeats` times each. `fixed` is what the tile loads once.
 
-    Partial and clear blocks have a loop each: across a branch, Triton loses the layout that chains two dots.
-    The state's first item must show any fault. The careful run keeps the order, in blocks that may be
+    Masked and unmasked blocks have a loop each: across a branch, Triton loses the layout that chains two
+    dots. The state's first item must show any NaN. The NaN-safe loop keeps the order, in blocks that may be
     narrower, so that it does not decide how many registers the kernel needs.
     """
-    parts: tl.constexpr = cut.columns // careful_columns
-    middle = end if cut.mask_all else tl.minimum(tl.maximum(route.partial, begin), end)
+    columns: tl.constexpr = args.tiling.columns
+    parts: tl.constexpr = columns // safe_columns
+    middle = end if args.tiling.mask_all else tl.minimum(tl.maximum(tile.masked_steps, begin), end)
     state = start
     for i in range(begin * repeats, middle * repeats):
-        block = _block_at(walk, tile, route, i // repeats)
-        state = step(
-            state, block, i % repeats, held, given, walk, tile, route, scoring, cut, cut.columns, True, False
-        )
-    if not cut.mask_all:
+        block = _block_at(args.mask, tile, i // repeats)
+        state = body(state, fixed, args, tile, LoopStep(block, i % repeats, columns, True, False))
+    if not args.tiling.mask_all:
         for i in range(middle * repeats, end * repeats):
-            block = _block_at(walk, tile, route, i // repeats)
-            state = step(
-                state,
-                block,
-                i % repeats,
-                held,
-                given,
-                walk,
-                tile,
-                route,
-                scoring,
-                cut,
-                cut.columns,
-                False,
-                False,
-            )
-    if walk.hides:  # noqa: SIM102 (one test is made when compiling, and one when running)
-        if tl.max(tl.where(taint(state[0]) == 0, 0, 1)) != 0:
+            block = _block_at(args.mask, tile, i // repeats)
+            state = body(state, fixed, args, tile, LoopStep(block, i % repeats, columns, False, False))
+    if args.mask.active:  # noqa: SIM102 (one test is made when compiling, and one when running)
+        if tl.max(tl.where(nan_unless_finite(state[0]) == 0, 0, 1)) != 0:
             state = start
             for j in tl.range(begin * repeats * parts, end * repeats * parts, num_stages=1):
                 i = j // parts
-                block = _block_at(walk, tile, route, i // repeats) * parts + j % parts
-                state = step(
-                    state,
-                    block,
-                    i % repeats,
-                    held,
-                    given,
-                    walk,
-                    tile,
-                    route,
-                    scoring,
-                    cut,
-                    careful_columns,
-                    True,
-                    True,
-                )
+                block, repeat = _block_at(args.mask, tile, i // repeats) * parts + j % parts, i % repeats
+                state = body(state, fixed, args, tile, LoopStep(block, repeat, safe_columns, True, True))
     return state
 
 
 @triton.jit
-def _block_at(walk: BlockMask, tile: Tile, route: Route, step: tl.tensor) -> tl.tensor:
-    if walk.blocks is None:
-        block = route.first + step
-        block = tl.where(block < route.first_clear, block, block + route.steps - route.partial)
-        block = tl.where(step < route.partial, block, route.first_clear + step - route.partial)
+def _block_at(mask: BlockMask, tile: RowTile, step: tl.tensor) -> tl.tensor:
+    """Returns a step's block: first the masked ones on either side, then the unmasked ones between."""
+    if mask.blocks is None:
+        block = tile.first_block + step
+        block = tl.where(block < tile.first_unmasked, block, block + tile.steps - tile.masked_steps)
+        block = tl.where(step < tile.masked_steps, block, tile.first_unmasked + step - tile.masked_steps)
     else:
-        block = tl.load(_list_of(walk.blocks, tile) + step * walk.blocks.strides[3])
+        listed = _pointer(mask.blocks, tile.batch, tile.pack, tile.index)
+        block = tl.load(listed + step * mask.blocks.strides[3])
     return block
 
 
 @triton.jit
-def _list_of(x: Tensor, tile: Tile) -> tl.tensor:
-    return x.ptr + tile.batch * x.strides[0] + tile.pack * x.strides[1] + tile.index * x.strides[2]
+def _pointer(x: Tensor, i: tl.tensor, j: tl.tensor, k: tl.tensor) -> tl.tensor:
+    """Returns the address of x[i, j, k, 0]."""
+    return x.ptr + i * x.strides[0] + j * x.strides[1] + k * x.strides[2]
 
 
 @triton.jit
-def hide(
-    x: tl.tensor,
-    fill: tl.constexpr,
-    walk: BlockMask,
-    tile: Tile,
-    route: Route,
-    head: tl.tensor,
-    block: tl.tensor,
+def apply_mask(
+    x: tl.tensor, fill: tl.constexpr, mask: BlockMask, tile: RowTile, head: tl.tensor, block: tl.tensor
 ) -> tl.tensor:
-    """A block of scores with `fill` at the hidden pairs. `head` is one query head, or one for each row."""
+    """Puts `fill` at the masked scores of a block. `head` is one query head, or one for each row."""
     columns: tl.constexpr = x.shape[1]
     offset = tl.arange(0, columns)[None, :]
     start = block * columns
-    visible = (offset >= (route.lo - start)[:, None]) & (offset < (route.hi - start)[:, None])
-    if walk.row_ids is not None:
-        visible &= (
-            route.ids[:, None] == _ids(walk.column_ids, tile.batch, start + tl.arange(0, columns))[None, :]
-        )
-    if walk.words is not None:
-        words = walk.words.ptr + tile.batch * walk.words.strides[0] + head * walk.words.strides[1]
-        words += tile.token * walk.words.strides[3] + start // WORD_BITS * walk.words.strides[2]
+    keep = (offset >= (tile.lo - start)[:, None]) & (offset < (tile.hi - start)[:, None])
+    if mask.row_ids is not None:
+        keep &= tile.ids[:, None] == _ids(mask.column_ids, tile.batch, start + tl.arange(0, columns))[None, :]
+    if mask.words is not None:
+        words = mask.words.ptr + tile.batch * mask.words.strides[0] + head * mask.words.strides[1]
+        words += tile.token * mask.words.strides[3] + start // WORD_BITS * mask.words.strides[2]
         bits = tl.load(words, tile.live, 0)[:, None]
         if columns < WORD_BITS:
             bits >>= start % WORD_BITS
         for i in tl.static_range(1, columns // WORD_BITS):
-            word = tl.load(words + i * walk.words.strides[2], tile.live, 0)
+            word = tl.load(words + i * mask.words.strides[2], tile.live, 0)
             bits = tl.where(offset >= i * WORD_BITS, word[:, None], bits)
-        visible &= (bits >> (offset % WORD_BITS)) & 1 != 0
-    return tl.where(visible, x, fill)
+        keep &= (bits >> (offset % WORD_BITS)) & 1 != 0
+    return tl.where(keep, x, fill)
 
 
 @triton.jit
@@ -202,86 +164,64 @@ def _ids(ids: Tensor, batch: tl.tensor, token: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def tile_pointers(x: Tensor, tile: Tile, width: tl.constexpr) -> tl.tuple:
-    """Where a tile's rows lie in x [B, T, N, H], and which of those places exist."""
-    rows = x.ptr + tile.batch * x.strides[0] + tile.token * x.strides[1] + tile.head * x.strides[2]
-    return _along_head(x, rows[:, None], tile.live[:, None], width)
-
-
-@triton.jit
-def load_tile(x: Tensor, tile: Tile, width: tl.constexpr) -> tl.tensor:
-    pointers, inside = tile_pointers(x, tile, width)
+def load_tile(x: Tensor, tile: RowTile) -> tl.tensor:
+    """Loads a tile's rows of x [B, T, N, H]. A pack may have any number of heads, which no block allows."""
+    rows = _pointer(x, tile.batch, tile.token, tile.head)
+    pointers, inside = _along_head(x, rows, tile.live[:, None], x.block[3])
     return tl.load(pointers, inside, 0.0)
 
 
 @triton.jit
-def store_tile(x: Tensor, tile: Tile, values: tl.tensor) -> None:
-    pointers, inside = tile_pointers(x, tile, values.shape[1])
+def store_tile(x: Tensor, batch: tl.tensor, tile: RowTile, values: tl.tensor) -> None:
+    rows = _pointer(x, batch, tile.token, tile.head)
+    pointers, inside = _along_head(x, rows, tile.live[:, None], values.shape[1])
     tl.store(pointers, values, inside)
 
 
 @triton.jit
-def load_tokens(
-    x: Tensor,
-    batch: tl.tensor,
-    head: tl.tensor,
-    block: tl.tensor,
-    count: tl.constexpr,
-    width: tl.constexpr,
-    careful: tl.constexpr,
-) -> tl.tuple:
-    """A block of tokens of one head of x [B, T, N, H], with zeros past its ends. See `_load_rows`."""
-    token = tl.arange(0, count)[:, None]
-    first = x.ptr + batch * x.strides[0] + head * x.strides[2] + block * count * x.strides[1]
-    exist = block * count + token < x.shape[1] if careful else within(x.shape[1], block, token, count)
-    return _load_rows(x, first + token * x.strides[1], exist, width, careful)
+def load_tokens(x: Tensor, tile: RowTile, head: tl.tensor, step: LoopStep, safe: tl.constexpr) -> tl.tuple:
+    """Loads a step's block of one head of x [B, T, N, H], with zeros past its ends. See `_load_rows`."""
+    pointers, inside = block_pointers(x, (tile.batch, step.block, head, 0), (0, step.columns, 0, x.block[3]))
+    if safe:  # Redundant, but without it ptxas puts more instructions into the other two loops.
+        inside &= step.block * step.columns + tl.arange(0, step.columns)[:, None] < x.shape[1]
+    return _load_rows(pointers, inside, safe)
 
 
 @triton.jit
-def load_pages(
-    x: Tensor, page: tl.tensor, slot: tl.tensor, head: tl.tensor, width: tl.constexpr, careful: tl.constexpr
-) -> tl.tuple:
-    """The tokens at these places in x [pages, page size, K, H]. See `_load_rows`."""
+def load_pages(x: Tensor, page: tl.tensor, slot: tl.tensor, head: tl.tensor, safe: tl.constexpr) -> tl.tuple:
+    """Gathers the tokens at these places in x [pages, page size, K, H]. See `_load_rows`."""
     rows = x.ptr + head * x.strides[2] + (page * x.strides[0] + slot * x.strides[1])
-    return _load_rows(x, rows[:, None], tl.full((1, 1), 1, tl.int1), width, careful)
+    pointers, inside = _along_head(x, rows, tl.full((1, 1), 1, tl.int1), x.block[3])
+    return _load_rows(pointers, inside, safe)
 
 
 @triton.jit
-def _load_rows(
-    x: Tensor, rows: tl.tensor, exist: tl.tensor, width: tl.constexpr, careful: tl.constexpr
-) -> tl.tuple:
-    """The rows and their `taint`. If `careful`, a tainted row reads as zeros. If not, no taint is looked for.
+def _load_rows(pointers: tl.tensor, inside: tl.tensor, safe: tl.constexpr) -> tl.tuple:
+    """Returns the rows and a 0 for each. If `safe`, a row that is not finite gives zeros and a NaN.
 
     Loading twice takes few registers. A select would run where each warp holds the whole block.
     """
-    pointers, inside = _along_head(x, rows, exist, width)
-    taints = tl.zeros((rows.shape[0],), tl.float32)
-    if careful:
-        taints = taint(tl.load(pointers, inside, 0.0))
-        inside &= (taints == 0)[:, None]
-    return tl.load(pointers, inside, 0.0), taints
+    nans = tl.zeros((pointers.shape[0],), tl.float32)
+    if safe:
+        nans = nan_unless_finite(tl.load(pointers, inside, 0.0))
+        inside &= (nans == 0)[:, None]
+    return tl.load(pointers, inside, 0.0), nans
 
 
 @triton.jit
 def _along_head(x: Tensor, rows: tl.tensor, inside: tl.tensor, width: tl.constexpr) -> tl.tuple:
+    """Returns the pointers to `width` elements from each of `rows`, and which of them exist."""
     element = tl.arange(0, width)[None, :]
-    return rows + element * x.strides[3], inside & within(x.shape[3], 0, element, width)
-
-
-@triton.jit
-def within(extent: tl.constexpr, block: tl.tensor, offsets: tl.tensor, count: tl.constexpr) -> tl.tensor:
-    """Which offsets into a block exist. Where blocks divide the extent, a constant that costs nothing."""
-    inside = tl.full(offsets.shape, 1, tl.int1)
-    if extent % count != 0:
-        inside = block * count + offsets < extent
-    return inside
+    if x.shape[3] % width != 0:
+        inside &= element < x.shape[3]
+    return rows[:, None] + element * x.strides[3], inside
 
 
 @triton.jit
 def logits_of(
     scores: tl.tensor, scoring: Scoring, batch: tl.tensor, head: tl.tensor, query: tl.tensor, key: tl.tensor
 ) -> tl.tuple:
-    """The logits over `scoring.unit`, and the slope of the soft cap. The indices broadcast to the block."""
+    """Returns the logits over `scoring.unit`, and the soft cap's slope. The indices broadcast to S."""
     slope = 1.0
     if scoring.soft_cap is not None:
         scores = _tanh(scores * (scoring.scale / scoring.soft_cap))
@@ -289,20 +229,15 @@ def logits_of(
     if scoring.factor != 1:
         scores *= scoring.factor
     if scoring.bias is not None:
-        scores += _bias(scoring.bias, batch, head, query, key)
+        pointers = _pointer(scoring.bias, batch, head, query) + key * scoring.bias.strides[3]
+        inside = (query < scoring.bias.shape[2]) & (key < scoring.bias.shape[3])
+        scores += tl.load(pointers, inside, 0.0).to(tl.float32)
     return scores, slope
 
 
 @triton.jit
-def _bias(bias: Tensor, batch: tl.tensor, head: tl.tensor, query: tl.tensor, key: tl.tensor) -> tl.tensor:
-    rows = bias.ptr + batch * bias.strides[0] + head * bias.strides[1] + query * bias.strides[2]
-    inside = (query < bias.shape[2]) & (key < bias.shape[3])
-    return tl.load(rows + key * bias.strides[3], inside, 0.0).to(tl.float32)
-
-
-@triton.jit
 def _tanh(x: tl.tensor) -> tl.tensor:
-    """`kernels.tanh.tanh` in Triton."""
+    """Computes tanh as `kernels.common.tanh` does."""
     square = x * x
     series = SERIES[0] + square * (SERIES[1] + square * (SERIES[2] + square * SERIES[3]))
     far = 1 - 2 / (tl.exp2(x * (2 * LOG2E)) + 1)
@@ -311,7 +246,7 @@ def _tanh(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def exp_of_difference(x: tl.tensor, shift: tl.tensor, scoring: Scoring) -> tl.tensor:
-    """exp(unit * (x - shift)), as in `softmax.advance`."""
+    """Returns exp(unit * (x - shift)). `EXACT_BELOW` explains the coarse gain."""
     gain: tl.constexpr = scoring.unit * LOG2E
     if scoring.fused:
         own = tl.where(tl.abs(shift) < EXACT_BELOW / gain, gain, scoring.coarse_gain)
@@ -322,12 +257,12 @@ def exp_of_difference(x: tl.tensor, shift: tl.tensor, scoring: Scoring) -> tl.te
 
 
 @triton.jit
-def taint(x: tl.tensor) -> tl.tensor:
-    """For each row, 0 if it is finite and NaN if not."""
+def nan_unless_finite(x: tl.tensor) -> tl.tensor:
+    """Returns 0 for each row that is finite, and NaN for the others."""
     return tl.sum(x.to(tl.float32) * 0.0, 1)
 
 
 @triton.jit
 def statistic_pointers(x: Tensor, batch: tl.tensor, head: tl.tensor, token: tl.tensor) -> tl.tensor:
-    """Into the first part of x [B, N, P, T]."""
+    """Returns pointers into the first part of x [B, N, parts, T]."""
     return x.ptr + batch * x.strides[0] + head * x.strides[1] + token * x.strides[3]

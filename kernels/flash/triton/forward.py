@@ -1,12 +1,12 @@
-"""Attention's forward pass in Triton, over dense or paged keys, whole or split along the keys."""
+"""Attention's forward pass in Triton, over dense keys or a paged KV cache, with optional split-KV."""
 
 import triton
 import triton.language as tl
 
 from pallas_spec.kernels.flash import remainder
-from pallas_spec.kernels.flash.triton import common as steps
-from pallas_spec.kernels.flash.triton.common import Route, Tile
-from pallas_spec.kernels.flash.triton.params import BlockMask, Cache, Scoring, Tiling
+from pallas_spec.kernels.flash.triton import common
+from pallas_spec.kernels.flash.triton.common import LoopStep, RowTile, load_pages, load_tokens, logits_of
+from pallas_spec.kernels.flash.triton.params import AttentionArgs
 from pallas_spec.triton_bridge.codegen import Tensor
 from pallas_spec.triton_tiles import INF, NAN, as_operand, dot
 
@@ -20,114 +20,93 @@ LEVEL_SHIFT, HALF_ULP, LEAST_LEVEL, ROUNDER = map(
 
 @triton.jit
 def attention_forward(
-    q: Tensor,
-    cache: Cache,
+    args: AttentionArgs,
     usable: "Tensor | None",
     sinks: "Tensor | None",
     out: Tensor,
     lse: Tensor,
     words: "Tensor | None",
-    walk: BlockMask,
-    scoring: Scoring,
-    cut: Tiling,
     least_steps: tl.constexpr,
 ) -> None:
-    """One program takes one tile of queries through one split of its blocks of keys.
+    """Computes one tile of queries over one split of its keys, which has `least_steps` or more, or none.
 
-    Queries that are not `usable` [B, T] give NaN.
-    out is [splits * B, T, N, V] and lse [splits * B, N, 2, T]. A split has `least_steps` or more, or none.
+    out is [splits * B, T, N, V] and lse [splits * B, N, 2, T]. Queries that are not `usable` [B, T] give NaN.
     """
-    splits: tl.constexpr = out.shape[0] // q.shape[0]
-    tile, split = steps.locate(tl.program_id(0), q, cut, True), tl.program_id(1)
-    route = steps.route_of(walk, tile)
-    begin, end = 0, route.steps
+    splits: tl.constexpr = out.shape[0] // args.q.shape[0]
+    tile, split = common.program_tile(args), tl.program_id(1)
+    begin, end = 0, tile.steps
     if splits > 1:
-        each = tl.maximum(tl.cdiv(route.steps, splits), least_steps)
-        begin, end = split * each, tl.minimum(split * each + each, route.steps)
-    held = (steps.load_tile(q, tile, cut.width),)
-    zeros = tl.zeros((cut.rows,), tl.float32)
-    start = (tl.zeros((cut.rows, cut.v_width), tl.float32), zeros - INF, zeros)
-    # Narrower blocks would round differently, and a hidden NaN must not change a bit.
-    acc, top, total = steps.sweep(
-        _step, start, held, cache, walk, tile, route, scoring, cut, begin, end, 1, cut.columns
-    )
-    total += steps.taint(acc)
+        each = tl.maximum(tl.cdiv(tile.steps, splits), least_steps)
+        begin, end = split * each, tl.minimum(split * each + each, tile.steps)
+
+    # Main loop. Its NaN-safe blocks are as wide: others would round differently under a masked NaN.
+    q, zeros = common.load_tile(args.q, tile), tl.zeros((args.tiling.rows,), tl.float32)
+    start = (tl.zeros((args.tiling.rows, args.v.block[3]), tl.float32), zeros - INF, zeros)
+    acc, top, total = common.mainloop(_step, start, (q,), args, tile, begin, end, 1, args.tiling.columns)
+    total += common.nan_unless_finite(acc)
     if usable is not None:
         at = usable.ptr + tile.batch * usable.strides[0] + tile.token * usable.strides[1]
-        total = tl.where(tl.load(at, tile.live, 0) & q.valid & cache.k.valid & cache.v.valid, total, NAN)
+        total = tl.where(tl.load(at, tile.live, 0) & args.q.valid & args.k.valid & args.v.valid, total, NAN)
 
-    # As in `softmax.finish`.
+    # Normalize. A fused exponent leaves the largest weight off 1, so count it as the tensor cores rounded it.
     applied = total
-    if scoring.fused:
-        peak = steps.exp_of_difference(_finite(top), _finite(top), scoring)
-        applied, total = total + (as_operand(peak, q.ptr.dtype.element_ty) - peak), total / peak
+    if args.scoring.fused:
+        peak = common.exp_of_difference(_finite(top), _finite(top), args.scoring)
+        applied, total = total + (as_operand(peak, q.dtype) - peak), total / peak
     factor = 1 / tl.where(applied == 0, 1.0, applied)
     if sinks is not None:
         sink = tl.load(sinks.ptr + tile.head * sinks.strides[0])
         keys_top, top = top, tl.maximum(top, sink)
-        of_keys = total * tl.exp((keys_top - _finite(top)) * scoring.unit)
-        total = of_keys + tl.exp((sink - _finite(top)) * scoring.unit)
+        of_keys = total * tl.exp((keys_top - _finite(top)) * args.scoring.unit)
+        total = of_keys + tl.exp((sink - _finite(top)) * args.scoring.unit)
         factor *= of_keys / tl.where(total == 0, 1.0, total)
     total = tl.where(total == 0, 1.0, total)
 
-    place = Tile(split * q.shape[0] + tile.batch, tile.pack, tile.index, tile.token, tile.head, tile.live)
+    # Store O, its remainder and the two parts of the logsumexp.
+    batch = split * args.q.shape[0] + tile.batch
     acc *= factor[:, None]
-    steps.store_tile(out, place, acc)
+    common.store_tile(out, batch, tile, acc)
     if words is not None:
-        steps.store_tile(words, place, _remainder(acc, out.ptr.dtype.element_ty))
-    first_part = steps.statistic_pointers(lse, place.batch, tile.head, tile.token)
+        common.store_tile(words, batch, tile, _remainder(acc, out.ptr.dtype.element_ty))
+    first_part = common.statistic_pointers(lse, batch, tile.head, tile.token)
     tl.store(first_part, top, tile.live)
     tl.store(first_part + lse.strides[2], tl.log(total), tile.live)
 
 
 @triton.jit
-def _step(
-    state: tl.tuple,
-    block: tl.tensor,
-    repeat: tl.tensor,
-    held: tl.tuple,
-    cache: Cache,
-    walk: BlockMask,
-    tile: Tile,
-    route: Route,
-    scoring: Scoring,
-    cut: Tiling,
-    columns: tl.constexpr,
-    partial: tl.constexpr,
-    careful: tl.constexpr,
-) -> tl.tuple:
-    """The online softmax. The state is the weighted values, the largest logit and the sum of the weights."""
+def _step(state: tl.tuple, fixed: tl.tuple, args: AttentionArgs, tile: RowTile, step: LoopStep) -> tl.tuple:
+    """Adds a block of keys to the state: the unnormalized O, the largest logit and the row sums of P."""
     acc, earlier, total = state
-    head, key = tile.pack * cut.fan // cache.group, block * columns + tl.arange(0, columns)
-    if cache.table is None:
-        keys, _ = steps.load_tokens(cache.k, tile.batch, head, block, columns, cut.width, False)
-        values, bad_values = steps.load_tokens(
-            cache.v, tile.batch, head, block, columns, cut.v_width, careful
-        )
+    # Load K and V.
+    head = tile.pack * args.tiling.heads // args.group
+    key = step.block * step.columns + tl.arange(0, step.columns)
+    if args.table is None:
+        k, _ = load_tokens(args.k, tile, head, step, False)
+        v, v_nans = load_tokens(args.v, tile, head, step, step.nan_safe)
     else:
-        page = _page_of(cache.table, tile.batch, key // cache.k.shape[1], cache.k.shape[0])
-        keys, _ = steps.load_pages(cache.k, page, key % cache.k.shape[1], head, cut.width, False)
-        values, bad_values = steps.load_pages(
-            cache.v, page, key % cache.k.shape[1], head, cut.v_width, careful
-        )
+        page = _page_of(args.table, tile.batch, key // args.k.shape[1], args.k.shape[0])
+        k, _ = load_pages(args.k, page, key % args.k.shape[1], head, False)
+        v, v_nans = load_pages(args.v, page, key % args.k.shape[1], head, step.nan_safe)
 
-    scores = dot(held[0], tl.trans(keys), None, scoring.precision)
-    x, _ = steps.logits_of(scores, scoring, tile.batch, tile.head[:, None], tile.token[:, None], key[None, :])
-    if careful:  # The fault moves to the scores, where the mask selects.
-        x += bad_values[None, :]
-    if partial:
-        x = steps.hide(x, -INF, walk, tile, route, tile.head, block)
+    # S = Q K^T, masked.
+    s = dot(fixed[0], tl.trans(k), None, args.scoring.precision)
+    s, _ = logits_of(s, args.scoring, tile.batch, tile.head[:, None], tile.token[:, None], key[None, :])
+    if step.nan_safe:  # A NaN in V moves to S, where the mask can drop it.
+        s += v_nans[None, :]
+    if step.masked:
+        s = common.apply_mask(s, -INF, args.mask, tile, tile.head, step.block)
 
-    top = tl.maximum(earlier, tl.max(x, 1))
-    weights = steps.exp_of_difference(x, _finite(top)[:, None], scoring)
-    decay = tl.exp2((earlier - _finite(top)) * (scoring.unit * steps.LOG2E))
-    acc = dot(weights.to(values.dtype), values, acc * decay[:, None], scoring.precision)
-    return acc, top, total * decay + tl.sum(weights, 1)
+    # Online softmax, and O += P V.
+    top = tl.maximum(earlier, tl.max(s, 1))
+    p = common.exp_of_difference(s, _finite(top)[:, None], args.scoring)
+    decay = tl.exp2((earlier - _finite(top)) * (args.scoring.unit * common.LOG2E))
+    acc = dot(p.to(v.dtype), v, acc * decay[:, None], args.scoring.precision)
+    return acc, top, total * decay + tl.sum(p, 1)
 
 
 @triton.jit
 def _remainder(wide: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """`remainder.pack` in Triton."""
+    """Packs what rounding to `dtype` loses, as `remainder.pack` does."""
     rows: tl.constexpr = wide.shape[0]
     groups: tl.constexpr = (wide.shape[1] + GROUP - 1) // GROUP
     fields: tl.constexpr = wide.shape[1] // groups // WORDS
@@ -156,12 +135,12 @@ def _value(level: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _page_of(table: Tensor, batch: tl.tensor, position: tl.tensor, pages: tl.constexpr) -> tl.tensor:
-    """Clamped, as whoever sees a page that does not exist is not `usable`."""
+    """Looks up pages, clamped: a query that attends to a missing page is not `usable`."""
     at = table.ptr + batch * table.strides[0] + tl.minimum(position, table.shape[1] - 1) * table.strides[1]
     return tl.minimum(tl.maximum(tl.load(at), 0), pages - 1)
 
 
 @triton.jit
 def _finite(top: tl.tensor) -> tl.tensor:
-    """Keeps -inf - -inf out of rows that have seen nothing."""
+    """Replaces -inf by 0, which keeps -inf - -inf out of rows that are wholly masked."""
     return tl.where(top == -INF, 0.0, top)

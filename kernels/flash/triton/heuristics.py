@@ -1,223 +1,220 @@
-"""The Triton attention kernels as the ops see them: their configs, which are legal, and their ranking.
+"""The configs of the Triton attention kernels: which are legal, and how they rank.
 
-The limits on registers and shared memory are fitted to what Triton and ptxas report. The cost model only
-ranks configs, and its constants come from data sheets, not from measurements.
+Triton allocates registers and shared memory itself, so both are estimates, fitted to what it and ptxas
+report. The cost model only ranks configs, and its factors are not fitted to timings.
 """
 
-import dataclasses
+import functools
 import math
-from collections.abc import Callable
-from typing import Any, Literal
+from collections.abc import Mapping
 
 import jax
+from jax.experimental.pallas import cdiv
 
+from pallas_spec.descriptors.tensor import TensorDesc
+from pallas_spec.descriptors.view import view
 from pallas_spec.kernels.common.cost import (
-    CLOCK,
-    L2_RATE,
-    SMEM_RATE,
+    TRITON_L2_SHARE,
     dot_precision,
     flops_per_cycle,
+    memoized,
     padded_width,
     reads_smem,
     resident,
+    triton_clock,
 )
-from pallas_spec.kernels.flash.operands import MAX_HEAD_SIZE, TYPICAL_SPAN
+from pallas_spec.kernels.flash.operands import MAX_HEAD_SIZE, TYPICAL_SPAN, Operands
 from pallas_spec.kernels.flash.split_kv import useful_splits
-from pallas_spec.kernels.flash.triton.params import fan_of
-from pallas_spec.op import Config, Kernel, Problem
-from pallas_spec.triton_bridge import late, on_triton
+from pallas_spec.kernels.flash.triton.params import MAX_PACKED_HEADS, largest_divisor, token_blocks
+from pallas_spec.op import Config, Heuristics, Kernel
+from pallas_spec.triton_bridge import late, missing
 
 TILE_REGISTERS = 192  # Of a thread's 255, what tiles may take before ptxas spills.
 TENSOR_MEMORY = 512  # Words for each row on Blackwell.
 SCORE_RATE = 12  # Scores that an SM's softmax takes in a cycle.
-STEP_CYCLES, LATENCY_CYCLES = 250, 1200
+STEP_CYCLES = 250
+LATENCY_SHARE = 0.9375  # Of a load from busy DRAM.
 
 
-@dataclasses.dataclass(frozen=True)
-class Pass:
-    """The sizes of a problem whose first operands are q, k and v."""
+class TritonAttention(Heuristics):
+    """The forward kernel's heuristics. Subclasses change what differs for the other kernels."""
 
-    problem: Problem
-    kind: Literal["forward", "backward", "bias"]
-    keys: int
-    seen: float  # How many of them a typical query sees.
-    bias: Any = None
-    masks: int = 0  # Vectors that a partial block loads: segment ids, and words of a dense mask.
-    paged: bool = False
+    forward = True
+    stages: tuple[int, ...] = (2, 3, 4)
+    stages_per_block = 1
 
-    @property
+    @functools.cached_property
+    def x(self) -> Operands:
+        return Operands(*self.problem.operands)
+
+    @functools.cached_property
     def widths(self) -> tuple[int, int]:
-        return padded_width(self.problem.operands[1].shape[3]), padded_width(
-            self.problem.operands[2].shape[3]
-        )
+        """The padded head sizes of Q and K, and of V."""
+        return padded_width(self.x.k.shape[3]), padded_width(self.x.v.shape[3])
+
+    def key_counts(self) -> tuple[int, float]:
+        """Returns the keys of a sequence, and how many of them a typical query attends to."""
+        keys, pattern = self.x.k.shape[1], self.problem.options["pattern"]
+        attended = keys / 2 if pattern.triangular else keys
+        return keys, min(attended, TYPICAL_SPAN) if pattern.window or self.x.q_ids is not None else attended
+
+    def accumulators(self, config: Config) -> int:
+        """Returns the float32 values for each row: O and S."""
+        return self.widths[1] + config.block_columns
 
     def space(self) -> dict[str, tuple[int, ...]]:
-        # A page's address takes a stage of its own, and Triton shares out the stages evenly.
-        stages = (1,) if self.kind == "bias" else (3, 5, 7) if self.paged else (2, 3, 4)
-        blocks = (16, 32, 64, 128)
-        space = {"block_rows": blocks, "block_columns": blocks, "num_warps": (4, 8), "num_stages": stages}
-        if self.kind != "forward":
-            return space
-        return {**space, "splits": useful_splits(self.keys) if self.bias is None else (1,)}
+        sizes = (16, 32, 64, 128)
+        space = {"block_rows": sizes, "block_columns": sizes, "num_warps": (4, 8), "num_stages": self.stages}
+        if self.forward:
+            space["splits"] = useful_splits(self.key_counts()[0]) if self.x.bias is None else (1,)
+        return space
+
+    def blocks(self, config: Config) -> Mapping[str, TensorDesc]:
+        return self._blocks(config.block_rows, config.block_columns)
+
+    @memoized
+    def _blocks(self, rows: int, columns: int) -> Mapping[str, TensorDesc]:
+        x = self.x
+        out = view(jax.ShapeDtypeStruct((*x.q.shape[:3], x.v.shape[3]), x.q.dtype))
+        q, k, v = token_blocks(x.q, rows), token_blocks(x.k, columns), token_blocks(x.v, columns)
+        blocks = {"Q": q, "K": k, "V": v, "O" if self.forward else "dO": token_blocks(out, rows)}
+        if x.bias is not None:
+            blocks["bias"] = TensorDesc(x.bias, (None, None, rows, columns), "direct")
+        return blocks
+
+    def _bytes(self, config: Config, *names: str) -> int:
+        """Adds up the bytes of those of these blocks that the kernel has."""
+        return sum(desc.block_bytes for name, desc in self.blocks(config).items() if name in names)
 
     def unsupported(self) -> str | None:
-        return (
-            f"its heads have at most {MAX_HEAD_SIZE} elements" if max(self.widths) > MAX_HEAD_SIZE else None
-        )
+        too_wide = max(self.widths) > MAX_HEAD_SIZE
+        return f"its heads have at most {MAX_HEAD_SIZE} elements" if too_wide else None
 
     def slower(self) -> str | None:
-        if dot_precision(self.problem.operands[0].dtype, jax.config.jax_default_matmul_precision) == "ieee":
+        if dot_precision(self.x.q.dtype, jax.config.jax_default_matmul_precision) == "ieee":
             return "float32 at this matmul precision cannot use the tensor cores"
         return None
 
     def illegal(self, config: Config) -> str | None:
-        if (needed := self.smem_bytes(config)) > (limit := self.problem.device.smem_bytes):
+        if (needed := self._smem_bytes(config)) > (limit := self.problem.device.smem_bytes):
             return f"it needs {needed} bytes of shared memory, and the GPU has {limit}"
-        if (needed := self.registers(config)) > TILE_REGISTERS + 64:
+        if (needed := self._registers(config)) > TILE_REGISTERS + 64:
             return f"its tiles take {needed} registers of each thread"
-        if self._blackwell and self._direct(config) and self._tensor_memory(config) > TENSOR_MEMORY:
-            return "its tiles do not fit in tensor memory"
+        if self._blackwell and reads_smem(self.problem.device, config.block_rows):
+            # Beside the accumulators, Triton may put the left operands in tensor memory.
+            words = self._bytes(config, "Q", "dO") // config.block_rows // 4
+            words += config.block_columns if self.forward else 0
+            if self.accumulators(config) + words > TENSOR_MEMORY:
+                return "its tiles do not fit in tensor memory"
         return None
 
     @property
     def _blackwell(self) -> bool:
         return self.problem.device.capability[0] == 10
 
-    def _tensor_memory(self, config: Config) -> int:
-        """Words for each row. Beside the sums, Triton may put the left operands there."""
-        return self._sums(config) + self._held_bytes(1) // 4 + config.block_columns * (self.kind == "forward")
+    def _prefetched(self, config: Config) -> int:
+        """Returns how many blocks the pipeline loads ahead of their use."""
+        return (config.num_stages - 1) // self.stages_per_block
 
-    def _direct(self, config: Config) -> bool:
-        return reads_smem(self.problem.device, config.block_rows)
+    def _smem_bytes(self, config: Config) -> int:
+        rows, columns, itemsize = config.block_rows, config.block_columns, self.x.q.dtype.itemsize
+        # A stage also has 32-bit vectors: segment ids, the words of a dense mask, and three statistics.
+        vectors = (0 if self.x.q_ids is None else 1) + (0 if self.x.mask is None else 4)
+        stage = self._bytes(config, "K", "V", "bias") + 4 * (vectors * max(rows, columns) + 3 * columns)
+        stages = max(self._prefetched(config) + reads_smem(self.problem.device, rows), 1)
+        total = self._bytes(config, "Q", "dO") + stages * stage + (8192 if self._blackwell else 512)
+        # P and dS pass through shared memory unless each warp has whole rows of both matmuls.
+        if rows < max(columns, *self.widths) or itemsize == 4 or self._blackwell:
+            total += rows * columns * itemsize * (1 if self.forward else 2)
+        if itemsize == 4 and rows < 64 and not self.forward:
+            total += rows * max(self.widths) * itemsize
+        return total
 
-    def _sums(self, config: Config) -> int:
-        """float32 values for each row."""
-        width, v_width = self.widths
-        kept = {"forward": v_width, "backward": width + v_width, "bias": config.block_columns}[self.kind]
-        return kept + config.block_columns * (1 if self.kind == "forward" else 2)
-
-    def _ahead(self, config: Config) -> int:
-        """Blocks that are loaded ahead of their use."""
-        return (config.num_stages - 1) // (2 if self.paged else 1)
-
-    def _held_bytes(self, rows: int) -> int:
-        width = self.widths[0] if self.kind == "forward" else sum(self.widths)
-        return rows * width * self.problem.operands[0].dtype.itemsize
-
-    def smem_bytes(self, config: Config) -> int:
-        rows, columns, itemsize = (
-            config.block_rows,
-            config.block_columns,
-            self.problem.operands[0].dtype.itemsize,
-        )
-        block = columns * sum(self.widths) * itemsize + 4 * (self.masks * max(rows, columns) + 3 * columns)
-        if self.bias is not None:
-            block += rows * columns * self.bias.dtype.itemsize
-        buffers = max(self._ahead(config) + self._direct(config), 1)
-        # Weights pass through shared memory unless each warp has whole rows of both products.
-        passing = rows < max(columns, *self.widths) or itemsize == 4 or self._blackwell
-        weights = rows * columns * itemsize * passing * (1 if self.kind == "forward" else 2)
-        if itemsize == 4 and rows < 64 and self.kind != "forward":
-            weights += rows * max(self.widths) * itemsize
-        return self._held_bytes(rows) + buffers * block + weights + (8192 if self._blackwell else 512)
-
-    def registers(self, config: Config) -> int:
-        rows, columns, itemsize = (
-            config.block_rows,
-            config.block_columns,
-            self.problem.operands[0].dtype.itemsize,
-        )
-        extras = int(bool(self.problem.options["soft_cap"]))
-        if self.bias is not None:  # If its rows are not aligned, each element has an address of its own.
-            extras += 5 if self.keys * self.bias.dtype.itemsize % 16 else 1
+    def _registers(self, config: Config) -> int:
+        rows, columns, itemsize = config.block_rows, config.block_columns, self.x.q.dtype.itemsize
+        width, from_smem = max(self.widths), reads_smem(self.problem.device, rows)
+        extras = 1 if self.problem.options["soft_cap"] else 0
+        if self.x.bias is not None:  # If its rows are not aligned, each element has an address of its own.
+            extras += 5 if self.x.k.shape[1] * self.x.bias.dtype.itemsize % 16 else 1
         threads = 32 * config.num_warps
-        if self._direct(config) or rows >= max(self.widths):  # Then a warp has 16 rows or more.
+        if from_smem or rows >= width:  # Then a warp has 16 rows or more.
             threads = min(threads, 2 * rows)
-        tiles = rows * (self._sums(config) + extras * columns / 2) / threads
-        if self._direct(config):
-            if (
-                self._blackwell and self.kind != "forward"
-            ):  # The sums stay in tensor memory, and scores do not.
-                tiles += rows * (columns - sum(self.widths) / 2) / threads
-            elif not self._blackwell:  # wgmma takes the weights from registers.
+        tiles = rows * (self.accumulators(config) + extras * columns / 2) / threads
+        if from_smem:
+            if not self._blackwell:  # wgmma takes P from registers.
                 tiles += rows * columns / threads / 2
-            return math.ceil(tiles + max(self.widths) / 3 * (itemsize == 4))
+            elif not self.forward:  # The gradients stay in tensor memory, and S does not.
+                tiles += rows * (columns - sum(self.widths) / 2) / threads
+            return math.ceil(tiles + (width / 3 if itemsize == 4 else 0))
         # mma.sync takes its operands from registers.
-        along_rows = rows >= max(self.widths)
-        operands = (
-            columns * max(self.widths) / 128 if along_rows else (rows * 4 + columns) * max(self.widths) / 256
-        )
-        if along_rows and self.kind == "forward":
+        operands = columns * width / 128 if rows >= width else (rows * 4 + columns) * width / 256
+        if rows >= width and self.forward:
             operands += rows * self.widths[0] / threads / 4
         return math.ceil(tiles + operands * itemsize / 2)
 
-    def cost(self, config: Config) -> float:
-        (q, k, _), device = self.problem.operands[:3], self.problem.device
-        rows, columns, splits = config.block_rows, config.block_columns, config.get("splits", 1)
-        (batch, length, heads, _), both = q.shape, sum(self.widths)
-        fan = fan_of(heads // k.shape[2])
-        programs = batch * heads // fan * math.ceil(length / (rows // fan))
-        edge = (min(rows // fan, length) + columns) * (self.seen < self.keys)
-        steps = min((self.seen + edge) / columns, math.ceil(self.keys / columns))
-
-        depth = both * (1 if self.kind == "forward" else 1.75)  # Of a step's products together.
-        block_bytes = columns * both * q.dtype.itemsize
-        tensor = 2 * rows * columns * depth / flops_per_cycle(device, rows, q.dtype)
-        if self._direct(config):
-            readers = max(rows // 64, config.num_warps // 4)
+    def _step_cycles(self, config: Config, occupancy: int) -> float:
+        """Estimates one step of the main loop, on an SM that runs `occupancy` programs."""
+        rows, columns, warps = config.block_rows, config.block_columns, config.num_warps
+        device, dtype, streamed = self.problem.device, self.x.q.dtype, self._bytes(config, "K", "V")
+        matmuls = 1 if self.forward else 1.75  # As a multiple of the forward's.
+        tensor = 2 * rows * columns * sum(self.widths) * matmuls / flops_per_cycle(device, rows, dtype)
+        softmax = rows * (columns + self.widths[1] / 6) / SCORE_RATE  # O is rescaled too.
+        if reads_smem(device, rows):
+            readers: float = max(rows // 64, warps // 4)
         else:
-            readers = (
-                config.num_warps if rows >= max(self.widths) else 1 + rows * config.num_warps / columns / 2
-            )
-        reading = (block_bytes * (1 + readers * depth / both) + self._held_bytes(rows)) / SMEM_RATE
-        registers = self.registers(config)
-        together = resident(device, self.smem_bytes(config), config.num_warps, registers + 63)
-        softmax = rows * (columns + self.widths[1] / 6) / SCORE_RATE  # The sums are rescaled too.
-        reading += block_bytes / L2_RATE / 2
-        if rows < max(columns, *self.widths) and not self._direct(
-            config
-        ):  # The warps exchange their weights.
-            softmax += STEP_CYCLES + rows * columns * q.dtype.itemsize * config.num_warps / SMEM_RATE
-        step = max(tensor, reading) + min(tensor, reading) / 4 + softmax + STEP_CYCLES / together**0.5
-        step *= 1 + 1 / (together * config.num_warps) + max(registers - TILE_REGISTERS, 0) / 64
-        alone = max(
-            step, (LATENCY_CYCLES + step) / max(self._ahead(config), 1)
-        )  # With nothing to hide behind.
-        start = (2 + self._ahead(config) / 4) * LATENCY_CYCLES
+            readers = warps if rows >= max(self.widths) else 1 + rows * warps / columns / 2
+            if rows < max(columns, *self.widths):  # The warps exchange P.
+                softmax += STEP_CYCLES + rows * columns * dtype.itemsize * warps / device.smem_rate
+        reading = (streamed * (1 + readers * matmuls) + self._bytes(config, "Q", "dO")) / device.smem_rate
+        reading += streamed / (TRITON_L2_SHARE * device.l2_rate) / 2
+        step = max(tensor, reading) + min(tensor, reading) / 4 + softmax + STEP_CYCLES / occupancy**0.5
+        return step * (1 + 1 / (occupancy * warps) + max(self._registers(config) - TILE_REGISTERS, 0) / 64)
 
-        busy = programs * (steps * max(step, alone / together) + splits * start / together) / device.sms
-        longest = math.ceil(steps * (2 if self.seen < self.keys else 1) / splits) * alone + start
-        streaming = batch * k.shape[2] * self.seen * both * q.dtype.itemsize / device.bandwidth * CLOCK
-        streaming *= 1 + 0.1 * (self._ahead(config) < 2)  # Its loads pause while it computes.
-        joining = 8 * q.size * splits / device.bandwidth * CLOCK + 3 * LATENCY_CYCLES if splits > 1 else 0
-        return (max(busy, streaming, longest) + longest / 2 + busy / 10 + joining) / CLOCK
+    def cost(self, config: Config) -> float:
+        """Estimates seconds from the SMs' work, the longest program and DRAM, plus split-KV's reduction."""
+        device, (batch, length, heads, _) = self.problem.device, self.x.q.shape
+        columns, splits, (keys, attended) = config.block_columns, config.get("splits", 1), self.key_counts()
+        packed = largest_divisor(self.x.group, MAX_PACKED_HEADS)
+        tokens = config.block_rows // packed
+        programs = batch * heads // packed * cdiv(length, tokens)
+        edge = min(tokens, length) + columns if attended < keys else 0
+        steps = min((attended + edge) / columns, cdiv(keys, columns))
 
+        smem, registers = self._smem_bytes(config), self._registers(config)
+        occupancy = resident(device, smem, config.num_warps, registers + 63)
+        step, latency = self._step_cycles(config, occupancy), LATENCY_SHARE * device.load_cycles
+        prefetched = self._prefetched(config)
+        alone = max(step, (latency + step) / max(prefetched, 1))  # With no other program to overlap with.
+        start = (2 + prefetched / 4) * latency
+        busy = programs * (steps * max(step, alone / occupancy) + splits * start / occupancy) / device.sms
+        longest = math.ceil(steps * (2 if attended < keys else 1) / splits) * alone + start
 
-def kernel(run: Callable[..., Any], describe: Callable[[Problem], Pass], **fields: Any) -> Kernel:
-    return on_triton(
-        name="flash_triton",
-        run=run,
-        space=lambda problem: describe(problem).space(),
-        illegal=lambda problem, config: describe(problem).illegal(config),
-        cost=lambda problem, config: describe(problem).cost(config),
-        unsupported=lambda problem: describe(problem).unsupported(),
-        slower=lambda problem: describe(problem).slower(),
-        **fields,
-    )
+        dram_rate = device.bandwidth / triton_clock(device)
+        streaming = batch * self.x.k.shape[2] * attended / columns * self._bytes(config, "K", "V") / dram_rate
+        if prefetched < 2:  # Its loads pause while it computes.
+            streaming *= 1.1
+        reduction = 8 * self.x.q.size * splits / dram_rate + 3 * latency if splits > 1 else 0
+        return (max(busy, streaming, longest) + longest / 2 + busy / 10 + reduction) / triton_clock(device)
 
 
-def _dense(run: str, kind: Literal["forward", "backward", "bias"]) -> Kernel:
-    def describe(problem: Problem) -> Pass:
-        _, k, _, bias, mask, _, ids = problem.operands[:7]
-        keys, pattern = k.shape[1], problem.options["pattern"]
-        seen = keys / 2 if pattern.triangular else keys
-        if pattern.window or ids is not None:
-            seen = min(seen, TYPICAL_SPAN)
-        return Pass(problem, kind, keys, seen, bias, (ids is not None) + 4 * (mask is not None))
+class TritonGradients(TritonAttention):
+    forward = False
 
-    return kernel(late(f"pallas_spec.kernels.flash.triton.launch:{run}"), describe)
+    def accumulators(self, config: Config) -> int:
+        """Returns the float32 values for each row: dK, dV, S and dP."""
+        return sum(self.widths) + 2 * config.block_columns
 
 
-FORWARD = _dense("forward", "forward")
-BACKWARD = _dense("backward", "backward")
-BIAS_BACKWARD = _dense("bias_backward", "bias")
+class TritonBiasGradient(TritonAttention):
+    forward, stages = False, (1,)
+
+    def accumulators(self, config: Config) -> int:
+        """Returns the float32 values for each row: the bias's gradient, S and dP."""
+        return 3 * config.block_columns
+
+
+kernel = functools.partial(Kernel.of, backend="triton", name="flash_triton", missing=missing)
+_LAUNCH = "pallas_spec.kernels.flash.triton.launch"
+FORWARD = kernel(TritonAttention, run=late(f"{_LAUNCH}:forward"))
+BACKWARD = kernel(TritonGradients, run=late(f"{_LAUNCH}:gradients"))
+BIAS_BACKWARD = kernel(TritonBiasGradient, run=late(f"{_LAUNCH}:bias_gradient"))

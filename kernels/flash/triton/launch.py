@@ -1,9 +1,13 @@
-"""From the attention ops' operands to launches of the Triton kernels. This imports Triton."""
+"""Launches the Triton attention kernels on the ops' operands. Importing this module imports Triton."""
 
+import functools
+import math
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental.pallas import cdiv
 
 from pallas_spec.descriptors.tensor import TensorDesc
 from pallas_spec.descriptors.view import View, materialize, view
@@ -12,143 +16,141 @@ from pallas_spec.kernels.flash.masks import Mask
 from pallas_spec.kernels.flash.operands import Operands
 from pallas_spec.kernels.flash.reference import sum_to, usable_logsumexp
 from pallas_spec.kernels.flash.split_kv import LEAST_KEYS, Partial, combine
-from pallas_spec.kernels.flash.triton.backward import (
-    attention_bias_gradient,
-    attention_key_gradients,
-    attention_query_gradient,
-    attention_row_sums,
-)
+from pallas_spec.kernels.flash.triton import backward
 from pallas_spec.kernels.flash.triton.forward import attention_forward
-from pallas_spec.kernels.flash.triton.params import BackwardInputs, BlockMask, Cache, Scoring, Tiling
+from pallas_spec.kernels.flash.triton.params import (
+    AttentionArgs,
+    AttentionTiling,
+    BlockMask,
+    Scoring,
+    token_blocks,
+)
 from pallas_spec.notes import after_kernel, copied
 from pallas_spec.op import Config, Problem
 from pallas_spec.triton_bridge import triton_call
 from pallas_spec.triton_bridge.codegen import Result
 
 
-def forward(problem: Problem, config: Config, *operands: Any) -> tuple[Array, ...]:
+def forward(problem: Problem, config: Config, *operands: View | None) -> tuple[Array, ...]:
     x = Operands(*operands)
-    return attend(problem, config, x.q, x.k, x.v, x.sinks, x.full_mask(), bias=x.bias)
+    return attend(problem, config, x, x.full_mask())
 
 
 def attend(
     problem: Problem,
     config: Config,
-    q: View,
-    k: View,
-    v: View,
-    sinks: View | Array | None,
-    visibility: Mask,
-    *,
-    bias: View | None = None,
+    x: Operands,
+    mask: Mask,
     table: View | None = None,
     usable: Array | None = None,
 ) -> tuple[Array, ...]:
     """Returns out [B, T, N, V], lse [B, N, 2, T] and any remainder. With a `table`, k and v are pages."""
-    (batch, length, heads, _), splits = q.shape, config.splits
-    cut = Tiling.of(config, q, k, v, problem.device)
-    out = Result((splits * batch, length, heads, v.shape[3]), q.dtype if splits == 1 else jnp.float32)
+    (batch, length, heads, _), width, splits = x.q.shape, x.v.shape[3], config.splits
+    out = Result((splits * batch, length, heads, width), x.q.dtype if splits == 1 else jnp.float32)
     lse = Result((splits * batch, heads, 2, length), jnp.float32)
-    keeps, words = problem.options.get("keep_remainder"), None
-    if keeps and splits == 1:
-        words = Result((batch, length, heads, remainder.words(v.shape[3])), jnp.int32)
-    scoring = Scoring.of(q, k, bias, problem.options)
-    if table is None and not cut.mask_all:
-        scoring, k, v = _rounded(scoring, k, v)
-    results = triton_call(
+    keep_remainder, words = problem.options.get("keep_remainder"), None
+    if keep_remainder and splits == 1:
+        words = Result((batch, length, heads, remainder.words(width)), jnp.int32)
+    tiling, scoring = AttentionTiling.of(problem, config, x), Scoring.of(problem, x)
+    if table is None and not tiling.mask_all:
+        x, scoring = _rounded(x, scoring, "k", "v")
+    results = _launcher(problem, config)(
         attention_forward,
-        *(q, Cache(k, v, table, heads // k.shape[2]), usable, sinks if splits == 1 else None, out, lse),
-        *(words, BlockMask.of(visibility, cut, heads, cut.fan), scoring, cut),
-        least_steps=LEAST_KEYS // cut.columns,
+        _args(x, scoring, tiling, mask, table=table),
+        *(usable, x.sinks if splits == 1 else None, out, lse, words),
+        least_steps=LEAST_KEYS // tiling.columns,
         results=(out, lse) if words is None else (out, lse, words),
-        grid=(cut.programs(q), splits),
-        **_launch(problem, config),
+        grid=(tiling.programs, splits),
     )
     if splits == 1:
         return results
 
-    def join(parts: Array, lse: Array, sinks: Array | None) -> tuple[Array, ...]:
-        def by_kv_head(x: Array) -> Array:
-            x = x.reshape(splits, batch, length, k.shape[2], -1, x.shape[3]).transpose(1, 3, 0, 2, 4, 5)
-            return x.reshape(*x.shape[:3], -1, x.shape[5])
+    def by_kv_head(y: Array) -> Array:
+        y = y.reshape(splits, batch, length, -1, x.group, y.shape[3]).transpose(1, 3, 0, 2, 4, 5)
+        return lax.collapse(y, 3, 5)
 
+    def join(parts: Array, lse: Array, sinks: Array | None) -> tuple[Array, ...]:
         tops, rests = jnp.split(by_kv_head(lse.transpose(0, 3, 1, 2)), 2, axis=4)
         wide, lse = combine(Partial(by_kv_head(parts), tops, rests), sinks, length, scoring.unit)
-        out = wide.astype(q.dtype)
-        return out, lse, *([remainder.pack(wide, out)] if keeps else [])
+        out = wide.astype(x.q.dtype)
+        return (out, lse, remainder.pack(wide, out)) if keep_remainder else (out, lse)
 
-    return after_kernel(f"joining {splits} splits of the keys", join)(*results, materialize(sinks))
-
-
-def backward(problem: Problem, config: Config, *operands: Any) -> tuple[Array, ...]:
-    x = Operands(*operands)
-    (given, scoring), visibility = _given(problem, x), x.full_mask()
-    q, k, v = given[:3]
-    heads = q.shape[2]
-
-    def run(kernel: Any, seen: Mask, *of: View) -> tuple[Array, ...]:
-        cut, results = (
-            Tiling.of(config, of[0], k, v, problem.device),
-            tuple(Result(x.shape, x.dtype) for x in of),
-        )
-        walk = BlockMask.of(seen, cut, heads, cut.fan * heads // of[0].shape[2])
-        launch = {"results": results, "grid": cut.programs(of[0]), **_launch(problem, config)}
-        return triton_call(kernel, given, *results, walk, scoring, cut, **launch)
-
-    return run(attention_query_gradient, visibility, q) + run(
-        attention_key_gradients, visibility.transposed(), k, v
-    )
+    return after_kernel(f"joining {splits} splits of the keys", join)(*results, materialize(x.sinks))
 
 
-def bias_backward(problem: Problem, config: Config, *operands: Any) -> Array:
-    x = Operands(*operands)
-    (given, scoring), bias = _given(problem, x), x.bias
-    q, k, v = given[:3]
-    cut = Tiling.of(config, q, k, v, problem.device, max_fan=1)
-    blocks, steps = (cut.tiles, -(-k.shape[1] // cut.columns)), (cut.rows, cut.columns)
-    # Along a dimension that the bias lacks, each block leaves its own sum.
-    extents = [count if n == 1 else n for n, count in zip(bias.shape[2:], blocks)]
-    block = [1 if n == 1 else step for n, step in zip(bias.shape[2:], steps)]
-    shape = (*bias.shape[:2], *extents)
-    out = Result(shape, bias.dtype if shape == bias.shape else jnp.float32)
-    sums = triton_call(
-        attention_bias_gradient,
-        *(given, TensorDesc(out.view, (None, None, *block), "direct")),
-        *(BlockMask.of(x.full_mask(), cut, q.shape[2], None), scoring, cut),
-        results=out,
-        grid=shape[0] * shape[1] * blocks[0] * blocks[1],
-        **_launch(problem, config),
-    )
-    return sum_to(sums, bias.shape).astype(bias.dtype)
+def gradients(problem: Problem, config: Config, *operands: View | None) -> tuple[Array, ...]:
+    """Returns dQ, dK and dV."""
+    x, scoring, delta = _backward_operands(problem, Operands(*operands))
 
+    def run(kernel: Callable[..., None], mask: Mask, *of: View, transposed: bool) -> tuple[Array, ...]:
+        tiling = AttentionTiling.of(problem, config, x, transposed)
+        results = tuple(Result(y.shape, y.dtype) for y in of)
+        args = _args(x, scoring, tiling, mask, delta), *(token_blocks(y.view, tiling.rows) for y in results)
+        return _launcher(problem, config)(kernel, *args, results=results, grid=tiling.programs)
 
-def _given(problem: Problem, x: Operands, delta: Array | None = None) -> tuple[BackwardInputs, Scoring]:
-    scoring, q, k, v, dout = _rounded(Scoring.of(x.q, x.k, x.bias, problem.options), x.q, x.k, x.v, x.dout)
-    if delta is None:  # From the same dout as dP, or its rounding to tf32 would not cancel.
-        delta = x._replace(dout=dout).delta()
-    return BackwardInputs(
-        q, k, v, dout, usable_logsumexp(x.lse.materialize(), delta), delta[:, :, None]
-    ), scoring
-
-
-def _rounded(scoring: Scoring, *streamed: View) -> tuple[Any, ...]:
-    """Rounds float32 once. In the kernel every warp would do it again, and no load would be pipelined."""
-    if streamed[0].dtype != jnp.float32 or scoring.precision != "tf32":
-        return scoring, *streamed
-    copies = (copied(x, "float32 is rounded to tf32").materialize() for x in streamed)
-    return scoring._replace(precision="rounded"), *(view(lax.reduce_precision(x, 8, 10)) for x in copies)
-
-
-def _launch(problem: Problem, config: Config) -> dict[str, Any]:
-    return {"device": problem.device, "num_warps": config.num_warps, "num_stages": config.num_stages}
+    mask = x.full_mask()
+    dq = run(backward.attention_query_gradient, mask, x.q, transposed=False)
+    return dq + run(backward.attention_key_gradients, mask.transposed(), x.k, x.v, transposed=True)
 
 
 def row_sums(problem: Problem, config: Config, x: Operands, delta: Array) -> Array:
-    """The logits' gradient, summed over the keys: float32 [B, N, T]."""
-    given, scoring = _given(problem, x, delta)
-    q, k, v = given[:3]
-    cut = Tiling.of(config, q, k, v, problem.device)
-    sums = Result(given.delta.shape, jnp.float32)
-    walk = BlockMask.of(x.full_mask(), cut, q.shape[2], cut.fan)
-    launch = {"results": sums, "grid": cut.programs(q), **_launch(problem, config)}
-    return triton_call(attention_row_sums, given, sums, walk, scoring, cut, **launch)[:, :, 0]
+    """Returns the logits' gradient, summed over the keys: float32 [B, N, T]."""
+    x, scoring, delta = _backward_operands(problem, x, delta)
+    args = _args(x, scoring, AttentionTiling.of(problem, config, x), x.full_mask(), delta)
+    sums, launch = Result(delta.shape, jnp.float32), _launcher(problem, config)
+    return launch(backward.attention_row_sums, args, sums, results=sums, grid=args.tiling.programs)[:, :, 0]
+
+
+def bias_gradient(problem: Problem, config: Config, *operands: View | None) -> Array:
+    x, scoring, delta = _backward_operands(problem, Operands(*operands))
+    tiling, bias = AttentionTiling.of(problem, config, x, pack=False), x.bias
+    args = _args(x, scoring, tiling, x.full_mask(), delta, list_blocks=False)
+    # Along a dimension that the bias lacks, each block leaves its own sum.
+    counts = tiling.tiles, cdiv(x.k.shape[1], tiling.columns)
+    shape = (*bias.shape[:2], *(count if n == 1 else n for n, count in zip(bias.shape[2:], counts)))
+    block = [1 if n == 1 else size for n, size in zip(bias.shape[2:], (tiling.rows, tiling.columns))]
+    out = Result(shape, bias.dtype if shape == bias.shape else jnp.float32)
+    desc, launch = TensorDesc(out.view, (None, None, *block), "direct"), _launcher(problem, config)
+    sums = launch(backward.attention_bias_gradient, args, desc, results=out, grid=math.prod(desc.grid))
+    return sum_to(sums, bias.shape).astype(bias.dtype)
+
+
+def _args(
+    x: Operands,
+    scoring: Scoring,
+    tiling: AttentionTiling,
+    mask: Mask,
+    delta: Array | None = None,
+    table: View | None = None,
+    list_blocks: bool = True,
+) -> AttentionArgs:
+    """Describes the operands and plans the mask for `tiling`."""
+    queries, keys = (tiling.columns, tiling.rows) if tiling.transposed else (tiling.rows, tiling.columns)
+    q, k, v = token_blocks(x.q, queries), token_blocks(x.k, keys), token_blocks(x.v, keys)
+    dout = None if x.dout is None else token_blocks(x.dout, queries)
+    block_mask = BlockMask.of(mask, tiling, x.q.shape[2], list_blocks)
+    return AttentionArgs(q, k, v, table, dout, x.lse, delta, block_mask, scoring, tiling, x.group)
+
+
+def _backward_operands(
+    problem: Problem, x: Operands, delta: Array | None = None
+) -> tuple[Operands, Scoring, Array]:
+    """Returns the operands as the gradient kernels read them, their scoring, and delta [B, N, 1, T]."""
+    x, scoring = _rounded(x, Scoring.of(problem, x), "q", "k", "v", "dout")
+    if delta is None:  # From the same dO as dP, or its rounding to tf32 would not cancel.
+        delta = x.delta()
+    return x._replace(lse=usable_logsumexp(x.lse.materialize(), delta)), scoring, delta[:, :, None]
+
+
+def _rounded(x: Operands, scoring: Scoring, *names: str) -> tuple[Operands, Scoring]:
+    """Rounds these float32 operands once. In the kernel each warp would, and no load would be pipelined."""
+    if x.k.dtype != jnp.float32 or scoring.precision != "tf32":
+        return x, scoring
+    copies = {name: copied(getattr(x, name), "float32 is rounded to tf32").materialize() for name in names}
+    rounded = {name: view(lax.reduce_precision(copy, 8, 10)) for name, copy in copies.items()}
+    return x._replace(**rounded), scoring._replace(precision="rounded")
+
+
+def _launcher(problem: Problem, config: Config) -> Callable[..., Any]:
+    options = {"num_warps": config.num_warps, "num_stages": config.num_stages}
+    return functools.partial(triton_call, device=problem.device, **options)

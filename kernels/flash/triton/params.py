@@ -1,153 +1,133 @@
-"""What the Triton attention kernels are told about a call, as named tuples that they read by field."""
+"""The arguments of the Triton attention kernels, as named tuples that they read by field."""
 
-import math
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental.pallas import cdiv
 
-from pallas_spec.descriptors.tensor import round_up
+from pallas_spec.descriptors.tensor import TensorDesc, round_up
 from pallas_spec.descriptors.view import View, view
-from pallas_spec.device import Device
 from pallas_spec.kernels.common.cost import dot_precision, padded_width
 from pallas_spec.kernels.flash.masks import WORD_BITS, Mask
-from pallas_spec.kernels.flash.operands import LOG2E, Scaling, nearest_power_of_two
+from pallas_spec.kernels.flash.operands import LOG2E, Operands, nearest_power_of_two
+from pallas_spec.op import Config, Problem
 
-MAX_FAN = 16
+type Buffer = Any  # An array, a view or a descriptor on the host, which is a `Tensor` in the kernel.
+
+MAX_PACKED_HEADS = 16
 FEW_ROWS = 32
 
 
-class Tiling(NamedTuple):
-    """How the work is divided among programs. All constants.
+def token_blocks(x: View, tokens: int) -> TensorDesc:
+    """Describes x [B, T, N, H] in blocks of `tokens` rows, with H padded for `tl.dot`."""
+    return TensorDesc(x, (None, tokens, None, padded_width(x.shape[3])), "direct")
 
-    A *section* is one batch entry and `fan` heads that share keys and values. A tile's rows are those heads
-    for each of its tokens, so that a tile spans few tokens and wastes little at the edges of a mask.
+
+def largest_divisor(n: int, limit: int) -> int:
+    return next(d for d in range(min(n, limit), 0, -1) if n % d == 0)
+
+
+class AttentionTiling(NamedTuple):
+    """How S is divided among programs: each keeps a tile of rows, and streams blocks of columns.
+
+    Under GQA a tile's rows are a *pack* of query heads for each of its tokens, so that it reads K and V once
+    for all of them, spans few tokens, and wastes little at the edges of a mask.
     """
 
     rows: int
-    columns: int  # In a block that streams past the tile.
-    fan: int
+    columns: int
+    heads: int  # In a pack.
+    packs: int  # In a batch entry.
     tokens: int  # In a tile.
-    tiles: int  # In a section.
-    band: int  # Sections whose tiles run side by side.
-    width: int  # Of q and k, padded.
-    v_width: int
+    length: int  # The tokens of all tiles.
+    tiles: int  # For each pack.
+    band: int  # Packs whose tiles run side by side.
+    programs: int
+    transposed: bool  # Rows are keys and columns are queries, as for dK and dV.
     mask_all: bool  # With few rows masking is free, and a second loop would only stall the loads.
 
     @classmethod
     def of(
-        cls, config: Mapping[str, int], kept: View, k: View, v: View, device: Device, max_fan: int = MAX_FAN
-    ) -> "Tiling":
-        """`kept` is the operand whose tiles stay while blocks stream past: q, or k for the key gradients."""
-        batch, length, heads, _ = kept.shape
-        fan = _largest_divisor(heads // k.shape[2], max_fan)
-        tokens, sections = config["block_rows"] // fan, batch * heads // fan
-        # The longest tiles of a whole band start first, as long as its keys and values stay in the L2 cache.
-        fit = device.l2_bytes // 3 // (k.shape[1] * (k.shape[3] + v.shape[3]) * k.dtype.itemsize)
-        band = _largest_divisor(sections, max(fit, heads // fan if length <= tokens else 1))
-        widths = padded_width(k.shape[3]), padded_width(v.shape[3])
-        return cls(
-            config["block_rows"],
-            config["block_columns"],
-            fan,
-            tokens,
-            -(-length // tokens),
-            band,
-            *widths,
-            length * fan <= FEW_ROWS,
-        )
-
-    def programs(self, kept: View) -> int:
-        return kept.shape[0] * kept.shape[2] // self.fan * self.tiles
+        cls, problem: Problem, config: Config, x: Operands, transposed: bool = False, pack: bool = True
+    ) -> "AttentionTiling":
+        batch, length, all_heads, _ = (x.k if transposed else x.q).shape
+        heads = largest_divisor(x.group, MAX_PACKED_HEADS) if pack and not transposed else 1
+        packs, tokens = all_heads // heads, config.block_rows // heads
+        # The longest tiles of a whole band start first, as long as its K and V stay in the L2 cache.
+        head_bytes = x.k.shape[1] * (x.k.shape[3] + x.v.shape[3]) * x.k.dtype.itemsize
+        fit = max(problem.device.l2_bytes // 3 // head_bytes, packs if length <= tokens else 1)
+        tiles, band = cdiv(length, tokens), largest_divisor(batch * packs, fit)
+        sizes = config.block_rows, config.block_columns, heads, packs, tokens, length, tiles, band
+        return cls(*sizes, batch * packs * tiles, transposed, length * heads <= FEW_ROWS)
 
 
 class Scoring(NamedTuple):
-    """A `Scaling`, with the bias and what else the kernels need to turn scores into weights."""
+    """A `Scaling`, with the bias and what else the kernels need to turn S into P."""
 
     scale: float
     soft_cap: float | None
     factor: float
     unit: float
-    bias: View | None  # [B, N, T, S]
-    coarse_gain: float  # For rows past `softmax.EXACT_BELOW`.
-    fused: bool  # As in `softmax.advance`.
+    bias: Buffer  # [B, N, T, S] or None.
+    coarse_gain: float  # For rows past `EXACT_BELOW`.
+    fused: bool  # Whether the exponent is one multiply-add.
     precision: str
 
     @classmethod
-    def of(cls, q: View, k: View, bias: View | None, options: Mapping[str, Any]) -> "Scoring":
-        scaling = Scaling.of(options, bias is not None)
-        precision = dot_precision(q.dtype, jax.config.jax_default_matmul_precision)
-        fused = bias is None and abs(scaling.factor) == 1 and precision != "ieee"
-        bias = bias and bias.broadcast_to((q.shape[0], q.shape[2], q.shape[1], k.shape[1]))
+    def of(cls, problem: Problem, x: Operands) -> "Scoring":
+        scaling, (batch, length, heads, _) = x.scaling(problem.options), x.q.shape
+        precision = dot_precision(x.q.dtype, jax.config.jax_default_matmul_precision)
+        fused = x.bias is None and abs(scaling.factor) == 1 and precision != "ieee"
+        bias = None if x.bias is None else x.bias.broadcast_to((batch, heads, length, x.k.shape[1]))
         return cls(*scaling, bias, nearest_power_of_two(scaling.unit * LOG2E), fused, precision)
 
 
 class BlockMask(NamedTuple):
-    """A `Mask` as arrays. A tile takes its *partial* blocks, which hold a hidden pair, first.
+    """A `Mask` as arrays, with None for unused parts. A tile visits its blocks that need masking first."""
 
-    Parts that a call does not use are None.
-    """
-
-    intervals: Any  # [B, 2, rows]: lo and hi.
-    routes: Any  # [B, lists, tiles, 4]: steps, partial steps, the first block and the first clear one.
-    blocks: Any  # [B, lists, tiles, steps]: under a dense mask, the block of each step.
-    row_ids: Any
-    column_ids: Any
-    words: Any  # [B, N, words, rows]: the dense mask's bits.
-    hides: bool  # Whether any pair inside the arrays may be hidden.
+    intervals: Buffer  # [B, 2, rows]: lo and hi.
+    schedule: Buffer  # [B, lists, tiles, 4]: the fields of `RowTile` from `steps` to `first_unmasked`.
+    blocks: Buffer  # [B, lists, tiles, steps]: under a dense mask, the block of each step.
+    row_ids: Buffer
+    column_ids: Buffer
+    words: Buffer  # [B, N, words, rows]: the dense mask's bits.
+    active: bool  # Whether any score inside the arrays may be masked.
 
     @classmethod
-    def of(cls, visibility: Mask, cut: Tiling, heads: int, heads_per_list: int | None) -> "BlockMask":
-        """With no `heads_per_list`, the blocks of a dense mask are not listed."""
-        batch, lists = visibility.batch, heads // (heads_per_list or 1)
-        for_each_list = lambda x: view(x).broadcast_to((batch, lists, *x.shape[2:]))
-        first, steps, clear_lo, clear_hi, _ = (x[:, None] for x in visibility.tiles(cut.tokens, cut.columns))
+    def of(cls, mask: Mask, tiling: AttentionTiling, heads: int, list_blocks: bool) -> "BlockMask":
+        """Plans each tile's blocks. With `list_blocks`, those that a dense mask empties are skipped."""
+        for_each_pack = lambda x: view(x).broadcast_to((mask.batch, tiling.packs, *x.shape[2:]))
+        first, steps, clear_lo, clear_hi, _ = (x[:, None] for x in mask.tiles(tiling.tokens, tiling.columns))
         clear_lo = jnp.clip(clear_lo, first, first + steps)
-        partial = steps - (jnp.clip(clear_hi, clear_lo, first + steps) - clear_lo)
+        masked_steps = steps - (jnp.clip(clear_hi, clear_lo, first + steps) - clear_lo)
         words = blocks = None
-        if visibility.mask is not None:
-            count = math.ceil(round_up(visibility.columns, cut.columns) / WORD_BITS)
-            words = view(visibility.mask_words(1, cut.columns)).broadcast_to(
-                (batch, heads, count, visibility.rows)
-            )
-            if heads_per_list is not None and visibility.lists_blocks:
-                steps, entries = visibility.block_lists(cut.tokens, cut.columns, heads_per_list)
-                live = lax.broadcasted_iota(jnp.int32, entries.shape, 3) < steps[..., None]
-                turn = jnp.where(live, 1 - entries % 2, 2)
-                partial = (turn == 0).sum(axis=3, dtype=jnp.int32)
-                blocks = for_each_list(lax.sort((turn, entries // 2), is_stable=True, num_keys=1)[1])
-        routes = for_each_list(jnp.stack(jnp.broadcast_arrays(steps, partial, first, clear_lo), axis=3))
-        intervals = jnp.stack(visibility.intervals()[:2], axis=1)
-        ids = visibility.row_ids, visibility.column_ids
-        return cls(intervals, routes, blocks, *ids, words, visibility.hides_anything)
+        if mask.mask is not None:
+            shape = mask.batch, heads, cdiv(round_up(mask.columns, tiling.columns), WORD_BITS), mask.rows
+            words = view(mask.mask_words(1, tiling.columns)).broadcast_to(shape)
+        if list_blocks and mask.lists_blocks:
+            steps, entries = mask.block_lists(tiling.tokens, tiling.columns, heads // tiling.packs)
+            live = lax.broadcasted_iota(jnp.int32, entries.shape, 3) < steps[..., None]
+            order = jnp.where(live, 1 - entries % 2, 2)  # Masked blocks, unmasked ones, skipped ones.
+            masked_steps = (order == 0).sum(axis=3, dtype=jnp.int32)
+            blocks = for_each_pack(lax.sort((order, entries // 2), is_stable=True, num_keys=1)[1])
+        schedule = jnp.stack(jnp.broadcast_arrays(steps, masked_steps, first, clear_lo), axis=3)
+        intervals, ids = jnp.stack(mask.intervals()[:2], axis=1), (mask.row_ids, mask.column_ids)
+        return cls(intervals, for_each_pack(schedule), blocks, *ids, words, mask.hides_anything)
 
 
-class Cache(NamedTuple):
-    """The keys and values of the forward kernel."""
+class AttentionArgs(NamedTuple):
+    """What every kernel reads. q, k, v and dout are descriptors from `token_blocks`."""
 
-    k: Any
-    v: Any
-    table: Any  # [B, M] if k and v are pages, or None.
-    group: int  # Query heads for each of their heads.
-
-
-class BackwardInputs(NamedTuple):
-    """What every gradient kernel reads."""
-
-    q: Any
-    k: Any
-    v: Any
-    dout: Any
-    lse: Any  # [B, N, 2, T]
-    delta: Any  # [B, N, 1, T]
-
-
-def fan_of(group: int) -> int:
-    """How many of the query heads that share keys go into one tile."""
-    return _largest_divisor(group, MAX_FAN)
-
-
-def _largest_divisor(n: int, limit: int) -> int:
-    return next(d for d in range(min(n, limit), 0, -1) if n % d == 0)
+    q: Buffer
+    k: Buffer
+    v: Buffer
+    table: Buffer  # [B, M] if k and v are the pages of a KV cache.
+    dout: Buffer  # This and the next two are None in the forward pass.
+    lse: Buffer  # [B, N, 2, T]
+    delta: Buffer  # [B, N, 1, T]
+    mask: BlockMask
+    scoring: Scoring
+    tiling: AttentionTiling
+    group: int  # Query heads for each KV head.

@@ -21,7 +21,8 @@ def strided_matmul(
     epilogue: tl.constexpr,
     precision: tl.constexpr,
 ) -> None:
-    """All are descriptors with the same batch dimensions. One program computes one tile of each output."""
+    """Computes one tile of each output. All tensors are descriptors with the same batch dimensions."""
+    # Tile scheduler.
     rank: tl.constexpr = a.ndim - 2
     tile_rows: tl.constexpr = (a.shape[rank] + a.block[rank] - 1) // a.block[rank]
     tile_columns: tl.constexpr = (b.shape[rank + 1] + b.block[rank + 1] - 1) // b.block[rank + 1]
@@ -33,10 +34,12 @@ def strided_matmul(
     height = tl.minimum(tile_rows - first_row, GROUP)
     i, j = first_row + tile % height, tile // height
 
+    # Main loop.
     acc = tl.zeros((a.block[rank], b.block[rank + 1]), tl.float32)
     for k in range(tl.cdiv(a.shape[rank + 1], a.block[rank + 1])):
         acc = dot(load_block(a, batch + (i, k)), load_block(b, batch + (k, j)), acc, precision)
 
+    # Epilogue. A traced index out of range makes every result NaN.
     valid = tl.full((), 1, tl.int1) & a.valid & b.valid
     if bias is not None:
         acc += load_block(bias, batch + (j,)).to(tl.float32)[None, :]
