@@ -34,7 +34,7 @@ def cast(x: Operand, dtype: DTypeLike) -> View:
     reason = f"copy of {x.dtype.name}{list(x.shape)}, because it is used as {jnp.dtype(dtype).name}"
     copy = view(before_kernel(reason, lambda x: x.materialize().astype(dtype))(x))
     # A bad traced index must still reach the result, whatever the op does with NaN.
-    return dataclasses.replace(copy, picks=tuple(dataclasses.replace(pick, stride=0) for pick in x.picks))
+    return dataclasses.replace(copy, traced=tuple(dataclasses.replace(idx, stride=0) for idx in x.traced))
 
 
 def promoted(op: str, **operands: Operand) -> list[View]:

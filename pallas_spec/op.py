@@ -134,7 +134,7 @@ def _bucketed(x: View, names: Sequence[str], bucketed: Sequence[str]) -> str:
         for n, name in zip(x.shape, names, strict=True)
     ]
     text = f"{x.dtype.name}[{','.join(map(str, extents))}]"
-    if x.window is None:
+    if x.base_slice is None:
         return text + "/strided"
     dims = [d for d in range(x.ndim) if x.shape[d] > 1 and x.strides[d]]
     order = sorted(dims, key=lambda d: -x.strides[d])
@@ -221,7 +221,7 @@ class Kernel:
         """Whether it may run under `ps.backend(backend)`."""
         return backend in ("auto", self.backend)
 
-    def refusal(self, problem: Problem) -> str | None:
+    def why_unsupported(self, problem: Problem) -> str | None:
         """Returns why this kernel cannot serve `problem` at all, or None."""
         major, minor = problem.device.capability
         if major < 8 or (self.architectures and major not in self.architectures):
@@ -230,11 +230,11 @@ class Kernel:
             return "it takes no float64"
         return self.unsupported(problem)
 
-    def reluctance(self, problem: Problem) -> int:
+    def rank(self, problem: Problem) -> int:
         """Orders the kernels of an op: 0 if it expects to win, 1 if not, and 2 if it is for other calls."""
         return {None: 0, "": 2}.get(self.slower(problem), 1)
 
-    def objection(self, problem: Problem, config: Config) -> str | None:
+    def why_invalid(self, problem: Problem, config: Config) -> str | None:
         """Like `illegal`, but first checks a config from a user or a store against the space."""
         space = self.space(problem)
         if set(config) != set(space):

@@ -14,18 +14,18 @@ def is_symbolic(*sizes: Any) -> bool:
     return any(map(jax.export.is_symbolic_dim, sizes))
 
 
-def is_wide(size: Any) -> bool:
+def needs_int64(size: Any) -> bool:
     """Whether indices into `size` elements need 64 bits. A symbolic size has as many as JAX's integers."""
     return jnp.result_type(int) == jnp.int64 if is_symbolic(size) else size > INT32_MAX
 
 
 def index_dtype(size: Any) -> Any:
-    return jnp.int64 if is_wide(size) else jnp.int32
+    return jnp.int64 if needs_int64(size) else jnp.int32
 
 
 def index_arithmetic(size: Any) -> contextlib.AbstractContextManager[Any]:
     """Returns a context in which `index_dtype(size)` exists, whatever the caller's x64 setting."""
-    return jax.enable_x64(True) if is_wide(size) else contextlib.nullcontext()
+    return jax.enable_x64(True) if needs_int64(size) else contextlib.nullcontext()
 
 
 def at_least_int32(x: jax.Array) -> jax.Array:

@@ -11,8 +11,6 @@ from jax.typing import DTypeLike
 from pallas_spec.device import Device
 
 TRITON_L2_SHARE = 0.625  # Of the peak rate, for loads without TMA.
-# By compute capability. These only weigh the SMs' work against the peak rates, and are not measured.
-_TRITON_CLOCK_SHARES = {(8, 9): 0.643, (9, 0): 0.875}
 TF32_PRECISIONS = ("default", "bfloat16", "fastest", "high", "tensorfloat32", "bfloat16_3x", "TF32_TF32_F32")
 
 
@@ -31,15 +29,10 @@ def reads_smem(device: Device, rows: int) -> bool:
     return device.capability[0] in (9, 10) and rows >= 64
 
 
-def triton_clock(device: Device) -> float:
-    """The cycles per second in which the Triton models count."""
-    return _TRITON_CLOCK_SHARES.get(device.capability, 1.0) * device.clock
-
-
 def flops_per_cycle(device: Device, rows: int, dtype: DTypeLike) -> float:
     """The tensor cores' flops in one SM and cycle. mma.sync reaches only a part of the newer GPUs' peak."""
     share = 1.0 if reads_smem(device, rows) else {9: 0.6, 10: 0.25}.get(device.capability[0], 1.0)
-    return share * device.flops / device.sms / triton_clock(device) * 2 / jnp.dtype(dtype).itemsize
+    return share * device.tensor_rate * 2 / jnp.dtype(dtype).itemsize
 
 
 def resident(device: Device, smem_bytes: int, warps: int, registers: int) -> int:

@@ -1,6 +1,7 @@
 """`attention`: checks its arguments and reduces its many ways of masking to the few that the ops take."""
 
 import contextlib
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,8 +15,8 @@ from pallas_spec import settings
 from pallas_spec.descriptors.view import Operand, View, materialize, view
 from pallas_spec.dispatch.entry import entry
 from pallas_spec.dtypes import require_floats, require_integers, wide
-from pallas_spec.kernels.flash.checks import logit_options, require_shape, scaled_sinks
-from pallas_spec.kernels.flash.operands import Pattern, Scaling
+from pallas_spec.kernels.common.tanh import SOFT_CAPS
+from pallas_spec.kernels.flash.operands import Pattern, Scaling, scaled_sinks
 from pallas_spec.kernels.flash.ops import attention_forward
 from pallas_spec.notes import after_kernel
 from pallas_spec.sizes import narrowed
@@ -224,7 +225,7 @@ def _checks(window: Any, integers: Any) -> list[Array]:
     """What must hold at run time: no side of the window is negative, and no view's index is out of range."""
     checks = [side >= 0 for side in window or () if isinstance(side, jax.Array)]
     leaves = jax.tree.leaves(integers, is_leaf=lambda x: isinstance(x, View))
-    return checks + [pick.valid for x in leaves if isinstance(x, View) for pick in x.picks]
+    return checks + [idx.valid for x in leaves if isinstance(x, View) for idx in x.traced]
 
 
 def _ranked(ids: Any) -> Any:
@@ -287,3 +288,34 @@ def _segments(ids: Any, scores: tuple[int, ...]) -> tuple[Any, Any]:
         q_ids, kv_ids = (jnp.searchsorted(ordered, x) for x in (q_ids, kv_ids))
     q_ids, kv_ids = (jnp.broadcast_to(x.astype(jnp.int32), (batch, x.shape[-1])) for x in (q_ids, kv_ids))
     return q_ids, kv_ids
+
+
+def require_shape(op: str, name: str, x: Any, *shapes: tuple[int, ...]) -> None:
+    if x.shape not in shapes:
+        allowed = " or ".join(map(str, dict.fromkeys(shapes)))
+        raise ValueError(f"{op}: `{name}` must have shape {allowed}, but got {x.shape}. Reshape it.")
+
+
+def logit_options(
+    op: str, q: View, k: View, scale: Any, soft_cap: float | None, sinks: Operand | None
+) -> dict[str, Any]:
+    """Checks heads and sinks of q and k [_, _, heads, size], and returns the op's `scale` and `soft_cap`."""
+    if k.shape[2] == 0 or q.shape[2] % k.shape[2]:
+        raise ValueError(
+            f"{op}: the query heads must be a multiple of the key heads, but got {q.shape[2]} and "
+            f"{k.shape[2]}. Heads are the last dimension but one."
+        )
+    if sinks is not None:
+        require_floats(op, sinks=sinks)
+        require_shape(op, "sinks", sinks, (q.shape[2],))
+    if soft_cap is not None and not SOFT_CAPS[0] <= float(soft_cap) <= SOFT_CAPS[1]:
+        raise ValueError(
+            f"{op}: `soft_cap` must be positive and finite, within {SOFT_CAPS}, but got {soft_cap}. "
+            f"For no cap, pass None."
+        )
+    if np.ndim(scale):
+        raise ValueError(f"{op}: `scale` must be one number, but got {scale}. Scale the query instead.")
+    return {
+        "scale": 1 / math.sqrt(max(q.shape[3], 1)) if scale is None else float(scale),
+        "soft_cap": soft_cap and float(soft_cap),
+    }

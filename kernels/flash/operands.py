@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_spec.descriptors.view import View, materialize
+from pallas_spec.descriptors.view import Operand, View, materialize
+from pallas_spec.dtypes import wide
 from pallas_spec.kernels.flash import remainder
 from pallas_spec.kernels.flash.masks import Mask
 
@@ -118,3 +119,8 @@ def nearest_power_of_two(x: float) -> float:
 
 def is_matrix(bias: View | None) -> bool:
     return bias is not None and min(bias.shape[2:]) > 1
+
+
+def scaled_sinks(sinks: Operand | None, q: Operand, scaling: Scaling) -> Array | None:
+    """The ops' `sinks` operand."""
+    return None if sinks is None else scaling.in_units(materialize(sinks).astype(wide(q.dtype)))

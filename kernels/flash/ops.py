@@ -15,9 +15,9 @@ from pallas_spec.descriptors.view import materialize, view
 from pallas_spec.kernels.flash import reference
 from pallas_spec.kernels.flash.mosaic_sm90 import few_queries, heuristics
 from pallas_spec.kernels.flash.operands import TYPICAL_SPAN, Operands, is_matrix
-from pallas_spec.kernels.flash.triton import heuristics as triton_seeds
+from pallas_spec.kernels.flash.triton import heuristics as triton_heuristics
 from pallas_spec.op import Context, Kernel, Problem
-from pallas_spec.triton_bridge import late
+from pallas_spec.triton_bridge import lazy
 
 RESIDUAL_NAMES = ("attention_out", "attention_lse")  # Save these under remat to run the forward once.
 # Gradients' errors are bounded over so many tokens of all heads. One row is too few: for a query with one
@@ -45,7 +45,7 @@ def _forward(context: Context, *operands: Any) -> tuple[Any, Any]:
     changes = {"keep_remainder": True} if needs_delta and x.q.dtype.itemsize == 2 else {}
     out, lse, *kept = context.launch(*operands, **changes)
     (out, kept), lse = map(checkpoint_name, ((out, kept), lse), RESIDUAL_NAMES)
-    return (out, lse), Operands(*operands, out, lse, *kept)
+    return (out, lse), Operands(*(*operands, out, lse, *kept))
 
 
 def _backward(context: Context, x: Operands, cotangent: Any) -> tuple[Any, ...]:
@@ -166,7 +166,7 @@ attention_forward = _op(
     ),
     checked=lambda results: results[:2],  # The remainder is rounding noise, and differs between kernels.
     reference=reference.forward,
-    kernels=(few_queries.KERNEL, *_unless_tiny(heuristics.FORWARD, triton_seeds.FORWARD)),
+    kernels=(few_queries.KERNEL, *_unless_tiny(heuristics.FORWARD, triton_heuristics.FORWARD)),
     forward=_forward,
     backward=_backward,
     causal=lambda causal, **_: {"_t": "_t", "_s": "_t"} if causal else {"_t": "_t"},
@@ -176,14 +176,14 @@ attention_backward = _op(
     f"{_GRADIENT_OPERANDS} -> {_Q}, {_K}, {_V}",
     reference=_qkv_gradients,
     gradient_tile=_gradient_tile,
-    kernels=_unless_tiny(heuristics.BACKWARD, triton_seeds.BACKWARD),
+    kernels=_unless_tiny(heuristics.BACKWARD, triton_heuristics.BACKWARD),
 )
 attention_bias_backward = _op(
     "attention_bias_backward",
     f"{_GRADIENT_OPERANDS} -> {_SCORES}",
     reference=_bias_gradient,
     gradient_tile=_gradient_tile,
-    kernels=_unless_tiny(heuristics.BIAS_BACKWARD, triton_seeds.BIAS_BACKWARD),
+    kernels=_unless_tiny(heuristics.BIAS_BACKWARD, triton_heuristics.BIAS_BACKWARD),
 )
 attention_delta = _op(
     "attention_delta",
@@ -191,6 +191,6 @@ attention_delta = _op(
     reference=_delta_reference,
     kernels=_unless_tiny(
         _delta_kernel(heuristics.ROW_SUMS, heuristics.ROW_SUMS.run),
-        _delta_kernel(triton_seeds.BACKWARD, late("pallas_spec.kernels.flash.triton.launch:row_sums")),
+        _delta_kernel(triton_heuristics.BACKWARD, lazy("pallas_spec.kernels.flash.triton.launch:row_sums")),
     ),
 )

@@ -45,7 +45,7 @@ def dot_general(
     a = reshaped(view(lhs).transpose(*lhs_batch, *rows, *lhs_summed), (*batch, *leading, depth))
     shared = [1] * (len(leading) - 1) if batch else []
     b = reshaped(view(rhs).transpose(*rhs_batch, *rhs_summed, *columns), (*batch, *shared, depth, width))
-    product = matmul(a, b, out_dtype=wanted.dtype, precision=precision)
+    product = matmul(a, b, out_dtype=wanted.dtype, precision=precision)  # type: ignore[arg-type]
     explicit = wanted.sharding.mesh.explicit_axes
     return jnp.reshape(product, wanted.shape, out_sharding=wanted.sharding if explicit else None)
 

@@ -15,9 +15,10 @@ from pallas_spec.descriptors.scatter import as_array
 from pallas_spec.descriptors.view import Operand, materialize
 from pallas_spec.dispatch import sharding
 from pallas_spec.dtypes import promoted, require_floats, require_integers, wide
-from pallas_spec.kernels.losses.objective import INT32, MeshAxes, Objective, Statistics, token_losses
+from pallas_spec.kernels.losses.objective import MeshAxes, Objective, Statistics, token_losses
 from pallas_spec.kernels.losses.ops import LINEAR_LOSS, STATISTICS, STATISTICS_NAME
 from pallas_spec.kernels.rows.ops import leading_dims
+from pallas_spec.sizes import narrowed
 
 NAME = "linear_cross_entropy"
 REDUCTIONS = ("mean", "sum", "none")
@@ -147,10 +148,7 @@ def _checked_labels(op: str, labels: Operand, tokens: tuple[int, ...]) -> jax.Ar
             f"{op}: `labels` has one class index for each token, so shape {tokens}, but got {labels.shape}. "
             f"For one-hot labels, take their argmax."
         )
-    array = as_array(labels)
-    if not jnp.can_cast(array.dtype, jnp.int32):
-        array = jnp.clip(array, max(INT32.min, jnp.iinfo(array.dtype).min), INT32.max)
-    return array.astype(jnp.int32)
+    return narrowed(as_array(labels))
 
 
 def _vocabulary(x: Operand, axis_name: Hashable) -> tuple[int, jax.Array | None, MeshAxes]:

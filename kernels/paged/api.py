@@ -13,7 +13,7 @@ from pallas_spec.descriptors.scatter import as_array
 from pallas_spec.descriptors.view import Operand, View, view
 from pallas_spec.dispatch.entry import entry
 from pallas_spec.dtypes import cast, require_floats, require_integers
-from pallas_spec.kernels.flash.checks import logit_options, require_shape
+from pallas_spec.kernels.flash.api import logit_options, require_shape
 from pallas_spec.kernels.paged.ops import append_op, paged_attention_op
 from pallas_spec.kernels.paged.reference import Placement
 from pallas_spec.sizes import INT32_MAX, narrowed
@@ -144,19 +144,19 @@ def _append(pages: View, new: View, sequences: Sequences, config: Any) -> Array:
     """Returns the base of `pages`, with the new tokens written."""
     if pages.size == 0 or new.size == 0:
         return pages.base
-    if (window := pages.window) is None or any(a is None and n > 1 for a, n in zip(window.axes, pages.shape)):
+    if (part := pages.base_slice) is None or any(a is None and n > 1 for a, n in zip(part.axes, pages.shape)):
         raise ValueError(
             f"append_pages: the pages must be a slice or a transpose of an array, but got {pages}. "
             f"Call materialize() on them."
         )
-    head_axis = window.axes[2]
-    whole_heads = head_axis is not None and window.storage[head_axis] == pages.shape[2]
+    head_axis = part.axes[2]
+    whole_heads = head_axis is not None and part.storage[head_axis] == pages.shape[2]
     return append_op(
-        pages.base.reshape(window.storage),
-        jnp.stack([pick.index for pick in pages.picks]) if pages.picks else None,
+        pages.base.reshape(part.storage),
+        jnp.stack([idx.index for idx in pages.traced]) if pages.traced else None,
         new,
         *sequences,
-        placement=Placement(window, pages.shape[0], pages.shape[1], tuple(p.extent for p in pages.picks)),
+        placement=Placement(part, pages.shape[0], pages.shape[1], tuple(p.extent for p in pages.traced)),
         head_axis=head_axis if whole_heads else None,
         config=config,
     ).reshape(pages.base.shape)
@@ -179,7 +179,7 @@ def _parts_of_one_cache(k: View, v: View) -> bool:
     if k.base is not v.base:
         alike = jax.typeof(k.base) == jax.typeof(v.base) and k.is_static and v.is_static
         passed = k.passed or v.passed
-        may_differ = k.offset != v.offset or (passed and (k.picks or v.picks))
+        may_differ = k.offset != v.offset or (passed and (k.traced or v.traced))
         if alike and may_differ and (passed or isinstance(k.base, jax.core.Tracer)):
             raise ValueError(
                 f"append_pages: {k} and {v} look like parts of one cache, but each has its own copy of it, "
@@ -187,7 +187,7 @@ def _parts_of_one_cache(k: View, v: View) -> bool:
                 f"scan or shard_map. Pass the cache and any traced index, and make the views inside."
             )
         return False
-    if k.offset == v.offset and k.picks != v.picks:
+    if k.offset == v.offset and k.traced != v.traced:
         raise ValueError(
             f"append_pages: keys and values in one array must differ in a static index, but {k} and {v} "
             f"differ only in traced ones. Index them as view[layer, 0] and view[layer, 1], or give each "

@@ -10,9 +10,14 @@ import numpy as np
 from jax import Array
 
 from pallas_spec import Op
+from pallas_spec.descriptors.scatter import ScatterDesc
 from pallas_spec.descriptors.view import materialize, view
-from pallas_spec.kernels.flash.mosaic_sm90 import decode
+from pallas_spec.kernels.indexing.mosaic_sm80.copy import scatter_set
+from pallas_spec.kernels.indexing.mosaic_sm80.heuristics import CopyHeuristics
+from pallas_spec.kernels.indexing.ops import Views, filled
+from pallas_spec.kernels.indexing.segments import write_sorted
 from pallas_spec.kernels.paged import reference
+from pallas_spec.kernels.paged.mosaic_sm90 import decode
 from pallas_spec.kernels.paged.triton import decode as triton_decode
 from pallas_spec.op import Config, Context, Problem
 
@@ -64,7 +69,9 @@ paged_attention_op = Op(
 
 
 def _append_axes(placement: reference.Placement, head_axis: int | None) -> str:
-    base = " ".join("n" if axis == head_axis else f"_{axis}" for axis in range(len(placement.window.storage)))
+    base = " ".join(
+        "n" if axis == head_axis else f"_{axis}" for axis in range(len(placement.base_slice.storage))
+    )
     new = f"_b _t {'_n' if head_axis is None else 'n'} _h"
     return f"base: {base}, indices: _indices, new: {new}, table: _b _m, lengths: _b, counts: _b -> {base}"
 

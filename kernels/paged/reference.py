@@ -20,8 +20,7 @@ from pallas_spec.descriptors.slicing import BaseSlice
 from pallas_spec.descriptors.view import DynamicIndex, Operand, View, contiguous_strides, materialize
 from pallas_spec.dtypes import wide
 from pallas_spec.kernels.flash import reference as dense
-from pallas_spec.kernels.flash.checks import scaled_sinks
-from pallas_spec.kernels.flash.operands import Operands, Scaling
+from pallas_spec.kernels.flash.operands import Operands, Scaling, scaled_sinks
 from pallas_spec.kernels.flash.split_kv import causal_bounds
 from pallas_spec.kernels.indexing.reference import scatter
 from pallas_spec.sizes import index_arithmetic
@@ -55,37 +54,37 @@ class Placement:
     An append updates the base. Its view travels as this and its traced indices, so heads can be sharded.
     """
 
-    window: BaseSlice
+    base_slice: BaseSlice
     pages: int
     page_size: int
-    pick_extents: tuple[int, ...]
+    index_extents: tuple[int, ...]
 
-    def view(self, base: Array, picks: Array | None, heads: tuple[int, ...]) -> View:
+    def view(self, base: Array, traced: Array | None, heads: tuple[int, ...]) -> View:
         strides = contiguous_strides(base.shape)
-        steps = [0 if axis is None else strides[axis] for axis in self.window.axes]
-        offset = sum(start * stride for start, stride in zip(self.window.starts, strides))
-        indices = () if picks is None else jnp.unstack(picks)
-        chosen = tuple(map(DynamicIndex, indices, self.pick_extents, steps[4:]))
+        steps = [0 if axis is None else strides[axis] for axis in self.base_slice.axes]
+        offset = sum(start * stride for start, stride in zip(self.base_slice.starts, strides))
+        indices = () if traced is None else jnp.unstack(traced)
+        chosen = tuple(map(DynamicIndex, indices, self.index_extents, steps[4:]))
         return View(base, (self.pages, self.page_size, *heads), tuple(steps[:4]), offset, chosen)
 
     def __str__(self) -> str:
-        return f"{self.pages}x{self.page_size}@" + ",".join(map(str, self.window.axes))
+        return f"{self.pages}x{self.page_size}@" + ",".join(map(str, self.base_slice.axes))
 
 
 def slots(*operands: Operand | None, placement: Placement, **_: Any) -> ScatterDesc:
     """Describes the new tokens' slots. One is masked where a length or its table entry is out of range."""
-    base, picks, new, table, lengths, counts = map(materialize, operands)
+    base, traced, new, table, lengths, counts = map(materialize, operands)
     size, token = placement.page_size, lax.iota(jnp.int32, new.shape[1])[None]
     bounds = causal_bounds(lengths, counts, None, max_queries=new.shape[1], capacity=table.shape[1] * size)[0]
     position = bounds.highest[:, None] + token
     page = jnp.take_along_axis(table, position // size, axis=1, mode="fill", fill_value=-1)
     live = (token < bounds.queries[:, None]) & (position >= 0) & (page >= 0) & (page < placement.pages)
-    pages, width = placement.view(base, picks, new.shape[2:]), new.shape[2] * new.shape[3]
+    pages, width = placement.view(base, traced, new.shape[2:]), new.shape[2] * new.shape[3]
     return ScatterDesc(pages, page * size + position % size, width, live, width).flattened()
 
 
-def append(base: Array, picks: Array | None, new: Array, *sequences: Array | None, **options: Any) -> Array:
+def append(base: Array, traced: Array | None, new: Array, *sequences: Array | None, **options: Any) -> Array:
     """Returns the base of the pages, with the new tokens in their slots."""
     with index_arithmetic(base.size):
-        desc = slots(base, picks, new, *sequences, **options)
+        desc = slots(base, traced, new, *sequences, **options)
         return scatter(desc, new.reshape(desc.shape), "set").reshape(base.shape)

@@ -82,11 +82,13 @@ def accessor(x: Operand) -> Accessor:
 def _with_static_layout(x: View) -> View:
     """Reads the view's run-time strides, offset and indices, and makes them static."""
     offset = int(value_of(x.offset))
-    for pick in x.picks:
-        if not pick.valid:
-            raise IndexError(f"A view's index is out of range for a dimension of extent {pick.extent}.")
-        offset += int(pick.index) * pick.stride
-    return dataclasses.replace(x, strides=tuple(int(value_of(s)) for s in x.strides), offset=offset, picks=())
+    for idx in x.traced:
+        if not idx.valid:
+            raise IndexError(f"A view's index is out of range for a dimension of extent {idx.extent}.")
+        offset += int(idx.index) * idx.stride
+    return dataclasses.replace(
+        x, strides=tuple(int(value_of(s)) for s in x.strides), offset=offset, traced=()
+    )
 
 
 def _fetch(x: View) -> np.ndarray:

@@ -146,7 +146,7 @@ class ScatterDesc:
         adjacent, outer = _contiguous_part(x)
         lane_step = min_dim(self.stride, max_dim(x.size, 1))  # With a longer stride only offset 0 is inside.
         unit = sizes.common_divisor(self.chunk_size, self.stride, adjacent) if outer else self.chunk_size
-        steps = [x.offset, *(stride for _, stride in outer), *(pick.stride for pick in x.picks)]
+        steps = [x.offset, *(stride for _, stride in outer), *(idx.stride for idx in x.traced)]
         divisors = (step.multiple_of if isinstance(step, DynamicStride) else step for step in steps)
         stride = sizes.common_divisor(unit if outer else lane_step, *divisors)
         span = max_dim(x.base.size, x.size)
@@ -160,10 +160,10 @@ class ScatterDesc:
                 rest, position = jnp.divmod(rest, extent)
                 at += position * jnp.asarray(value_of(step), index)
             at += jnp.asarray(value_of(x.offset), index)
-            at += sum(pick.clamped.astype(index) * pick.stride for pick in x.picks)
+            at += sum(idx.clamped.astype(index) * idx.stride for idx in x.traced)
             good = self.replace(mask=None).live & (True if x.valid is None else x.valid)
             offsets = jnp.where(good[..., None], at // stride, -1)
-            offsets = offsets.astype(index if sizes.is_wide(x.base.size // stride) else jnp.int32)
+            offsets = offsets.astype(index if sizes.needs_int64(x.base.size // stride) else jnp.int32)
             mask = None if self.mask is None else jnp.broadcast_to(self.mask[..., None], offsets.shape)
         return self.unchecked(x.base, offsets, mask, unit, stride)
 
@@ -194,7 +194,7 @@ def _contiguous_part(x: View) -> tuple[int, list[tuple[int, Any]]]:
 
 def as_array(x: Any) -> Any:
     """Returns `x` as a JAX array. Host integers that do not fit saturate."""
-    if isinstance(x, View) and x.picks and jnp.issubdtype(x.dtype, jnp.unsignedinteger):
+    if isinstance(x, View) and x.traced and jnp.issubdtype(x.dtype, jnp.unsignedinteger):
         return _outside_unless(x.valid, x.materialize())  # A bad traced index would read 0.
     x = materialize(x)
     if isinstance(x, jax.Array | jax.ShapeDtypeStruct):

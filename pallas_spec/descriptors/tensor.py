@@ -85,7 +85,7 @@ class TensorDesc:
             )
         self.shape, self.dtype = self.view.shape, self.view.dtype
         self.bits = jax.dtypes.itemsize_bits(self.dtype)  # Of an element.
-        self.window: Any = self.view.window
+        self.base_slice: Any = self.view.base_slice
         self.masked = tuple(d % len(self.block) for d in masked)
         self.dims = [d for d, n in enumerate(self.block) if n is not None]
         if not self.dims:
@@ -128,9 +128,9 @@ class TensorDesc:
     @functools.cached_property
     def order(self) -> list[int]:
         """The block's dimensions as they lie in memory, outermost first."""
-        if self.window is None or any(self.window.axes[d] is None for d in self.dims):
+        if self.base_slice is None or any(self.base_slice.axes[d] is None for d in self.dims):
             return self.dims
-        return sorted(self.dims, key=self.window.axes.__getitem__)
+        return sorted(self.dims, key=self.base_slice.axes.__getitem__)
 
     @property
     def transposed(self) -> bool:
@@ -147,10 +147,10 @@ class TensorDesc:
         """The widest swizzle, in bytes, that divides the block's rows and the base's."""
         if self.access == "swizzled":
             return self.stored_shape[-1] * self.bits // 8
-        if self.access != "wgmma" or self.window is None or self.window.axes[self.order[-1]] is None:
+        if self.access != "wgmma" or self.base_slice is None or self.base_slice.axes[self.order[-1]] is None:
             return None
-        axis = self.window.axes[self.order[-1]]
-        row = math.gcd(self.stored_shape[-1], self.window.storage[axis], self.window.starts[axis])
+        axis = self.base_slice.axes[self.order[-1]]
+        row = math.gcd(self.stored_shape[-1], self.base_slice.storage[axis], self.base_slice.starts[axis])
         return next(
             (s for s in SWIZZLES if math.gcd(row * self.bits, 8 * self.max_swizzle) % (8 * s) == 0), None
         )
@@ -172,21 +172,23 @@ class TensorDesc:
 
     def overhangs(self, dim: int) -> bool:
         """Whether the last block in `dim` reaches past the view's end into other elements of the base."""
-        axis = self.window.axes[dim % self.view.ndim]  # The axes of traced indices follow the dimensions'.
+        axis = self.base_slice.axes[
+            dim % self.view.ndim
+        ]  # The axes of traced indices follow the dimensions'.
         ragged = self.shape[dim] % (self.block[dim] or 1) != 0
-        return ragged and self.window.starts[axis] + self.shape[dim] < self.window.storage[axis]
+        return ragged and self.base_slice.starts[axis] + self.shape[dim] < self.base_slice.storage[axis]
 
     @functools.cached_property
     def obstacle(self) -> str | None:
         """Why the kernel cannot address the view where it lies, or None if it can."""
-        window: BaseSlice | None = self.window
-        if window is None:
+        part: BaseSlice | None = self.base_slice
+        if part is None:
             if not self.view.is_static:
                 return "its strides or offset are run-time values"
             return f"its strides {self.view.strides} are no slice of a reshaped base"
-        if any(window.axes[d] is None for d in self.dims):
+        if any(part.axes[d] is None for d in self.dims):
             return "a block would repeat one element"
-        if window.axes[self.order[-1]] != len(window.storage) - 1:
+        if part.axes[self.order[-1]] != len(part.storage) - 1:
             return "no dimension of a block is contiguous"
         if self.access == "direct":
             return "its rows are not contiguous" if self.transposed else None
@@ -195,10 +197,10 @@ class TensorDesc:
                 return (
                     f"dimension {d} ends inside a block of {self.block[d]}, with more of the base behind it"
                 )
-        return self._misalignment(window)
+        return self._misalignment(part)
 
-    def _misalignment(self, window: BaseSlice) -> str | None:
-        row = math.gcd(window.storage[-1] if len(window.storage) > 1 else 0, window.starts[-1])
+    def _misalignment(self, part: BaseSlice) -> str | None:
+        row = math.gcd(part.storage[-1] if len(part.storage) > 1 else 0, part.starts[-1])
         if row * self.bits % (8 * TMA_ALIGNMENT):
             return f"its rows do not start at multiples of {TMA_ALIGNMENT} bytes"
         if self.access == "swizzled" and self.swizzle not in SWIZZLES:
@@ -207,8 +209,8 @@ class TensorDesc:
             return None
         if self.swizzle is None:
             return f"its rows are no multiple of {SWIZZLES[-1]} bytes, the narrowest swizzle"
-        axis = self.window.axes[self.order[-2]]
-        rows, start = window.storage[axis], window.starts[axis]
+        axis = self.base_slice.axes[self.order[-2]]
+        rows, start = part.storage[axis], part.starts[axis]
         if start % TILE_ROWS or (rows > TILE_ROWS and rows % TILE_ROWS):
             return f"its rows do not come in whole tiles of {TILE_ROWS}"
         return None
@@ -255,8 +257,8 @@ class TensorDesc:
     @property
     def valid(self) -> Any:
         """Whether the view's traced indices are in range, or None if it has none. Addressing clamps them."""
-        picks = self.tree_flatten()[0][1]
-        return None if picks is None else picks[picks.shape[0] - 1] != 0
+        traced = self.tree_flatten()[0][1]
+        return None if traced is None else traced[traced.shape[0] - 1] != 0
 
     @property
     def array(self) -> jax.Array:
@@ -280,14 +282,16 @@ class TensorDesc:
                 f"A TMA block has at most {TMA_BOX} elements in each dimension, but got {self.block}. "
                 f"Reshape the view to split the dimension."
             )
-        picks = self._picks()
+        traced = self._traced()
 
         def positions(*grid: Any) -> tuple[Any, ...]:
             indices = index_map(*grid)
             indices = indices if isinstance(indices, tuple | list) else (indices,)
             starts = [i if elements or n is None else i * n for i, n in zip(indices, self.block, strict=True)]
-            moves = self._per_axis([*starts, *picks], 0)
-            return tuple(move + start if start else move for move, start in zip(moves, self.window.starts))
+            moves = self._per_axis([*starts, *traced], 0)
+            return tuple(
+                move + start if start else move for move, start in zip(moves, self.base_slice.starts)
+            )
 
         block = [None if n is None else pl.Element(n) for n in self._per_axis(self.block, None)]
         return _mosaic().BlockSpec(block, positions, transforms=self.transforms, **options)
@@ -307,12 +311,12 @@ class TensorDesc:
         return self.blocks(lambda: starts, elements=True).at()
 
     def _per_axis(self, values: Sequence[Any], default: Any) -> list[Any]:
-        by_axis = dict(zip(self.window.axes, values))
-        return [by_axis.get(axis, default) for axis in range(len(self.window.storage))]
+        by_axis = dict(zip(self.base_slice.axes, values))
+        return [by_axis.get(axis, default) for axis in range(len(self.base_slice.storage))]
 
-    def _picks(self) -> list[Any]:
-        picks = self.tree_flatten()[0][1]
-        return [] if picks is None else [picks[i] for i in range(picks.shape[0] - 1)]
+    def _traced(self) -> list[Any]:
+        traced = self.tree_flatten()[0][1]
+        return [] if traced is None else [traced[i] for i in range(traced.shape[0] - 1)]
 
     def _require_addressable(self) -> None:
         if self.obstacle is not None:
@@ -328,12 +332,12 @@ class TensorDesc:
         static = jax.tree.structure(source), base, self.block, self.access, self.masked, self.max_swizzle
         if self._leaves is not None:
             return self._leaves, static
-        if isinstance(source.base, jax.ShapeDtypeStruct) and not source.picks:
-            return (jax.ShapeDtypeStruct(self.window.storage, self.dtype), None), static
-        picks = None
+        if isinstance(source.base, jax.ShapeDtypeStruct) and not source.traced:
+            return (jax.ShapeDtypeStruct(self.base_slice.storage, self.dtype), None), static
+        traced = None
         if (valid := source.valid) is not None:
-            picks = jnp.stack([*(pick.clamped for pick in source.picks), valid.astype(jnp.int32)])
-        return (source.base.reshape(self.window.storage), picks), static
+            traced = jnp.stack([*(idx.clamped for idx in source.traced), valid.astype(jnp.int32)])
+        return (source.base.reshape(self.base_slice.storage), traced), static
 
     @classmethod
     def tree_unflatten(cls, static: Any, leaves: Sequence[Any]) -> Self:

@@ -16,7 +16,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from pallas_spec.descriptors.slicing import BaseSlice, find_base_slice
-from pallas_spec.sizes import is_wide
+from pallas_spec.sizes import needs_int64
 
 
 @jax.tree_util.register_dataclass
@@ -82,6 +82,7 @@ class View:
     treedef, and so in jit's cache key. Gradients are taken with respect to the base.
 
     Attributes:
+      traced: The run-time indices that the view was taken with.
       base_size: Of the base that the view was made for. vmap, scan and shard_map may hand it another.
       passed: Whether it was flattened as a part of its base, which it then shares with no other view.
     """
@@ -90,7 +91,7 @@ class View:
     shape: tuple[int, ...]
     strides: tuple[Any, ...]
     offset: Any = 0
-    picks: tuple[DynamicIndex, ...] = ()
+    traced: tuple[DynamicIndex, ...] = ()
     base_size: Any = None
     passed: bool = False
 
@@ -101,17 +102,19 @@ class View:
     def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         steps = (*self.strides, self.offset)
         if DynamicStride not in map(type, steps):
-            return (self.base, (), self.picks), (self.shape, steps, self.base_size)
+            return (self.base, (), self.traced), (self.shape, steps, self.base_size)
         dynamic = tuple(s for s in steps if isinstance(s, DynamicStride))
         static_steps = tuple(None if isinstance(s, DynamicStride) else s for s in steps)
-        return (self.base, dynamic, self.picks), (self.shape, static_steps, self.base_size)
+        return (self.base, dynamic, self.traced), (self.shape, static_steps, self.base_size)
 
     @classmethod
     def tree_unflatten(cls, static: tuple[Any, ...], children: Sequence[Any]) -> Self:
-        (shape, static_steps, size), (base, dynamic, picks) = static, children
+        (shape, static_steps, size), (base, dynamic, traced) = static, children
         rest = iter(dynamic)
         *strides, offset = (next(rest) if s is None else s for s in static_steps)
-        return cls(base, shape, tuple(strides), offset, picks, size, bool(picks) or math.prod(shape) != size)
+        return cls(
+            base, shape, tuple(strides), offset, traced, size, bool(traced) or math.prod(shape) != size
+        )
 
     def __repr__(self) -> str:
         return f"View(shape={self.shape}, strides={self.strides}, offset={self.offset})"
@@ -140,7 +143,7 @@ class View:
     @property
     def is_whole(self) -> bool:
         """Whether this is all of the base, in the base's own order."""
-        if self.picks or not self.is_static or self.size != self.base.size:
+        if self.traced or not self.is_static or self.size != self.base.size:
             return False
         pairs = zip(self.shape, self.strides, contiguous_strides(self.shape))
         return all(extent == 1 or stride == wanted for extent, stride, wanted in pairs)
@@ -148,15 +151,15 @@ class View:
     @property
     def valid(self) -> jax.Array | None:
         """Whether every run-time index is in range. None if there is no such index."""
-        return jnp.all(jnp.stack([pick.valid for pick in self.picks])) if self.picks else None
+        return jnp.all(jnp.stack([idx.valid for idx in self.traced])) if self.traced else None
 
     @property
-    def window(self) -> BaseSlice | None:
-        """This view as a slice of its reshaped base, or None. In `axes`, `picks` follow the dimensions."""
+    def base_slice(self) -> BaseSlice | None:
+        """This view as a slice of its reshaped base, or None. In `axes`, traced indices come last."""
         if not self.is_static:
             return None
-        shape = (*self.shape, *(pick.extent for pick in self.picks))
-        strides = (*self.strides, *(pick.stride for pick in self.picks))
+        shape = (*self.shape, *(idx.extent for idx in self.traced))
+        strides = (*self.strides, *(idx.stride for idx in self.traced))
         with contextlib.suppress(jax.errors.InconclusiveDimensionOperation):  # Of symbolic sizes.
             return find_base_slice(self.base.size, shape, strides, self.offset)
         return None
@@ -236,7 +239,7 @@ class View:
             )
         at = dots[0] if dots else len(items)
         items[at : at + 1] = [slice(None)] * (self.ndim - used)
-        shape, strides, offset, picks = [], [], self.offset, self.picks
+        shape, strides, offset, traced = [], [], self.offset, self.traced
         dims = iter(enumerate(zip(self.shape, self.strides)))
         for item in items:
             if item is None:
@@ -253,12 +256,12 @@ class View:
                 strides.append(stride * span.step)
                 offset = offset + stride * (span.start if span else 0)
             elif isinstance(_checked_index(item), jax.Array):
-                picks = (*picks, _dynamic_index(item, extent, stride))
+                traced = (*traced, _dynamic_index(item, extent, stride))
             elif -extent <= item < extent:
                 offset = offset + stride * (int(item) % extent)
             else:
                 raise IndexError(f"Index {item} is out of range for dimension {dim}, of extent {extent}.")
-        return dataclasses.replace(self._with(shape, strides), offset=offset, picks=picks)
+        return dataclasses.replace(self._with(shape, strides), offset=offset, traced=traced)
 
     def materialize(self) -> jax.Array:
         """Copies the view's elements into an array. A run-time index out of range gives NaN."""
@@ -267,33 +270,33 @@ class View:
             return base.reshape(self.shape)
         if self.size == 0:
             return jnp.zeros(self.shape, base.dtype)
-        window = self.window
-        out = self._gather(base) if window is None else self._slice(base, window)
+        part = self.base_slice
+        out = self._gather(base) if part is None else self._slice(base, part)
         return out if (valid := self.valid) is None else jnp.where(valid, out, poison(out.dtype))
 
-    def _slice(self, base: jax.Array, window: BaseSlice) -> jax.Array:
-        out = base.reshape(window.storage)
+    def _slice(self, base: jax.Array, part: BaseSlice) -> jax.Array:
+        out = base.reshape(part.storage)
         sizes = [1] * out.ndim
-        for axis, extent in zip(window.axes, (*self.shape, *(pick.extent for pick in self.picks))):
+        for axis, extent in zip(part.axes, (*self.shape, *(idx.extent for idx in self.traced))):
             if axis is not None:
                 sizes[axis] = extent
-        out = lax.slice(out, window.starts, [start + n for start, n in zip(window.starts, sizes)])
-        for axis, pick in zip(window.axes[self.ndim :], self.picks):
+        out = lax.slice(out, part.starts, [start + n for start, n in zip(part.starts, sizes)])
+        for axis, idx in zip(part.axes[self.ndim :], self.traced):
             if axis is not None:
-                out = lax.dynamic_index_in_dim(out, pick.clamped, axis)
-        axes = [axis for axis in window.axes[: self.ndim] if axis is not None]
+                out = lax.dynamic_index_in_dim(out, idx.clamped, axis)
+        axes = [axis for axis in part.axes[: self.ndim] if axis is not None]
         out = lax.squeeze(out, [axis for axis in range(out.ndim) if axis not in axes])
         out = out.transpose([sorted(axes).index(axis) for axis in axes])
-        dims = [d for d in range(self.ndim) if window.axes[d] is not None]
+        dims = [d for d in range(self.ndim) if part.axes[d] is not None]
         return lax.broadcast_in_dim(out, self.shape, dims)
 
     def _gather(self, base: jax.Array) -> jax.Array:
-        wide = is_wide(base.size)
+        wide = needs_int64(base.size)
         with jax.enable_x64(True) if wide else contextlib.nullcontext():
             dtype = jnp.int64 if wide else jnp.int32
             at = jnp.full(self.shape, value_of(self.offset), dtype)
-            for pick in self.picks:
-                at += pick.clamped.astype(dtype) * pick.stride
+            for idx in self.traced:
+                at += idx.clamped.astype(dtype) * idx.stride
             for d, stride in enumerate(self.strides):
                 at += lax.broadcasted_iota(dtype, self.shape, d) * jnp.asarray(value_of(stride), dtype)
             return base.ravel().at[at].get(mode="promise_in_bounds", wrap_negative_indices=False)
@@ -331,7 +334,7 @@ def map_present[R](
 def layout_key(x: View) -> tuple[str, str]:
     """Prints the strides and the offset as keys show them, with `?` for a run-time value."""
     text = lambda s: f"?*{s.multiple_of}" if isinstance(s, DynamicStride) else str(s)
-    return f"({','.join(map(text, x.strides))})", text(x.offset) + "+?" * len(x.picks)
+    return f"({','.join(map(text, x.strides))})", text(x.offset) + "+?" * len(x.traced)
 
 
 def is_view(x: object) -> bool:

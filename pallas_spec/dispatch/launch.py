@@ -60,7 +60,7 @@ class Launch:
         kernel = self.choice.kernel
         assert kernel is not None
         result = kernel.run(self.problem, self.choice.config, *_unvarying(operands))
-        if not kernel.poisons and any(x is not None and x.picks for x in operands):
+        if not kernel.poisons and any(x is not None and x.traced for x in operands):
             result = after_kernel("NaN if a traced index is out of range", poisoned)(result, operands)
         return vary(result, varying_axes(operands))
 
@@ -88,7 +88,7 @@ def _jitted(launch: Launch) -> Callable[..., Any]:
 
 def poisoned(result: Any, operands: Sequence[Any]) -> Any:
     """Replaces `result` with NaN if a view among the operands has a traced index that is out of range."""
-    checks: list[Any] = [x.valid for x in operands if isinstance(x, View) and x.picks]
+    checks: list[Any] = [x.valid for x in operands if isinstance(x, View) and x.traced]
     if not checks:
         return result
     valid = functools.reduce(jnp.logical_and, checks)

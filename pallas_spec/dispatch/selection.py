@@ -63,7 +63,7 @@ def choose(problem: Problem, explicit: Mapping[str, Any] | None, settings: Setti
 
 def obstacle(kernel: Kernel, problem: Problem) -> str | None:
     """Returns why `kernel` cannot serve `problem` on this machine, or None."""
-    return kernel.refusal(problem) or _no_legal_config(kernel, problem) or kernel.missing()
+    return kernel.why_unsupported(problem) or _no_legal_config(kernel, problem) or kernel.missing()
 
 
 def _no_legal_config(kernel: Kernel, problem: Problem) -> str | None:
@@ -76,7 +76,7 @@ def _no_legal_config(kernel: Kernel, problem: Problem) -> str | None:
 def kernel_for(entry: store.Entry, problem: Problem, kernels: Sequence[Kernel]) -> Kernel | None:
     """Returns the kernel that a store entry names, if it can run `problem` with the entry's config."""
     usable = (k for k in kernels if k.name == entry.kernel and not obstacle(k, problem))
-    return next((k for k in usable if not k.objection(problem, entry.config)), None)
+    return next((k for k in usable if not k.why_invalid(problem, entry.config)), None)
 
 
 def _stored(
@@ -95,7 +95,7 @@ def _untuned(problem: Problem, kernels: Sequence[Kernel], own: store.Store, forc
     passed = []
     for best in kernels:
         # What is installed is asked last, because that may import a compiler.
-        why = best.refusal(problem) or _no_legal_config(best, problem) or best.slower(problem)
+        why = best.why_unsupported(problem) or _no_legal_config(best, problem) or best.slower(problem)
         if why is None and (why := best.missing()) is None:
             break
         passed += [(best, f"not {best.name}: {why}")] if why else []
@@ -117,12 +117,12 @@ def _explicit(problem: Problem, kernels: Sequence[Kernel], given: Mapping[str, A
         raise TypeError(f"config maps field names to values, but got {given!r}. Pass a dict.")
     objections = []
     # A kernel that expects to be slower takes the config only if no other does.
-    usable = [k for k in kernels if k.refusal(problem) is None and k.ranked(problem)]
-    for kernel in sorted(usable, key=lambda k: k.reluctance(problem)):
+    usable = [k for k in kernels if k.why_unsupported(problem) is None and k.ranked(problem)]
+    for kernel in sorted(usable, key=lambda k: k.rank(problem)):
         ranked = kernel.ranked(problem)
         agreeing = (c for c in ranked if all(c.get(name) == value for name, value in given.items()))
         config = Config(next(agreeing, ranked[0]), **given)
-        if (why := kernel.objection(problem, config) or kernel.missing()) is None:
+        if (why := kernel.why_invalid(problem, config) or kernel.missing()) is None:
             return Choice(kernel, "config= was given", config, "config=")
         objections.append(f"On {kernel.name}, {why}; a config that works is {dict(ranked[0])}.")
     if not usable:

@@ -123,8 +123,8 @@ class ShardingPlan:
                 step = step // span * (span // total * part) + step % span
             return step
 
-        picks = tuple(dataclasses.replace(pick, stride=shrink(pick.stride)) for pick in shard.picks)
-        return View(shard.base, shape, tuple(map(shrink, whole.strides)), shrink(whole.offset), picks)
+        traced = tuple(dataclasses.replace(idx, stride=shrink(idx.stride)) for idx in shard.traced)
+        return View(shard.base, shape, tuple(map(shrink, whole.strides)), shrink(whole.offset), traced)
 
 
 def _spans(shape: Sequence[int]) -> list[int]:
@@ -135,7 +135,7 @@ def _view_dims(x: View) -> list[int | None]:
     """Maps each dimension of the base to the view's dimension that is split evenly when that one is."""
     if x.is_whole and x.shape == x.base.shape:
         return list(range(x.ndim))
-    sliced = x.window
+    sliced = x.base_slice
     if sliced is None:
         return [None] * x.base.ndim
     spans = _spans(sliced.storage)
@@ -218,7 +218,7 @@ def partitioned(call: ShardedCall, operands: Sequence[View | None]) -> Any:
 
 def _aligned(x: View) -> View:
     """Returns the same view, of a base that has a dimension for each of the view's."""
-    sliced = x.window
+    sliced = x.base_slice
     if sliced is None or x.is_whole:
         return view(x.materialize())
     return dataclasses.replace(x, base=x.base.reshape(sliced.storage))

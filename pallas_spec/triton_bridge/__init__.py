@@ -168,6 +168,6 @@ def import_cleanly(module: str) -> Any:
             os.environ[_CACHE_VARIABLE] = before
 
 
-def late(path: str) -> Callable[..., Any]:
+def lazy(path: str) -> Callable[..., Any]:
     """Returns a function that imports "module:name" when it is first called, as that module needs Triton."""
     return lambda *args, **kwargs: pkgutil.resolve_name(path)(*args, **kwargs)

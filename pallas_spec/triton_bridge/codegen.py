@@ -73,7 +73,7 @@ class _Pointer:
 
 @dataclasses.dataclass(frozen=True)
 class _InRange:
-    picks: tuple[DynamicIndex, ...]
+    traced: tuple[DynamicIndex, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,7 +87,7 @@ def triton_tensor(x: Any) -> Tensor:
     wide = source.base.size >= INT32_ELEMENTS
     strides = tuple(_Int64(s) if wide and s != 1 else s for s in source.strides)
     extents = tuple(n or 0 for n in block)  # Triton cannot test `x is None` of a tuple that holds None.
-    return Tensor(_Pointer(source), source.shape, strides, _InRange(source.picks), extents, source.ndim)
+    return Tensor(_Pointer(source), source.shape, strides, _InRange(source.traced), extents, source.ndim)
 
 
 class EntryPoint:
@@ -113,10 +113,10 @@ class EntryPoint:
             case Result():
                 return self._text(x.view)
             case _Pointer(source):
-                moves = [f"{self._clamped(pick)} * {pick.stride}" for pick in source.picks]
+                moves = [f"{self._clamped(idx)} * {idx.stride}" for idx in source.traced]
                 return " + ".join([self._pointer(source.base), self._text(source.offset), *moves])
-            case _InRange(picks):
-                tests = [f"({self._clamped(pick)} == {self._load(pick.index)})" for pick in picks]
+            case _InRange(traced):
+                tests = [f"({self._clamped(idx)} == {self._load(idx.index)})" for idx in traced]
                 return " & ".join(tests) or "True"
             case _Int64(step):
                 return f"tl.full((), {self._text(step)}, tl.int64)"
@@ -137,8 +137,8 @@ class EntryPoint:
             )
         return self._object(x)
 
-    def _clamped(self, pick: DynamicIndex) -> str:
-        return f"tl.minimum(tl.maximum({self._load(pick.index)}, 0), {pick.extent - 1}).to(tl.int64)"
+    def _clamped(self, idx: DynamicIndex) -> str:
+        return f"tl.minimum(tl.maximum({self._load(idx.index)}, 0), {idx.extent - 1}).to(tl.int64)"
 
     def _load(self, scalar: Any) -> str:
         return f"tl.load({self._pointer(jnp.asarray(scalar))})"

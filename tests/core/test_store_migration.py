@@ -11,16 +11,13 @@ import pytest
 
 import pallas_spec as ps
 from harness import HAS_TRITON, toy_op
+from harness.arrays import shaped
 from pallas_spec import kernels, store
 from pallas_spec.store import Entry, Store
 
 pytestmark = pytest.mark.host
 FORMAT_1 = Path(__file__).with_name("stores") / "format-1.json"
 OLD = json.loads(FORMAT_1.read_text())["entries"]
-
-
-def bf16(*shape):
-    return jax.ShapeDtypeStruct(shape, jnp.bfloat16)
 
 
 def int32(*shape):
@@ -34,8 +31,13 @@ def trained(fn, count):
 
 def stored_calls():
     """What the store's entries were tuned for, with another `eps` and `scale`."""
-    q, kv, rows, wide = bf16(4, 4096, 32, 128), bf16(4, 4096, 8, 128), bf16(8192, 4096), bf16(2048, 32768)
-    table, pages, vector = bf16(128256, 4096), bf16(4096, 64, 8, 128), bf16(4096)
+    q, kv, rows, wide = (
+        shaped(4, 4096, 32, 128),
+        shaped(4, 4096, 8, 128),
+        shaped(8192, 4096),
+        shaped(2048, 32768),
+    )
+    table, pages, vector = shaped(128256, 4096), shaped(4096, 64, 8, 128), shaped(4096)
     sequences = int32(32, 128), int32(32)
     norm = functools.partial(kernels.rms_norm, eps=1e-5)
     attention = trained(functools.partial(kernels.attention, is_causal=True, scale=0.1), 3)
@@ -44,34 +46,34 @@ def stored_calls():
     yield "a100", trained(norm, 2), rows, vector
     for call in [
         (attention, q, kv, kv),
-        (kernels.append_pages, pages, pages, bf16(32, 1, 8, 128), bf16(32, 1, 8, 128), *sequences),
-        (kernels.paged_attention, bf16(32, 1, 32, 128), pages, pages, *sequences),
+        (kernels.append_pages, pages, pages, shaped(32, 1, 8, 128), shaped(32, 1, 8, 128), *sequences),
+        (kernels.paged_attention, shaped(32, 1, 32, 128), pages, pages, *sequences),
         (trained(kernels.cross_entropy, 1), wide, int32(2048)),
-        (trained(kernels.linear_cross_entropy, 2), bf16(4096, 1024), bf16(1024, 32768), int32(4096)),
+        (trained(kernels.linear_cross_entropy, 2), shaped(4096, 1024), shaped(1024, 32768), int32(4096)),
         (
             trained(functools.partial(kernels.linear_cross_entropy, chunk_bytes=2**30), 2),
-            *(bf16(4096, 1024), bf16(1024, 32768), int32(4096)),
+            *(shaped(4096, 1024), shaped(1024, 32768), int32(4096)),
         ),
         (trained(kernels.embedding, 1), table, int32(32768)),
         (lambda *args: kernels.gather(chunks(*args)), table, int32(32768)),
         (
             lambda x, ids, values: kernels.scatter(chunks(x, ids), values, mode="add"),
-            *(table, int32(32768), bf16(32768, 4096)),
+            *(table, int32(32768), shaped(32768, 4096)),
         ),
-        (trained(kernels.gated_linear_unit, 3), bf16(16384, 576), bf16(576, 1536), bf16(576, 1536)),
+        (trained(kernels.gated_linear_unit, 3), shaped(16384, 576), shaped(576, 1536), shaped(576, 1536)),
         (
             lambda x, dy, dw: kernels.matmul(ps.view(x).T, dy, residual=dw, out_dtype=jnp.float32),
-            *(bf16(4096, 1024), bf16(4096, 32768), jax.ShapeDtypeStruct((1024, 32768), jnp.float32)),
+            *(shaped(4096, 1024), shaped(4096, 32768), jax.ShapeDtypeStruct((1024, 32768), jnp.float32)),
         ),
-        (kernels.matmul, bf16(16, 512), bf16(512, 512)),
-        (kernels.matmul, bf16(4096, 4096), bf16(4096, 4096)),
-        (trained(kernels.ragged_dot, 2), bf16(16384, 4096), bf16(8, 4096, 4096), int32(8)),
+        (kernels.matmul, shaped(16, 512), shaped(512, 512)),
+        (kernels.matmul, shaped(4096, 4096), shaped(4096, 4096)),
+        (trained(kernels.ragged_dot, 2), shaped(16384, 4096), shaped(8, 4096, 4096), int32(8)),
         (trained(kernels.layer_norm, 3), rows, vector, vector),
         (trained(norm, 2), rows, vector),
-        (norm, bf16(8, 256), bf16(256)),
-        (kernels.rope, bf16(8192, 32, 128), int32(8192)),
+        (norm, shaped(8, 256), shaped(256)),
+        (kernels.rope, shaped(8192, 32, 128), int32(8192)),
         (trained(kernels.softmax, 1), wide),
-        (kernels.softmax, bf16(8, 256)),
+        (kernels.softmax, shaped(8, 256)),
     ]:
         yield "h100", *call
 
@@ -131,5 +133,5 @@ def test_decoding_sinks_and_a_soft_cap_carry_over(tmp_path):
     entry = {"backend": "mosaic", "config": {"block_k": 128, "stages": 4, "splits": 2}}
     fn = lambda q, k, sinks: kernels.attention(q, k, k, sinks=sinks, soft_cap=50)
     with ps.assume_device("h100"), ps.use_store(format_1(tmp_path / "store.json", {key: entry})):
-        (call,) = ps.explain(fn, bf16(1, 1, 8, 64), bf16(1, 4096, 8, 64), bf16(8))
+        (call,) = ps.explain(fn, shaped(1, 1, 8, 64), shaped(1, 4096, 8, 64), shaped(8))
     assert (call.kernel, dict(call.config)) == ("split_kv_sm90", entry["config"])

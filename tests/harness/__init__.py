@@ -86,3 +86,8 @@ def assert_accurate(backend, fn, *args, reference=None, tile=0, schedules=(LATE,
     for got in results:
         assert_within_contract(got, reference or fn, *args, tile=tile)
     return results[0]
+
+
+def explained(fn, *args, device="h100"):
+    with ps.assume_device(device):
+        return ps.explain(fn, *args)

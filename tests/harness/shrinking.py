@@ -41,8 +41,8 @@ def shrunken(call):
 def layout(x):
     """The order of a view's dimensions in memory, whether it is a slice, and its traced indices."""
     order = sorted(range(x.ndim), key=lambda d: -x.strides[d] if x.shape[d] > 1 else -math.inf)
-    sliced = x.size * math.prod(pick.extent for pick in x.picks) < x.base.size
-    return tuple(order), sliced, len(x.picks)
+    sliced = x.size * math.prod(idx.extent for idx in x.traced) < x.base.size
+    return tuple(order), sliced, len(x.traced)
 
 
 def _bare(name):
@@ -50,7 +50,7 @@ def _bare(name):
 
 
 def _laid_out_like(x, shape):
-    order, sliced, picks = layout(x)
+    order, sliced, traced = layout(x)
     stored = [shape[d] for d in order]
     part = [slice(None)] * x.ndim
     if sliced:  # Along the outermost dimension whose neighbour's stride leaves a gap.
@@ -63,8 +63,8 @@ def _laid_out_like(x, shape):
     def make(base, *indices):
         return ps.view(base)[(*indices, *part)].transpose(*map(order.index, range(x.ndim)))
 
-    base = jax.ShapeDtypeStruct((*[2] * picks, *stored), x.dtype)
-    return jax.eval_shape(make, base, *[jnp.int32(0)] * picks)
+    base = jax.ShapeDtypeStruct((*[2] * traced, *stored), x.dtype)
+    return jax.eval_shape(make, base, *[jnp.int32(0)] * traced)
 
 
 def _product(problem, config, axes):

@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import pallas_spec as ps
 from harness import assert_accurate, compiler, run, small_gpu
+from harness.attention_calls import assert_gradients_accurate, qkv, with_gradients
 from harness.meshes import collectives, make_mesh
 from pallas_spec.kernels.flash import RESIDUAL_NAMES, api, attention, reference
 from pallas_spec.kernels.flash import masks as plan
@@ -23,11 +24,6 @@ from pallas_spec.workload import normal
 seeds = st.integers(0, 2**31)
 
 
-def qkv(batch, queries, keys, heads, kv_heads, size, v_size=None, dtype=jnp.bfloat16):
-    shapes = (queries, heads, size), (keys, kv_heads, size), (keys, kv_heads, v_size or size)
-    return tuple(normal(i, (batch, *shape), dtype) for i, shape in enumerate(shapes))
-
-
 def uniform(queries, keys):
     """Each output is then the mean of j + 1 over the visible keys j."""
     q, k = (jnp.zeros((1, n, 1, 32), jnp.float16) for n in (queries, keys))
@@ -36,20 +32,6 @@ def uniform(queries, keys):
 
 def abstract(*shapes, dtype=jnp.bfloat16):
     return [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
-
-
-def with_gradients(fn, count=3, cotangent=None):
-    def step(*args):
-        result, pullback = jax.vjp(lambda *xs: fn(*xs, *args[count:]), *args[:count])
-        pattern = lambda x: (jnp.arange(x.size, dtype=jnp.int32) * 7919 % 61 - 30).reshape(x.shape) / 16
-        return result, pullback(jax.tree.map(lambda x: (cotangent or pattern)(x).astype(x.dtype), result))
-
-    return step
-
-
-def assert_gradients_accurate(backend, fn, *args):
-    with ps.assume_device(small_gpu()):
-        assert_accurate(backend, fn, *args, tile=(0, TILE_TOKENS * args[0][0, 0].size))
 
 
 def random_masks(seed, batch, queries, keys):

@@ -5,11 +5,12 @@ import jax.numpy as jnp
 import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from test_matmul import F32, check, dot, explained, normal, shaped, two_sms
 
 import pallas_spec as ps
-from harness import assert_accurate
+from harness import assert_accurate, explained
+from harness.arrays import shaped
 from harness.meshes import collectives, make_mesh
+from harness.products import F32, check, dot, normal, two_sms
 from pallas_spec.kernels import gated_linear_unit
 from pallas_spec.kernels.gemm import ops
 

@@ -48,7 +48,7 @@ def gathered(desc, fill=0, bad=np.nan):
 
 def scattered(desc, values, mode):
     x = ps.view(desc.x)
-    places = np.ravel(ps.View(jnp.arange(x.base.size), x.shape, x.strides, x.offset, x.picks).materialize())
+    places = np.ravel(ps.View(jnp.arange(x.base.size), x.shape, x.strides, x.offset, x.traced).materialize())
     flat = np.array(x.base, np.float64).ravel()
     for at, row in zip(spans(desc), np.array(values, np.float64).reshape(-1, desc.chunk_size)):
         if at:

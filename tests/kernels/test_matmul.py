@@ -8,50 +8,16 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import pallas_spec as ps
-from harness import arrays, assert_accurate, compiler, forced, run, small_gpu
+from harness import assert_accurate, compiler, explained, forced, run
+from harness.arrays import shaped
 from harness.meshes import collectives, make_mesh
+from harness.products import BF16, F32, check, dot, normal, two_sms
 from pallas_spec.kernels import matmul
 from pallas_spec.kernels.gemm.activation import fuse, with_slope
 from pallas_spec.tuning.measure import hlo
-from pallas_spec.workload import Workload
 
-BF16, F32 = jnp.bfloat16, jnp.float32
 NAMES = "relu silu gelu tanh sigmoid elu softplus mish leaky_relu hard_swish"
 EXACT_GELU = functools.partial(jax.nn.gelu, approximate=False)
-
-
-def two_sms():
-    return ps.assume_device(small_gpu())
-
-
-def normal(seed, shape, dtype=BF16, scale=1.0, nan=()):
-    """Random numbers, with NaN at each index in `nan`."""
-    x = arrays.normal(seed, shape, dtype, scale)
-    for index in nan:
-        x[index] = np.nan
-    return jax.device_put(x)
-
-
-def shaped(*shape, dtype=BF16):
-    return jax.ShapeDtypeStruct(shape, dtype)
-
-
-def explained(fn, *args):
-    with ps.assume_device("h100"):
-        return ps.explain(fn, *args)
-
-
-def check(backend, fn, reference, *args, grad=()):
-    """Compares `fn` and its gradients with `reference`, which is written in plain JAX."""
-    workload = Workload(name="", fn=fn, args=lambda: args, grad=grad)
-    if grad:
-        result = jax.eval_shape(reference, *args)
-        args = (*args, normal(100, result.shape, result.dtype))
-    return assert_accurate(backend, workload.step(), *args, reference=workload.step(reference))
-
-
-def dot(a, b):
-    return jnp.matmul(a, b, preferred_element_type=jnp.promote_types(a.dtype, F32))
 
 
 @pytest.mark.parametrize(

@@ -8,11 +8,12 @@ import pytest
 from hypothesis import strategies as st
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from test_matmul import BF16, F32, check, dot, explained, normal, shaped, two_sms
 
 import pallas_spec as ps
-from harness import run
+from harness import explained, run
+from harness.arrays import shaped
 from harness.meshes import collectives, make_mesh
+from harness.products import BF16, F32, check, dot, normal, two_sms
 from pallas_spec.kernels import ragged_dot
 from pallas_spec.kernels.gemm.mosaic_sm90.scheduler import RaggedRows, Tiling
 from pallas_spec.kernels.gemm.ops import RAGGED_OUTER

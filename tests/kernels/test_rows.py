@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 import pallas_spec as ps
 from harness import assert_accurate, compiler, exact, run
+from harness.arrays import shaped
 from harness.meshes import collectives, make_mesh
 from pallas_spec.device import DEVICES
 from pallas_spec.kernels import layer_norm, rms_norm, rope, softmax
@@ -30,10 +31,6 @@ def summed(fn):
 def calls_of(fn, *args, device="h100", backend="auto"):
     with ps.assume_device(device), ps.backend(backend):
         return ps.explain(fn, *args)
-
-
-def spec(*shape, dtype=jnp.bfloat16):
-    return jax.ShapeDtypeStruct(shape, dtype)
 
 
 def test_references_match_the_definitions():
@@ -168,7 +165,7 @@ def test_narrow_and_ragged_shapes_lower():
 
     with ps.backend("mosaic"):
         for shape in [(1, 1, 3), (21, 3, 1001)]:
-            assert "mosaic_gpu" in compiler.lower(jax.value_and_grad(summed(ops)), spec(*shape)).as_text()
+            assert "mosaic_gpu" in compiler.lower(jax.value_and_grad(summed(ops)), shaped(*shape)).as_text()
 
 
 def test_rope_has_gradients_for_learned_frequencies():
@@ -193,7 +190,7 @@ def test_per_example_scale_gradients():
 
 
 def test_a_frozen_scale_costs_no_column_sums():
-    backward = calls_of(jax.grad(summed(rms_norm)), spec(64, 256), spec(256))[-1]
+    backward = calls_of(jax.grad(summed(rms_norm)), shaped(64, 256), shaped(256))[-1]
     assert backward.problem.options["sums"] == ()
 
 
@@ -202,7 +199,7 @@ def test_a_remat_policy_can_keep_the_residual_sum():
 
     def forward_launches(*names):
         kept = jax.checkpoint(fn, policy=jax.checkpoint_policies.save_only_these_names(*names))
-        calls = calls_of(jax.value_and_grad(kept), spec(64, 256), spec(64, 256))
+        calls = calls_of(jax.value_and_grad(kept), shaped(64, 256), shaped(64, 256))
         return sum(call.count for call in calls if call.op == "rms_norm")
 
     assert (forward_launches(), forward_launches(*RESIDUAL_NAMES)) == (2, 1)
@@ -226,7 +223,7 @@ def test_sharded_rows_are_not_gathered(axis_type):
 def test_every_width_has_a_kernel_and_no_copy(device):
     for width in (1, 576, 1001, 50257, 262144):
         fn = jax.grad(summed(lambda x, scale: softmax(layer_norm(x, scale, scale))), (0, 1))
-        calls = calls_of(fn, spec(1001, width), spec(width), device=device)
+        calls = calls_of(fn, shaped(1001, width), shaped(width), device=device)
         assert [(call.backend, call.copies) for call in calls] == [("mosaic", ())] * 4
 
 
@@ -236,19 +233,19 @@ def test_blocks_describe_operands_and_results():
         descs = kernel.blocks(call.problem, ps.Config(call.config, **fields))
         return {name: str(desc) for name, desc in descs.items()}
 
-    backward = calls_of(jax.grad(summed(rms_norm), (0, 1)), spec(64, 256), spec(256))[-1]
+    backward = calls_of(jax.grad(summed(rms_norm), (0, 1)), shaped(64, 256), shaped(256))[-1]
     assert blocks(backward, lanes=32, depth=1) == {
         **dict.fromkeys(("x", "d_normed", "dx"), "bfloat16[4,256]"),
         "scale": "bfloat16[256]",
         "d_scale": "float32[4,256]",
     }
-    (call,) = calls_of(rope, spec(64, 2, 128), spec(64, dtype=jnp.int32))
+    (call,) = calls_of(rope, shaped(64, 2, 128), shaped(64, dtype=jnp.int32))
     assert blocks(call, vector=8, lanes=8) == dict.fromkeys(("x", "out"), "bfloat16[16,16,8]")
 
 
 def test_offsets_within_a_tile_stay_below_two_to_the_31():
     fn = lambda x, config=None: rms_norm(ps.view(x)[:, 0], None, config=config)
-    x = spec(64, 2**23, 32)
+    x = shaped(64, 2**23, 32)
     assert calls_of(fn, x)[0].backend == "mosaic"
     with pytest.raises(ValueError, match=r"span 2\*\*31"):
         calls_of(functools.partial(fn, config={"lanes": 4, "vector": 8}), x)

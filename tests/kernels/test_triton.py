@@ -19,10 +19,11 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from test_attention import assert_gradients_accurate, qkv, with_gradients
 
 import pallas_spec as ps
-from harness import HAS_TRITON, assert_accurate, compiler, executor, on_gpu, run
+from harness import HAS_TRITON, assert_accurate, compiler, executor, explained, on_gpu, run
+from harness.arrays import shaped
+from harness.attention_calls import assert_gradients_accurate, qkv, with_gradients
 from harness.meshes import collectives, make_mesh
 from pallas_spec import triton_bridge
 from pallas_spec.descriptors.view import DynamicStride
@@ -44,15 +45,6 @@ def example(name):
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(ROOT / "examples")
         return importlib.import_module(name)
-
-
-def shaped(*shape, dtype=jnp.bfloat16):
-    return jax.ShapeDtypeStruct(shape, dtype)
-
-
-def explained(device, fn, *args):
-    with ps.assume_device(device):
-        return ps.explain(fn, *args)
 
 
 def compiled(device, fn, *args):
@@ -108,7 +100,7 @@ def test_a_fault_of_ours_is_raised_and_not_blamed_on_the_installation(monkeypatc
     monkeypatch.setattr(triton_bridge, "EntryPoint", lambda *_: {}["typo"])
     assert missing.__wrapped__() is None
     with pytest.raises(KeyError, match="typo"):
-        explained("a100", attention, *[shaped(1, 264, 7, 16)] * 3)
+        explained(attention, *[shaped(1, 264, 7, 16)] * 3, device="a100")
 
 
 @needs_triton
@@ -152,7 +144,7 @@ VIEWS = {
 def test_views_arrive_in_place(of):
     x, fn = normal(0, (3, 2, 5, 20)), lambda x: copy_op()(of(ps.view(x)), factor=-2.0)
     np.testing.assert_array_equal(run("triton", fn, x), -2 * of(ps.view(x)).materialize())
-    assert explained("a100", fn, x)[0].notes == ()
+    assert explained(fn, x, device="a100")[0].notes == ()
 
 
 @needs_triton
@@ -174,7 +166,7 @@ def test_run_time_strides_share_one_compilation():
 
 @needs_triton
 def test_seeds_start_in_the_middle_of_the_space():
-    (call,) = explained("a100", lambda x: copy_op()(x, factor=1), shaped(2, 64, 64))
+    (call,) = explained(lambda x: copy_op()(x, factor=1), shaped(2, 64, 64), device="a100")
     assert (call.backend, dict(call.config)) == ("triton", dict(rows=4, num_warps=4, num_stages=3))
     for seed in call.choice.kernel.seeds(call.problem)[1:]:
         assert sum(seed[name] != value for name, value in call.config.items()) == 1
@@ -415,7 +407,7 @@ def test_every_rule_of_an_activation_has_a_triton_form(name):
 def test_epilogues_translate():
     fn = functools.partial(matmul, activation=many_operations)
     a, b = normal(0, (16, 32)).at[3, 0].set(jnp.nan), normal(1, (32, 32), scale=0.4)
-    assert explained("h100", fn, a, b)[0].notes == ()
+    assert explained(fn, a, b, device="h100")[0].notes == ()
     assert jnp.isnan(assert_accurate("triton", fn, a, b)[3]).all()
     (kernel,) = compiled("a100", fn, a, b)
     assert "ex2.approx" in kernel.ptx
@@ -425,7 +417,7 @@ def test_epilogues_translate():
 @pytest.mark.parametrize("device", ["a100", "h100"])
 def test_matmul_reads_in_place_only_where_that_beats_a_copy(device):
     def choice(of, m):
-        (call,) = explained(device, lambda x, w: matmul(x, of(w)), shaped(m, 4096), shaped(4096, 8192))
+        (call,) = explained(lambda x, w: matmul(x, of(w)), shaped(m, 4096), shaped(4096, 8192), device=device)
         return call
 
     every_other = lambda w: ps.view(w)[:, ::2]
@@ -493,7 +485,7 @@ def test_the_table_in_the_docs_is_what_explain_says():
     for suite in suites().values():
         workload = suite.build(*suite.example, dtype=jnp.bfloat16)
         inputs = jax.eval_shape(workload.inputs)
-        served = [{call.backend for call in explained(gpu, workload.step(), *inputs)} for gpu in GPUS]
+        served = [{call.backend for call in explained(workload.step(), *inputs, device=gpu)} for gpu in GPUS]
         expected[suite.name] = [", ".join(names[name] for name in sorted(each)) for each in served]
         assert f"| `{suite.name}` | `{'x'.join(map(str, suite.example))}` |" in text, expected
     assert table == expected

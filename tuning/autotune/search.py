@@ -36,7 +36,7 @@ class Space:
     @property
     def seeds(self) -> list[Entry]:
         """The preferred kernel's seeds, and the first seed of each other kernel."""
-        preferred = min(self.kernels, key=lambda k: k.reluctance(self.problem))
+        preferred = min(self.kernels, key=lambda k: k.rank(self.problem))
         others = [Entry.of(k, k.seeds(self.problem)[0]) for k in self.kernels if k is not preferred]
         return [*(Entry.of(preferred, config) for config in preferred.seeds(self.problem)), *others]
 

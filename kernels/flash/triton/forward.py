@@ -10,12 +10,9 @@ from pallas_spec.kernels.flash.triton.params import AttentionArgs
 from pallas_spec.triton_bridge.codegen import Tensor
 from pallas_spec.triton_tiles import INF, NAN, as_operand, dot
 
-GROUP, WORDS, FIELD_BITS, STEPS, LEVELS = map(
-    tl.constexpr, (remainder.GROUP, remainder.WORDS, remainder.FIELD_BITS, remainder.STEPS, remainder.LEVELS)
-)
-LEVEL_SHIFT, HALF_ULP, LEAST_LEVEL, ROUNDER = map(
-    tl.constexpr, (remainder.LEVEL_SHIFT, remainder.HALF_ULP, remainder.LEAST_LEVEL, remainder.ROUNDER)
-)
+GROUP, WORDS, STEPS = map(tl.constexpr, (remainder.GROUP, remainder.WORDS, remainder.STEPS))
+NEGLIGIBLE, ROUNDER = map(tl.constexpr, (remainder.NEGLIGIBLE, remainder.ROUNDER))
+EXPONENT, PER_HALF_ULP = map(tl.constexpr, (remainder.EXPONENT, remainder.PER_HALF_ULP))
 
 
 @triton.jit
@@ -26,6 +23,7 @@ def attention_forward(
     out: Tensor,
     lse: Tensor,
     words: "Tensor | None",
+    step: "Tensor | None",
     least_steps: tl.constexpr,
 ) -> None:
     """Computes one tile of queries over one split of its keys, which has `least_steps` or more, or none.
@@ -67,7 +65,9 @@ def attention_forward(
     acc *= factor[:, None]
     common.store_tile(out, batch, tile, acc)
     if words is not None:
-        common.store_tile(words, batch, tile, _remainder(acc, out.ptr.dtype.element_ty))
+        packed, unit = _remainder(acc, out.ptr.dtype.element_ty)
+        common.store_tile(words, batch, tile, packed)
+        tl.store(common.statistic_pointers(step, batch, tile.head, tile.token), unit, tile.live)
     first_part = common.statistic_pointers(lse, batch, tile.head, tile.token)
     tl.store(first_part, top, tile.live)
     tl.store(first_part + lse.strides[2], tl.log(total), tile.live)
@@ -105,32 +105,20 @@ def _step(state: tl.tuple, fixed: tl.tuple, args: AttentionArgs, tile: RowTile, 
 
 
 @triton.jit
-def _remainder(wide: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """Packs what rounding to `dtype` loses, as `remainder.pack` does."""
-    rows: tl.constexpr = wide.shape[0]
-    groups: tl.constexpr = (wide.shape[1] + GROUP - 1) // GROUP
-    fields: tl.constexpr = wide.shape[1] // groups // WORDS
-    wide = tl.reshape(wide, (rows, groups, fields, WORDS))
+def _remainder(wide: tl.tensor, dtype: tl.constexpr) -> tl.tuple:
+    """Returns the words and the steps for what rounding to `dtype` loses, as `remainder.pack` does."""
     rounded = wide.to(dtype).to(tl.float32)
     lost = wide - rounded
-    largest = tl.max(tl.abs(lost), 2)
-    ceiling = tl.maximum(_level(tl.max(tl.abs(rounded), 2)) & -2, LEAST_LEVEL) - HALF_ULP
-    below = tl.minimum(tl.maximum(ceiling - 1 - _level(largest), 0), LEVELS)
-    per_step = STEPS / _value(ceiling - below)
-    steps = (lost * per_step[:, :, None, :] + ROUNDER).to(tl.int32, bitcast=True) & (1 << FIELD_BITS) - 1
-    word = tl.sum(steps << FIELD_BITS * tl.arange(0, fields)[None, None, :, None], 2)
-    word = tl.where(largest <= _value(ceiling), word | below << 4 * FIELD_BITS, 0)
-    return tl.reshape(word, (rows, groups * WORDS))
-
-
-@triton.jit
-def _level(x: tl.tensor) -> tl.tensor:
-    return x.to(tl.int32, bitcast=True) >> LEVEL_SHIFT & 0x1FF
-
-
-@triton.jit
-def _value(level: tl.tensor) -> tl.tensor:
-    return (level << LEVEL_SHIFT).to(tl.float32, bitcast=True)
+    largest = tl.max(tl.abs(lost), 1)
+    kept = largest > NEGLIGIBLE
+    own = (PER_HALF_ULP - (rounded.to(tl.int32, bitcast=True) & EXPONENT)).to(tl.float32, bitcast=True)
+    steps = lost * tl.maximum(own, tl.where(kept, STEPS / largest, 0.0)[:, None]) + ROUNDER
+    rows: tl.constexpr = wide.shape[0]
+    groups: tl.constexpr = (wide.shape[1] + GROUP - 1) // GROUP
+    count: tl.constexpr = wide.shape[1] // groups // WORDS
+    grouped = tl.reshape(steps.to(tl.int32, bitcast=True) & 0xFF, (rows, groups, count, WORDS))
+    packed = tl.sum(grouped << 8 * tl.arange(0, count)[None, None, :, None], 2)
+    return tl.reshape(packed, (rows, groups * WORDS)), tl.where(kept, largest / STEPS, 0.0)
 
 
 @triton.jit

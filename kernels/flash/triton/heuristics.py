@@ -21,13 +21,12 @@ from pallas_spec.kernels.common.cost import (
     padded_width,
     reads_smem,
     resident,
-    triton_clock,
 )
 from pallas_spec.kernels.flash.operands import MAX_HEAD_SIZE, TYPICAL_SPAN, Operands
 from pallas_spec.kernels.flash.split_kv import useful_splits
 from pallas_spec.kernels.flash.triton.params import MAX_PACKED_HEADS, largest_divisor, token_blocks
 from pallas_spec.op import Config, Heuristics, Kernel
-from pallas_spec.triton_bridge import late, missing
+from pallas_spec.triton_bridge import lazy, missing
 
 TILE_REGISTERS = 192  # Of a thread's 255, what tiles may take before ptxas spills.
 TENSOR_MEMORY = 512  # Words for each row on Blackwell.
@@ -189,12 +188,12 @@ class TritonAttention(Heuristics):
         busy = programs * (steps * max(step, alone / occupancy) + splits * start / occupancy) / device.sms
         longest = math.ceil(steps * (2 if attended < keys else 1) / splits) * alone + start
 
-        dram_rate = device.bandwidth / triton_clock(device)
+        dram_rate = device.bandwidth / device.clock
         streaming = batch * self.x.k.shape[2] * attended / columns * self._bytes(config, "K", "V") / dram_rate
         if prefetched < 2:  # Its loads pause while it computes.
             streaming *= 1.1
         reduction = 8 * self.x.q.size * splits / dram_rate + 3 * latency if splits > 1 else 0
-        return (max(busy, streaming, longest) + longest / 2 + busy / 10 + reduction) / triton_clock(device)
+        return (max(busy, streaming, longest) + longest / 2 + busy / 10 + reduction) / device.clock
 
 
 class TritonGradients(TritonAttention):
@@ -215,6 +214,6 @@ class TritonBiasGradient(TritonAttention):
 
 kernel = functools.partial(Kernel.of, backend="triton", name="flash_triton", missing=missing)
 _LAUNCH = "pallas_spec.kernels.flash.triton.launch"
-FORWARD = kernel(TritonAttention, run=late(f"{_LAUNCH}:forward"))
-BACKWARD = kernel(TritonGradients, run=late(f"{_LAUNCH}:gradients"))
-BIAS_BACKWARD = kernel(TritonBiasGradient, run=late(f"{_LAUNCH}:bias_gradient"))
+FORWARD = kernel(TritonAttention, run=lazy(f"{_LAUNCH}:forward"))
+BACKWARD = kernel(TritonGradients, run=lazy(f"{_LAUNCH}:gradients"))
+BIAS_BACKWARD = kernel(TritonBiasGradient, run=lazy(f"{_LAUNCH}:bias_gradient"))

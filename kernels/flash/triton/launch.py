@@ -48,22 +48,23 @@ def attend(
     (batch, length, heads, _), width, splits = x.q.shape, x.v.shape[3], config.splits
     out = Result((splits * batch, length, heads, width), x.q.dtype if splits == 1 else jnp.float32)
     lse = Result((splits * batch, heads, 2, length), jnp.float32)
-    keep_remainder, words = problem.options.get("keep_remainder"), None
+    keep_remainder, words, step = problem.options.get("keep_remainder"), None, None
     if keep_remainder and splits == 1:
         words = Result((batch, length, heads, remainder.words(width)), jnp.int32)
+        step = Result((batch, heads, 1, length), jnp.float32)
     tiling, scoring = AttentionTiling.of(problem, config, x), Scoring.of(problem, x)
     if table is None and not tiling.mask_all:
         x, scoring = _rounded(x, scoring, "k", "v")
     results = _launcher(problem, config)(
         attention_forward,
         _args(x, scoring, tiling, mask, table=table),
-        *(usable, x.sinks if splits == 1 else None, out, lse, words),
+        *(usable, x.sinks if splits == 1 else None, out, lse, words, step),
         least_steps=LEAST_KEYS // tiling.columns,
-        results=(out, lse) if words is None else (out, lse, words),
+        results=(out, lse) if words is None else (out, lse, words, step),
         grid=(tiling.programs, splits),
     )
     if splits == 1:
-        return results
+        return (*results[:3], results[3][:, :, 0]) if keep_remainder else results
 
     def by_kv_head(y: Array) -> Array:
         y = y.reshape(splits, batch, length, -1, x.group, y.shape[3]).transpose(1, 3, 0, 2, 4, 5)
@@ -73,7 +74,7 @@ def attend(
         tops, rests = jnp.split(by_kv_head(lse.transpose(0, 3, 1, 2)), 2, axis=4)
         wide, lse = combine(Partial(by_kv_head(parts), tops, rests), sinks, length, scoring.unit)
         out = wide.astype(x.q.dtype)
-        return (out, lse, remainder.pack(wide, out)) if keep_remainder else (out, lse)
+        return (out, lse, *remainder.pack(wide, out)) if keep_remainder else (out, lse)
 
     return after_kernel(f"joining {splits} splits of the keys", join)(*results, materialize(x.sinks))
 

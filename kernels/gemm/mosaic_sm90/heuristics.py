@@ -244,7 +244,7 @@ class GemmHeuristics(Heuristics):
         seconds = self.cost(self.kernel.ranked(self.problem)[0]) - device.launch_seconds
         spare = (_MISALIGNED_LOSS if misaligned else 0.03) * seconds * device.bandwidth
         spare += 2 * gemm.result_bytes if gemm.instructions else 0
-        spare += sum(d.view.nbytes for d in descs if d.view.picks)  # XLA may copy a layer out of its stack.
+        spare += sum(d.view.nbytes for d in descs if d.view.traced)  # XLA may copy a layer out of its stack.
         if sum(2 * size + device.launch_seconds * device.bandwidth for size in copies) <= spare:
             return None
         if blocked:

@@ -20,7 +20,6 @@ from pallas_spec.kernels.common.cost import (
     reads_smem,
     resident,
     smooth_max,
-    triton_clock,
 )
 from pallas_spec.kernels.gemm.problem import Gemm, Product
 from pallas_spec.kernels.gemm.triton import launch
@@ -61,7 +60,7 @@ class _Access:
             nearest = min((abs(s) for s in steps if isinstance(s, int)), default=SECTOR_BYTES // itemsize / 2)
             return cls(itemsize, min(max(nearest, 1), SECTOR_BYTES / itemsize))
         moves = [n if s == 1 else s for s, n in zip(x.strides, x.shape) if n > 1]
-        moves += [x.offset, *(pick.stride for pick in x.picks)]
+        moves += [x.offset, *(idx.stride for idx in x.traced)]
         aligned = math.gcd(*(s.multiple_of if isinstance(s, DynamicStride) else s for s in moves))
         return cls(math.gcd(aligned * itemsize, VECTOR_BYTES), 1)
 
@@ -147,7 +146,7 @@ class StridedHeuristics(Heuristics):
             step = tensor + max(issuing, fetching)
             waiting = step + latency
         cycles = waves * (a.grid[-1] * smooth_max(step, waiting / occupancy, power=3) + latency / occupancy)
-        compute, memory = cycles / triton_clock(device), self._dram_seconds(True)
+        compute, memory = cycles / device.clock, self._dram_seconds(True)
         return max(compute, memory) + min(compute, memory) / 20 + LAUNCH_FACTOR * device.launch_seconds
 
     @memoized

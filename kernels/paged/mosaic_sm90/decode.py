@@ -5,9 +5,8 @@ from typing import Any
 from jax import Array
 
 from pallas_spec.descriptors.view import View, materialize
-from pallas_spec.kernels.flash.checks import scaled_sinks
 from pallas_spec.kernels.flash.mosaic_sm90 import decode, decode_heuristics
-from pallas_spec.kernels.flash.operands import Scaling
+from pallas_spec.kernels.flash.operands import Scaling, scaled_sinks
 from pallas_spec.kernels.flash.split_kv import causal_bounds
 from pallas_spec.op import Config, Problem
 

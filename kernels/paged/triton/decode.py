@@ -6,9 +6,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_spec.descriptors.view import View, materialize
-from pallas_spec.kernels.flash.checks import scaled_sinks
 from pallas_spec.kernels.flash.masks import Mask
-from pallas_spec.kernels.flash.operands import Operands, Scaling
+from pallas_spec.kernels.flash.operands import Operands, Scaling, scaled_sinks
 from pallas_spec.kernels.flash.split_kv import causal_bounds
 from pallas_spec.kernels.flash.triton import heuristics
 from pallas_spec.op import Config, Problem

@@ -50,7 +50,7 @@ def addressing(x: View, dense: bool = False) -> tuple[int, ...]:
     if dense or obstacle(x):
         x = View(x.base, x.shape, contiguous_strides(x.shape))
     strides = (stride if n > 1 else 0 for n, stride in zip(x.shape[:-1], x.strides))
-    return x.offset, math.gcd(*(pick.stride for pick in x.picks)), *strides
+    return x.offset, math.gcd(*(idx.stride for idx in x.traced)), *strides
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
