@@ -214,8 +214,8 @@ class Kernel:
         of_problem = cached(maxsize=256)(lambda problem: heuristics(problem))
         method = lambda name: lambda problem, *config: getattr(of_problem(problem), name)(*config)
         names = ("space", "blocks", "illegal", "cost", "unsupported", "slower")
-        fields.update({name: method(name) for name in names})
-        return cls(**fields)
+        methods: dict[str, Any] = {name: method(name) for name in names}
+        return cls(**methods | fields)
 
     def serves(self, backend: str) -> bool:
         """Whether it may run under `ps.backend(backend)`."""

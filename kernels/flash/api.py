@@ -154,9 +154,8 @@ def _attention(
     lse = scaling.logsumexp(lse)
     if checks:  # A factor, so that the gradients are NaN too.
         factor = jnp.where(jnp.stack(checks).all(), 1, jnp.nan)
-        out, lse = after_kernel("NaN for a bad window or index", lambda *xs: [x * factor for x in xs])(
-            out, lse
-        )
+        poison = after_kernel("NaN for a bad window or index", lambda *xs: [x * factor for x in xs])
+        out, lse = poison(out, lse)
     return (out, lse) if query.ndim == 4 else (out[0], lse[0])
 
 

@@ -82,9 +82,8 @@ def _sample(problem: Problem, views: Any, rng: np.random.Generator) -> list[Any]
     (batch, length), keys = q.shape[:2], k.shape[1]
     pattern = problem.options["pattern"]
     if mask is not None:
-        mask = view(
-            jnp.broadcast_to(jnp.tri(mask.shape[2], mask.shape[3], max(keys - length, 0), bool), mask.shape)
-        )
+        causal = jnp.tri(mask.shape[2], mask.shape[3], max(keys - length, 0), bool)
+        mask = view(jnp.broadcast_to(causal, mask.shape))
     if bounds is not None:
         offset = max(keys - length, 0) if pattern.offset else 0
         reach = TYPICAL_SPAN if pattern.window else length + keys
@@ -99,9 +98,8 @@ def _sample(problem: Problem, views: Any, rng: np.random.Generator) -> list[Any]
         return operands
     results = attention_forward(*operands, **problem.options, keep_remainder=x.remainder is not None)
     correction = None if x.correction is None else view(jnp.zeros(x.correction.shape, x.correction.dtype))
-    return list(
-        Operands(*operands, *map(view, results))._replace(dout=x.dout, dlse=x.dlse, correction=correction)
-    )
+    given = Operands(*operands, *map(view, results))
+    return list(given._replace(dout=x.dout, dlse=x.dlse, correction=correction))
 
 
 def _gradient_tile(problem: Problem) -> int:

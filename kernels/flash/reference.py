@@ -52,9 +52,8 @@ def forward(*operands: Array | None, keep_remainder: bool = False, **options: An
         lse = jnp.stack([top, jnp.log(total)], axis=3)
         by_token = [out.astype(dtype)]
         if keep_remainder:  # The rounding of a probability near 1 would show as well.
-            rounded = (
-                lax.reduce_precision(probs, 8, jnp.finfo(dtype).nmant).sum(axis=3).swapaxes(1, 2)[..., None]
-            )
+            narrow = lax.reduce_precision(probs, 8, jnp.finfo(dtype).nmant)
+            rounded = narrow.sum(axis=3).swapaxes(1, 2)[..., None]
             exact = out * jnp.where(rounded > 0, mass / rounded, 1)
             words, step = remainder.pack(exact.astype(jnp.float32), by_token[0])
             by_token += [words, step.swapaxes(1, 2)]
@@ -90,10 +89,8 @@ def gradients(*operands: Array | None, **options: Any) -> tuple[Array, Array, Ar
         shifted = dprobs - (delta - _rows(x.dlse, start, count, axis=2))[..., None]
         dlogits = jnp.where(visible, probs * shifted, 0)
         dscores = (dlogits if scaling.soft_cap is None else dlogits * (1 - capped * capped)).astype(dtype)
-        rows = [
-            (_over_keys(dscores, k) * scaling.scale).astype(dtype).swapaxes(0, 1),
-            jnp.moveaxis(delta, 2, 0),
-        ]
+        dq = (_over_keys(dscores, k) * scaling.scale).astype(dtype)
+        rows = [dq.swapaxes(0, 1), jnp.moveaxis(delta, 2, 0)]
         sums = [_over_queries(dscores, my_q, kv_heads), _over_queries(probs.astype(dtype), my_dout, kv_heads)]
         if bias is not None and bias.shape[2] == 1:
             sums.append(sum_to(dlogits, bias.shape))

@@ -1,4 +1,4 @@
-"""Split decoding, for every backend: who sees which keys, how they are shared out, how the parts are joined.
+"""Split-KV decoding, for every backend: the keys of each query and of each split, and how splits are joined.
 
 The query heads of a group, for all of a sequence's queries, are the *rows* of one matrix, so that keys
 and values are read once. Row r is head `r % group` of query `r // group`. Each *split* attends to a range
@@ -10,12 +10,14 @@ of key blocks, and `combine` weighs the results by their logsumexps.
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_spec.descriptors.view import View
+from pallas_spec.kernels.common.indices import divide
+from pallas_spec.kernels.common.types import Index
 from pallas_spec.notes import reshaped
 
 LEAST_KEYS = 256  # In a split. With fewer, starting and joining it would cost more than its work.
@@ -25,13 +27,13 @@ _JOINED_AT_ONCE = 32  # XLA cuts up a longer expression, and is slow to compile 
 class Bounds(NamedTuple):
     """Query i < `queries` sees each key j in [`first_key`, `keys`) with `lowest` <= j - i <= `highest`."""
 
-    queries: Any
-    keys: Any
-    lowest: Any
-    highest: Any
-    first_key: Any = 0
+    queries: Index
+    keys: Index
+    lowest: Index
+    highest: Index
+    first_key: Index = 0
 
-    def interval(self, query: Any) -> tuple[Array, Array]:
+    def interval(self, query: Index) -> tuple[Array, Array]:
         """The keys [lo, hi) that a query sees: none if hi <= lo."""
         hi = jnp.minimum(query + self.highest + 1, self.keys)
         return jnp.maximum(query + self.lowest, self.first_key), jnp.where(query < self.queries, hi, 0)
@@ -52,8 +54,8 @@ def causal_bounds(
     return Bounds(queries, length, position - (capacity if window is None else window), position), valid
 
 
-class Share(NamedTuple):
-    """What one split does for a tile of rows."""
+class KeyRange(NamedTuple):
+    """The keys of one split, for a tile of rows."""
 
     first: Array  # It visits the blocks [first, last), perhaps none.
     last: Array
@@ -63,15 +65,17 @@ class Share(NamedTuple):
     clear_stop: Array
 
 
-def share(bounds: Bounds, first_query: Any, last_query: Any, *, block: int, splits: int, split: Any) -> Share:
+def share(
+    bounds: Bounds, first_query: Index, last_query: Index, *, block: int, splits: int, split: Index
+) -> KeyRange:
     """Deals out the blocks that the tile's queries see. No sequence's result depends on another's length."""
     last_query = jnp.maximum(jnp.minimum(last_query, bounds.queries - 1), first_query)
     (start, clear_stop), (clear_start, stop) = bounds.interval(first_query), bounds.interval(last_query)
-    first = _floor(start, block)
-    blocks = jnp.where(start < stop, _floor(stop + (block - 1), block) - first, 0)
-    each = jnp.maximum(_floor(blocks + (splits - 1), splits), max(LEAST_KEYS // block, 1))
+    first = divide(start, block)[0]
+    blocks = jnp.where(start < stop, divide(stop + (block - 1), block)[0] - first, 0)
+    each = jnp.maximum(divide(blocks + (splits - 1), splits)[0], max(LEAST_KEYS // block, 1))
     ends = (first + jnp.minimum(each * s, blocks) for s in (split, split + 1))
-    return Share(*ends, start, stop, clear_start, clear_stop)  # type: ignore[call-arg]
+    return KeyRange(*ends, start, stop, clear_start, clear_stop)  # type: ignore[call-arg]
 
 
 def useful_splits(capacity: int) -> tuple[int, ...]:
@@ -122,8 +126,3 @@ def _join(parts: Sequence[Partial], unit: float, sink: Array | None = None) -> P
     total = functools.reduce(jnp.add, weights if sink is None else [*weights, jnp.exp((sink - shift) * unit)])
     total = jnp.where(total == 0, 1, total)
     return Partial(functools.reduce(jnp.add, map(jnp.multiply, outs, weights)) / total, top, jnp.log(total))
-
-
-def _floor(x: Array, divisor: int) -> Array:
-    """Only for x >= 0, where it is one shift or multiplication."""
-    return lax.div(x, jnp.int32(divisor))

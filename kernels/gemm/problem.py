@@ -16,7 +16,7 @@ SWIZZLE = 128  # Bytes in a row of every shared-memory tile, and so the depth of
 
 @dataclasses.dataclass(frozen=True)
 class Gemm:
-    """What the model needs to know of a kernel call. Ragged products give their average group."""
+    """The sizes of a `Product`, for the cost models. Ragged products give their average group."""
 
     batch: int
     m: int
@@ -40,7 +40,7 @@ class Gemm:
         return self.batch * self.m * self.n * sum(self.out_itemsizes + self.in_itemsizes)
 
     def partial_sums(self) -> "Gemm":
-        """The kernel's share of a split product: float32 results and no epilogue."""
+        """The kernel's part under split-K: float32 results and no epilogue."""
         return dataclasses.replace(self, out_itemsizes=(4,) * self.weights, in_itemsizes=(), instructions=0)
 
 
@@ -91,10 +91,6 @@ class Product:
     ragged: Literal["rows", "k"] | None = None
 
     @property
-    def instructions(self) -> int:
-        return self.epilogue.instructions
-
-    @property
     def batch(self) -> tuple[int, ...]:
         return jnp.broadcast_shapes(*(x.shape[:-2] for x in (*self.terms[0], *self.epilogue.inputs)))
 
@@ -115,7 +111,7 @@ class Product:
             in_itemsizes=tuple(x.dtype.itemsize for x in self.epilogue.inputs),
             weights=len(rights),
             terms=len(self.terms),
-            instructions=self.instructions + (self.epilogue.bias is not None),
+            instructions=self.epilogue.instructions + (self.epilogue.bias is not None),
             splittable=self.ragged is None,
             ragged_rows=self.ragged == "rows",
         )

@@ -120,9 +120,8 @@ def _add(ordered: bool, segments: Segments, values: Array) -> Array:
         sums = jnp.zeros_like(rows).at[segment].add(rows, indices_are_sorted=True)[segment]
     elif is_symbolic(keys.size):  # A tree of sums needs a known depth.
         step = lambda total, row: (join(total, row),) * 2
-        sums = lax.scan(step, (keys[:1], jnp.zeros_like(rows[:1])), (keys[:, None], rows[:, None]))[1][1][
-            :, 0
-        ]
+        start = keys[:1], jnp.zeros_like(rows[:1])
+        sums = lax.scan(step, start, (keys[:, None], rows[:, None]))[1][1][:, 0]
     else:
         _, sums = lax.associative_scan(join, (keys, rows))
     last = segments.desc.replace(mask=ends)

@@ -69,9 +69,8 @@ paged_attention_op = Op(
 
 
 def _append_axes(placement: reference.Placement, head_axis: int | None) -> str:
-    base = " ".join(
-        "n" if axis == head_axis else f"_{axis}" for axis in range(len(placement.base_slice.storage))
-    )
+    rank = len(placement.base_slice.storage)
+    base = " ".join("n" if axis == head_axis else f"_{axis}" for axis in range(rank))
     new = f"_b _t {'_n' if head_axis is None else 'n'} _h"
     return f"base: {base}, indices: _indices, new: {new}, table: _b _m, lengths: _b, counts: _b -> {base}"
 

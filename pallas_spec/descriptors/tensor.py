@@ -44,9 +44,8 @@ class Blocks:
     def at(self, *grid: Any) -> Any:
         """The block that the spec's index map gives for this point, as the source or target of a copy."""
         starts, sizes = self.spec.index_map(*grid), self.spec.block_shape
-        return self.ref.at[
-            tuple(at if n is None else pl.ds(at, n.block_size) for at, n in zip(starts, sizes))
-        ]
+        index = (at if n is None else pl.ds(at, n.block_size) for at, n in zip(starts, sizes))
+        return self.ref.at[tuple(index)]
 
 
 @jax.tree_util.register_pytree_node_class
@@ -90,9 +89,7 @@ class TensorDesc:
         self.dims = [d for d, n in enumerate(self.block) if n is not None]
         if not self.dims:
             raise ValueError(f"A block needs at least one dimension that is not None, but got {self.block}.")
-        tileable = len(self.dims) == 2 and all(
-            n * self.bits % (8 * SWIZZLES[-1]) == 0 for n in self.tile_shape
-        )
+        tileable = len(self.dims) == 2 and math.gcd(*self.tile_shape) * self.bits % (8 * SWIZZLES[-1]) == 0
         self.access = access or ("wgmma" if tileable else "tma")
         if self.access not in ("wgmma", "swizzled", "tma", "direct"):
             raise ValueError(f'access is "wgmma", "swizzled", "tma" or "direct", but got {access!r}.')
@@ -151,9 +148,8 @@ class TensorDesc:
             return None
         axis = self.base_slice.axes[self.order[-1]]
         row = math.gcd(self.stored_shape[-1], self.base_slice.storage[axis], self.base_slice.starts[axis])
-        return next(
-            (s for s in SWIZZLES if math.gcd(row * self.bits, 8 * self.max_swizzle) % (8 * s) == 0), None
-        )
+        bits = math.gcd(row * self.bits, 8 * self.max_swizzle)
+        return next((s for s in SWIZZLES if bits % (8 * s) == 0), None)
 
     @property
     def swizzle_width(self) -> int:
@@ -172,9 +168,7 @@ class TensorDesc:
 
     def overhangs(self, dim: int) -> bool:
         """Whether the last block in `dim` reaches past the view's end into other elements of the base."""
-        axis = self.base_slice.axes[
-            dim % self.view.ndim
-        ]  # The axes of traced indices follow the dimensions'.
+        axis = self.base_slice.axes[dim % self.view.ndim]
         ragged = self.shape[dim] % (self.block[dim] or 1) != 0
         return ragged and self.base_slice.starts[axis] + self.shape[dim] < self.base_slice.storage[axis]
 
@@ -287,11 +281,13 @@ class TensorDesc:
         def positions(*grid: Any) -> tuple[Any, ...]:
             indices = index_map(*grid)
             indices = indices if isinstance(indices, tuple | list) else (indices,)
-            starts = [i if elements or n is None else i * n for i, n in zip(indices, self.block, strict=True)]
+            starts = indices if elements else self._starts(indices)
+            if len(starts) != len(self.block):
+                raise ValueError(
+                    f"A block of {self.block} takes an index for each dimension, not {len(starts)}."
+                )
             moves = self._per_axis([*starts, *traced], 0)
-            return tuple(
-                move + start if start else move for move, start in zip(moves, self.base_slice.starts)
-            )
+            return tuple(move + at if at else move for move, at in zip(moves, self.base_slice.starts))
 
         block = [None if n is None else pl.Element(n) for n in self._per_axis(self.block, None)]
         return _mosaic().BlockSpec(block, positions, transforms=self.transforms, **options)
@@ -302,13 +298,14 @@ class TensorDesc:
 
     def at(self, *indices: Any) -> Any:
         """Inside a kernel, the block with these block indices."""
-        return self.starting_at(
-            *(i if n is None else i * n for i, n in zip(indices, self.block, strict=True))
-        )
+        return self.starting_at(*self._starts(indices))
 
     def starting_at(self, *starts: Any) -> Any:
         """Inside a kernel, the block that starts at these element positions."""
         return self.blocks(lambda: starts, elements=True).at()
+
+    def _starts(self, indices: Sequence[Any]) -> list[Any]:
+        return [i if n is None else i * n for i, n in zip(indices, self.block, strict=True)]
 
     def _per_axis(self, values: Sequence[Any], default: Any) -> list[Any]:
         by_axis = dict(zip(self.base_slice.axes, values))

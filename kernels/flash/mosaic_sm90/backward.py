@@ -4,6 +4,7 @@ Usually one pass by key gives all three: it computes each score once and adds dQ
 For a fixed order of summation, or for wide heads, dQ takes a pass of its own by query.
 """
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -17,14 +18,7 @@ from pallas_spec.kernels.common.layouts import WARPGROUP_ROWS
 from pallas_spec.kernels.common.tma_store import chunk_width
 from pallas_spec.kernels.flash.masks import pad_to
 from pallas_spec.kernels.flash.mosaic_sm90 import backward_kernel, nan_guard, tiles
-from pallas_spec.kernels.flash.mosaic_sm90.backward_kernel import (
-    BackwardPass,
-    Inputs,
-    Output,
-    Params,
-    Results,
-    dq_width,
-)
+from pallas_spec.kernels.flash.mosaic_sm90.backward_kernel import BackwardPass, Inputs, Output, Results
 from pallas_spec.kernels.flash.mosaic_sm90.masking import Bias, TileMask
 from pallas_spec.kernels.flash.mosaic_sm90.scheduler import Order, TileScheduler, by_owner, longest_first
 from pallas_spec.kernels.flash.operands import LOG2E, Operands, is_matrix
@@ -43,9 +37,8 @@ def gradient_passes(x: Operands, config: Config) -> list[BackwardPass]:
     roles = (Output.DV, Output.DQ_OR_DK) if is_wide(x) else (Output.DQ_OR_DK | Output.DV,)
     if config.one_pass:
         roles = (roles[0] | Output.DQ_ATOMIC,)
-    by_key = BackwardPass(
-        True, roles, config.block_k, config.block_q, config.stages, x.group // config.splits
-    )
+    fan = x.group // config.splits
+    by_key = BackwardPass(True, roles, config.block_k, config.block_q, config.stages, fan)
     by_query = BackwardPass(False, (Output.DQ_OR_DK,), config.dq_block_q, config.dq_block_k, config.stages)
     return [by_key] if config.one_pass else [by_key, by_query]
 
@@ -58,9 +51,7 @@ def bias_pass(x: Operands, config: Config, ordered: bool = False) -> BackwardPas
     """The gradient of a bias that is a vector is row sums, with the dimension that it has as the rows."""
     if not is_matrix(x.bias):
         return row_sums_pass(config, by_key=x.bias.shape[3] > 1)
-    return BackwardPass(
-        False, (Output.DBIAS,), config.block_rows, config.block_columns, config.stages, 1, ordered
-    )
+    return dataclasses.replace(row_sums_pass(config), roles=(Output.DBIAS,), ordered=ordered)
 
 
 def describe(x: Operands, plan: BackwardPass, statistics: View | None = None) -> tuple[Inputs, Results]:
@@ -82,21 +73,17 @@ def describe(x: Operands, plan: BackwardPass, statistics: View | None = None) ->
     dtype = jnp.float32 if plan.by_key and plan.fan < x.group else x.q.dtype  # Partial sums over the group.
     for name, operand in summed.items():
         shape = (batch, operand.shape[1], heads // plan.fan, tiles.width_of(operand))
-        results[name] = tiles.result_tiles(
-            shape, dtype, chunk_width([*map(tiles.width_of, summed.values())], dtype)
-        )
+        chunk = chunk_width([tiles.width_of(y) for y in summed.values()], dtype)
+        results[name] = tiles.result_tiles(shape, dtype, chunk)
     if Output.DQ_ATOMIC in plan.outputs:
         shape = (batch, round_up(length, columns), heads, tiles.width_of(x.q))
-        chunk = chunk_width([shape[3], dq_width(descs[0], columns)], jnp.float32)
+        chunk = chunk_width([shape[3], backward_kernel.dq_width(descs[0], columns)], jnp.float32)
         results["dq_atomic"] = tiles.result_tiles(shape, jnp.float32, chunk)
     if Output.DBIAS in plan.outputs:
         dtype = jnp.float32 if any(_shared(x)) else x.bias.dtype
-        total = jax.ShapeDtypeStruct(
-            (*x.bias.shape[:2], *map(round_up, x.bias.shape[2:], (rows, columns))), dtype
-        )
-        results["dbias"] = TensorDesc(
-            total, (None, None, WARPGROUP_ROWS, chunk_width([columns], dtype)), "swizzled"
-        )
+        padded = (*x.bias.shape[:2], *map(round_up, x.bias.shape[2:], (rows, columns)))
+        block = (None, None, WARPGROUP_ROWS, chunk_width([columns], dtype))
+        results["dbias"] = TensorDesc(jax.ShapeDtypeStruct(padded, dtype), block, "swizzled")
     if Output.ROW_SUMS in plan.outputs:
         vector = jax.ShapeDtypeStruct((batch, heads, round_up(views[0].shape[1], rows)), jnp.float32)
         results["row_sums"] = tiles.row_values(vector)
@@ -150,11 +137,9 @@ def _oriented_bias(x: Operands, plan: BackwardPass) -> View | None:
 
 def _run(problem: Problem, x: Operands, delta: Array, plan: BackwardPass, order: Order) -> Results:
     """Launches a pass, and returns its results as arrays."""
-    blocks, scaling, lse = (
-        (plan.tile_rows, plan.block_columns),
-        x.scaling(problem.options),
-        x.lse.materialize(),
-    )
+    blocks = (plan.tile_rows, plan.block_columns)
+    scaling = x.scaling(problem.options)
+    lse = x.lse.materialize()
     mask = x.full_mask().on_host(problem.options["diagonals"])
     mask = mask.transposed() if plan.by_key else mask
     top, rest = jnp.unstack(usable_logsumexp(lse, delta), axis=2)
@@ -174,11 +159,10 @@ def _run(problem: Problem, x: Operands, delta: Array, plan: BackwardPass, order:
     if Output.DQ_ATOMIC in plan.outputs:
         resident_dirty = nan_guard.dirty_blocks(mask, suspect_keys, inputs.resident[0])
     if Output.DQ_OR_DK in plan.outputs:
-        streamed_dirty = nan_guard.dirty_blocks(
-            mask, suspect_queries if plan.by_key else suspect_keys, *inputs.streamed
-        )
+        suspects = suspect_queries if plan.by_key else suspect_keys
+        streamed_dirty = nan_guard.dirty_blocks(mask, suspects, *inputs.streamed)
     scheduler, bias = TileScheduler.plan(mask, *blocks, order, plan.fan), _oriented_bias(x, plan)
-    params = Params(
+    params = backward_kernel.Params(
         scheduler,
         TileMask.plan(mask, *blocks),
         inputs,

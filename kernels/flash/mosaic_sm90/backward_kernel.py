@@ -113,9 +113,8 @@ class SharedDq(NamedTuple):
 
 def dq_width(k: TensorDesc, block_q: int) -> int:
     """The columns of a block's dQ that each of two warpgroups computes. They split its rows if they can."""
-    return (
-        k.tile_shape[1] if block_q == 2 * WARPGROUP_ROWS else round_up(k.tile_shape[1] // 2, k.swizzle_width)
-    )
+    width = k.tile_shape[1]
+    return width if block_q == 2 * WARPGROUP_ROWS else round_up(width // 2, k.swizzle_width)
 
 
 class Scratch(NamedTuple):
@@ -152,10 +151,8 @@ def launch(
 
     def consume(warpgroup: Array, p: Params, fresh: Results, smem: Scratch) -> None:
         tile = functools.partial(_consume, plan, scaling, warpgroup, p, merged(fresh), smem)
-        roles = [
-            functools.partial(p.scheduler.for_each, functools.partial(tile, role)) for role in plan.roles
-        ]
-        lax.switch(warpgroup, roles)
+        in_role = lambda role: lambda: p.scheduler.for_each(functools.partial(tile, role))
+        lax.switch(warpgroup, [in_role(role) for role in plan.roles])
 
     return warp_specialized.launch(
         f"attention_backward_by_{'key' if plan.by_key else 'query'}",
@@ -197,18 +194,14 @@ def _produce(plan: BackwardPass, group: int, p: Params, smem: Scratch) -> None:
 
     def load_tile(work: WorkTile, done: Progress) -> Array:
         tile = Position(work.batch, work.head, lax.div(work.head * plan.fan, jnp.int32(group)), work.tile)
-        dirty = (
-            None if p.resident_dirty is None else p.resident_dirty[tile.batch, resident_head(tile), tile.tile]
-        )
+        dirty = nan_guard.is_dirty(p.resident_dirty, tile.batch, resident_head(tile), tile.tile)
         nan_guard.load_clean([(smem.resident, resident)], done.tiles, tile, dirty, clean_keys)
 
         @pl.loop(0, work.steps * plan.fan)
         def _(step: Array) -> None:
             columns = _columns(plan, p.scheduler, work, step)
             at = tile._replace(head=columns.head, block=columns.block)
-            dirty = (
-                None if p.streamed_dirty is None else p.streamed_dirty[at.batch, streamed_head(at), at.block]
-            )
+            dirty = nan_guard.is_dirty(p.streamed_dirty, at.batch, streamed_head(at), at.block)
             clean = clean_queries if plan.by_key else clean_keys
             nan_guard.load_clean([(smem.streamed, streamed)], done.steps + step, at, dirty, clean)
 
@@ -233,13 +226,10 @@ def _consume(
     offset = lambda warpgroup: lax.div(warpgroup, jnp.int32(len(plan.roles))) * WARPGROUP_ROWS
     rows, by_row = p.mask.rows(work, offset(warpgroup)), []
     if not plan.by_key:
-        by_row = [
-            load(p.inputs.statistics.starting_at(work.batch, work.head, i, rows.start), ROW) for i in range(3)
-        ]
+        parts = p.inputs.statistics.blocks(lambda i: (work.batch, work.head, i, rows.start), elements=True)
+        by_row = [load(parts.at(i), ROW) for i in range(3)]
     resident = smem.resident.wait(done.tiles)
-    summed = {
-        x: desc for x, desc in ((Output.DQ_OR_DK, results.dq_or_dk), (Output.DV, results.dv)) if x in role
-    }
+    summed = {output: desc for output, desc in zip((Output.DQ_OR_DK, Output.DV), results) if output in role}
 
     def store(value: Array, warpgroup: Array, desc: TensorDesc, index_map: Any, add: bool = False) -> None:
         assert smem.staging is not None
@@ -279,9 +269,8 @@ def _consume(
         smem.resident.release(done.tiles)
         # The epilogue.
         for output, desc in summed.items():
-            value = softmax.times(
-                wait_for(accumulators[output]), scaling.scale if output is Output.DQ_OR_DK else 1
-            )
+            value = wait_for(accumulators[output])
+            value = value * scaling.scale if output is Output.DQ_OR_DK else value
             store(value, warpgroup, desc, lambda column: (work.batch, rows.start, work.head, column))
         if row_sums is not None:
             layouts.store(results.row_sums.starting_at(work.batch, work.head, rows.start), row_sums)
@@ -389,9 +378,8 @@ def _step_with_dq(
         # dV, then dQ = dS K over both warpgroups' keys, then dK.
         square.accumulate(sums, left, Output.DV)
         plgpu.barrier_wait(smem.ready)
-        plgpu.wgmma(
-            acc, ds.at[:, pl.ds(query, WARPGROUP_ROWS)].transpose((1, 0)), k.at[:, pl.ds(first, width)]
-        )
+        mine = ds.at[:, pl.ds(query, WARPGROUP_ROWS)]
+        plgpu.wgmma(acc, mine.transpose((1, 0)), k.at[:, pl.ds(first, width)])
         square.accumulate(sums, left, Output.DQ_OR_DK)
         return wait_for(acc, 1)
 

@@ -29,7 +29,7 @@ from pallas_spec.kernels.flash.masks import WORD_BITS
 from pallas_spec.kernels.flash.mosaic_sm90 import softmax, tiles
 from pallas_spec.kernels.flash.mosaic_sm90.nan_guard import zero_non_finite
 from pallas_spec.kernels.flash.operands import Scaling
-from pallas_spec.kernels.flash.split_kv import Bounds, Share
+from pallas_spec.kernels.flash.split_kv import Bounds, KeyRange
 from pallas_spec.op import Config
 
 
@@ -46,7 +46,7 @@ class Params(NamedTuple):
     k: TensorDesc
     v: TensorDesc
     table: Ref  # int32 [B, pages], or None if page b holds all of sequence b.
-    words: Ref  # int32 [B, K, words, rows], as `Visibility.mask_words` gives them, or None.
+    words: Ref  # int32 [B, K, words, rows], as `Mask.mask_words` gives them, or None.
     scalars: Any
 
 
@@ -68,9 +68,7 @@ class Scratch(NamedTuple):
     @classmethod
     def of(cls, q: TensorDesc, k: TensorDesc, v: TensorDesc, block_k: int, stages: int) -> "Scratch":
         """A stage holds a whole block of keys and values, which may come in several pieces."""
-        blocks = (
-            desc.replace(block=(None, block_k, None, desc.tile_shape[1])).smem(stages) for desc in (k, v)
-        )
+        blocks = (x.replace(block=(None, block_k, None, x.tile_shape[1])).smem(stages) for x in (k, v))
         ready = plgpu.Barrier(num_arrivals=2 * block_k // k.tile_shape[0], num_barriers=stages)
         return cls._make([q.smem(), *blocks, plgpu.Barrier(), ready])
 
@@ -90,9 +88,8 @@ def describe(
     outer, width = (*rows.shape[:2], splits), tiles.width_of(v)
     block = (None, None, None, WARPGROUP_ROWS, tma_store.chunk_width([width], jnp.float32))
     out = TensorDesc(jax.ShapeDtypeStruct((*outer, rows.shape[2], width), jnp.float32), block, "swizzled")
-    lse = tiles.row_values(
-        jax.ShapeDtypeStruct((*outer, round_up(rows.shape[2], WARPGROUP_ROWS)), jnp.float32)
-    )
+    padded = round_up(rows.shape[2], WARPGROUP_ROWS)
+    lse = tiles.row_values(jax.ShapeDtypeStruct((*outer, padded), jnp.float32))
     return inputs, Results(out, lse, lse)
 
 
@@ -118,11 +115,9 @@ def attend(
     def body(x: Params, results: Results) -> None:
         # Find this thread block's keys. A one-dimensional grid has no limit of 65,535 on any axis.
         sequence, split, tile, head = map(jnp.int32, unravel(lax.axis_index("block"), grid))
-        seen, group, first_row = (
-            mask_of(sequence, x.scalars),
-            jnp.int32(heads // kv_heads),
-            tile * WARPGROUP_ROWS,
-        )
+        seen = mask_of(sequence, x.scalars)
+        group = jnp.int32(heads // kv_heads)
+        first_row = tile * WARPGROUP_ROWS
         ends = (lax.div(row, group) for row in (first_row, first_row + WARPGROUP_ROWS - 1))
         share = split_kv.share(seen.bounds, *ends, block=config.block_k, splits=config.splits, split=split)
         row = first_row + plgpu.broadcasted_iota(jnp.int32, (WARPGROUP_ROWS,), 0, layout=ROW)
@@ -166,7 +161,7 @@ class _Split:
     head: Array
     tile: Array
     mask: SequenceMask
-    share: Share
+    share: KeyRange
     lo: Array
     hi: Array
 
@@ -225,10 +220,8 @@ class _Split:
         plgpu.barrier_wait(q_ready)
         state, marks = lax.fori_loop(share.first, share.last, step, (softmax.start(WARPGROUP_ROWS), marks))
         factor, top, rest = softmax.finish(state, self.scaling.unit, self.fused, q.dtype)
-        logsumexp = (
-            jnp.where(self.lo < self.hi, top + marks, -jnp.inf),
-            jnp.where(self.lo < self.hi, rest, 0.0),
-        )
+        live = self.lo < self.hi
+        logsumexp = jnp.where(live, top + marks, -jnp.inf), jnp.where(live, rest, 0.0)
         return wait_for(out, 0) * along_rows(factor, out.shape), logsumexp
 
     def _look_up(self, block: Array) -> list[_Piece]:
@@ -254,9 +247,8 @@ class _Split:
         self, block: Array, q: Ref, k: Ref, v: Ref, out: Accumulator, state: softmax.State
     ) -> softmax.State:
         start, share = block * self.config.block_k, self.share
-        needs_masking = (
-            (start < share.clear_start) | (start + k.shape[0] > share.clear_stop) | self.mask.holes
-        )
+        at_an_edge = (start < share.clear_start) | (start + k.shape[0] > share.clear_stop)
+        needs_masking = at_an_edge | self.mask.holes
 
         @pl.when(needs_masking)
         def _() -> None:

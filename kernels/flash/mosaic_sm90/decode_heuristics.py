@@ -90,9 +90,8 @@ class Decoding(Heuristics):
         at_once = min(thread_blocks, device.sms * resident(device, scratch, 4, self._registers(config)))
 
         step_bytes = pieces * (k.block_bytes + v.block_bytes)
-        tensor = (
-            2 * WARPGROUP_ROWS * config.block_k * (k.tile_shape[1] + v.tile_shape[1]) / device.tensor_rate
-        )
+        width = k.tile_shape[1] + v.tile_shape[1]
+        tensor = 2 * WARPGROUP_ROWS * config.block_k * width / device.tensor_rate
         computing = (tensor + 6 * config.block_k + 100 * pieces + 250) / (_CLOCK_SHARE * device.clock)
         step = max(computing, (computing + _COPY_LOADS * device.load_seconds) / config.stages)
         streaming = steps * step_bytes / (_DRAM_SHARE * device.bandwidth)

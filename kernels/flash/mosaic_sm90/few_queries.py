@@ -45,13 +45,11 @@ def _run(problem: Problem, config: Config, q: View, k: View, v: View, _: None, *
         if hull is None:
             return decode.SequenceMask(seen)
         first, end, holes = (hull[*broadcast_index(hull, sequence), i] for i in range(3))
-        return decode.SequenceMask(
-            seen._replace(first_key=first, keys=jnp.minimum(seen.keys, end)), holes=holes != 0
-        )
+        seen = seen._replace(first_key=first, keys=jnp.minimum(seen.keys, end))
+        return decode.SequenceMask(seen, holes=holes != 0)
 
-    return decode.attend(
-        q, k, v, sinks, mask_of, (bounds, hull), config, Scaling.of(problem.options), words=words
-    )
+    scaling = Scaling.of(problem.options)
+    return decode.attend(q, k, v, sinks, mask_of, (bounds, hull), config, scaling, words=words)
 
 
 def _hull(visible: Array) -> Array:

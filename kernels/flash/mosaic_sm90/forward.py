@@ -56,16 +56,14 @@ class Results(NamedTuple):
     @classmethod
     def describe(cls, x: Operands, block_q: int, keep_remainder: bool = False) -> "Results":
         (batch, length, heads, _), width = x.q.shape, tiles.width_of(x.v)
-        out = tiles.result_tiles(
-            (batch, length, heads, width), x.q.dtype, tma_store.chunk_width([width], x.q.dtype)
-        )
+        chunk = tma_store.chunk_width([width], x.q.dtype)
+        out = tiles.result_tiles((batch, length, heads, width), x.q.dtype, chunk)
         rows = round_up(length, block_q)
         lse, step = (jax.ShapeDtypeStruct((batch, heads, *parts, rows), jnp.float32) for parts in ([2], []))
         if not keep_remainder:
             return cls(out, tiles.row_values(lse))
-        words = jax.ShapeDtypeStruct(
-            (batch, round_up(length, WARPGROUP_ROWS), heads, remainder.words(x.v.shape[3])), jnp.int32
-        )
+        shape = (batch, round_up(length, WARPGROUP_ROWS), heads, remainder.words(x.v.shape[3]))
+        words = jax.ShapeDtypeStruct(shape, jnp.int32)
         block = (None, WARPGROUP_ROWS, None, remainder.WORDS)
         return cls(out, tiles.row_values(lse), TensorDesc(words, block, "direct"), tiles.row_values(step))
 
@@ -148,7 +146,7 @@ def _produce(group: int, p: Params, smem: Scratch) -> None:
         @pl.loop(0, work.steps)
         def _(step: Array) -> None:
             block, _ = p.scheduler.block(work, step)
-            dirty = None if p.dirty is None else p.dirty[at.batch, at.kv_head, block]
+            dirty = nan_guard.is_dirty(p.dirty, at.batch, at.kv_head, block)
             loads = [(smem.k, [k, *bias]), (smem.v, [v])]
             nan_guard.load_clean(loads, done.steps + step, at._replace(block=block), dirty, clean)
 

@@ -122,10 +122,8 @@ class Forward(_Attention):
         rows, block, both = config.block_q, config.block_k, sum(self.widths)
         x, consumers = self._descs(rows, block)[0], rows // WARPGROUP_ROWS
         streamed = x.k.block_bytes + x.v.block_bytes
-        tensor, softmax = (
-            2 * rows * block * both / device.tensor_rate,
-            rows * (block + self.widths[1] / 8) / SCORE_RATE,
-        )
+        tensor = 2 * rows * block * both / device.tensor_rate
+        softmax = rows * (block + self.widths[1] / 8) / SCORE_RATE
         smem = ((consumers + 1) * streamed + x.q.block_bytes) / device.smem_rate
         step = max(tensor, softmax, smem, streamed / (L2_SHARE * device.l2_rate))
         # Ping-pong pays only where the wgmmas are the longer part. Otherwise it makes a warpgroup wait.
@@ -133,9 +131,8 @@ class Forward(_Attention):
         step += min(tensor, softmax) * exposed + STEP_CYCLES
         step *= 1.02 if config.stages * block < 256 else 1
         step *= 0.95 if consumers == 3 and both <= 128 else 1  # A third hides more of a long softmax.
-        tile = self._steps(self.x.k.shape[1], rows, block) * step + TILE_CYCLES * (
-            1.2 if config.q_stages == 1 else 1
-        )
+        tile = self._steps(self.x.k.shape[1], rows, block) * step
+        tile += TILE_CYCLES * (1.2 if config.q_stages == 1 else 1)
         tile += 0 if config.persistent else BLOCK_START_CYCLES
         return self._seconds(batch * heads * x.q.grid[1], tile) * _band_cost(config.band, self.x.group, 8)
 
@@ -154,9 +151,8 @@ class _Passes(_Attention, abc.ABC):
         plan = self.passes(config)[0]
         x, results = self._descs(plan)
         names = ("K", "V", "Q", "dO") if plan.by_key else ("Q", "dO", "K", "V")
-        named = zip(
-            (*names, f"d{names[0]}", "dV", "dQ", "dbias", "sums"), (*x.resident, *x.streamed, *results)
-        )
+        descs = (*x.resident, *x.streamed, *results)
+        named = zip((*names, f"d{names[0]}", "dV", "dQ", "dbias", "sums"), descs)
         return {name: desc for name, desc in named if desc is not None}
 
     def illegal(self, config: Config) -> str | None:
@@ -174,9 +170,8 @@ class _Passes(_Attention, abc.ABC):
                 return "dq is too narrow to split between two warpgroups: use block_q=128"
             held += max(width - WARPGROUP_ROWS, 0)
         scratch = backward_kernel.Scratch.of(plan, x, results)
-        return _register_overflow(plan.consumers, held / 2 + scores * 1.125) or smem_overflow(
-            scratch, self.problem.device
-        )
+        registers = held / 2 + scores * 1.125
+        return _register_overflow(plan.consumers, registers) or smem_overflow(scratch, self.problem.device)
 
     def _pass_seconds(self, plan: BackwardPass, extra: int = 0) -> float:
         """`extra` is cycles for each work tile."""

@@ -12,16 +12,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_spec.descriptors.view import View
+from pallas_spec.kernels.common import layouts
 from pallas_spec.kernels.common.indices import broadcast_index
-from pallas_spec.kernels.common.layouts import (
-    COLUMN,
-    ROW,
-    TILE,
-    WARPGROUP_ROWS,
-    along_columns,
-    along_rows,
-    load,
-)
+from pallas_spec.kernels.common.layouts import COLUMN, ROW, TILE, WARPGROUP_ROWS, load
 from pallas_spec.kernels.common.types import Index, Ref
 from pallas_spec.kernels.flash.masks import WORD_BITS, Mask, pad_to
 from pallas_spec.kernels.flash.mosaic_sm90.scheduler import WorkTile
@@ -63,7 +56,7 @@ class Columns(NamedTuple):
     def spread(self, vector: Ref) -> Array:
         """Loads this block's part of a vector, repeated for each row."""
         part = pl.ds(pl.multiple_of(self.block * self.width, self.width), self.width)
-        return along_columns(load(vector.at[part], COLUMN), self.shape)
+        return layouts.along_columns(load(vector.at[part], COLUMN), self.shape)
 
 
 @jax.tree_util.register_dataclass
@@ -108,7 +101,7 @@ class TileMask:
 
         def by_segment(tiles: T) -> T:
             assert self.row_ids is not None and self.column_ids is not None
-            mine = along_rows(rows.values(self.row_ids.at[rows.work.batch]), columns.shape)
+            mine = layouts.along_rows(rows.values(self.row_ids.at[rows.work.batch]), columns.shape)
             theirs = columns.spread(self.column_ids.at[rows.work.batch])
             return jax.tree.map(lambda tile: jnp.where(mine == theirs, tile, fill), tiles)
 
@@ -139,7 +132,7 @@ def _in_interval(rows: Rows, columns: Columns) -> Array:
 
     def first_octet_from(limit: Array) -> Array:
         limit = jnp.clip(limit - columns.block * columns.width, 0, columns.width)
-        return (along_rows(limit + 7, place.shape) - place) >> 3
+        return (layouts.along_rows(limit + 7, place.shape) - place) >> 3
 
     lo, hi = map(first_octet_from, rows.limits)
     return ((1 << hi) - (1 << lo)) & (1 << octet) != 0
@@ -150,7 +143,7 @@ def _in_words(words: Ref, rows: Rows, columns: Columns) -> Array:
     count, bits = columns.width // WORD_BITS, jnp.zeros_like(place)
     for i in range(count):
         ref = words.at[broadcast_index(words, rows.work.batch, columns.head, columns.block * count + i)]
-        word = ref[0] if ref.shape[0] == 1 else along_rows(rows.values(ref), place.shape)
+        word = ref[0] if ref.shape[0] == 1 else layouts.along_rows(rows.values(ref), place.shape)
         bits = jnp.where(octet >> 2 == i, word, bits)
     return (bits >> place) & (1 << 8 * (octet & 3)) != 0
 
@@ -168,15 +161,14 @@ class Bias(NamedTuple):
         vector = bias.materialize().astype(jnp.float32)
         if bias.shape[3] > 1:
             return cls._make([None, pad_to(vector[:, :, 0], 2, block_columns)])
-        return cls._make(
-            [pad_to(jnp.broadcast_to(vector[..., 0], (*bias.shape[:2], rows)), 2, tile_rows), None]
-        )
+        by_row = jnp.broadcast_to(vector[..., 0], (*bias.shape[:2], rows))
+        return cls._make([pad_to(by_row, 2, tile_rows), None])
 
     def read(self, rows: Rows, columns: Columns, *tile: Ref) -> Array:
         """A warpgroup's part of a block, in float32."""
         of_head = lambda vector: vector.at[broadcast_index(vector, rows.work.batch, columns.head)]
         if self.by_row is not None:
-            return along_rows(rows.values(of_head(self.by_row)), columns.shape)
+            return layouts.along_rows(rows.values(of_head(self.by_row)), columns.shape)
         if self.by_column is not None:
             return columns.spread(of_head(self.by_column))
         return load(tile[0].at[rows.within_tile], TILE).astype(jnp.float32)

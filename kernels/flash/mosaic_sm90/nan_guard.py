@@ -32,6 +32,11 @@ def dirty_blocks(mask: Mask, suspects: Callable[[], Array], *descs: TensorDesc) 
     return dirty.astype(jnp.int32)
 
 
+def is_dirty(table: Array | Ref | None, *index: Array) -> Array | None:
+    """Inside a kernel, one entry of `dirty_blocks`."""
+    return None if table is None else table[index]
+
+
 def guarded_pipeline(descs: Sequence[TensorDesc], stages: int, consumers: int) -> Pipeline:
     """Scratch for `load_clean`. Team 0 is the consumers, and team 1 the producer itself."""
     return Pipeline.scratch(descs, stages, readers=consumers, teams=2)

@@ -59,9 +59,8 @@ class TileScheduler:
     def for_each(self, visit: Callable[[WorkTile, Progress], Array]) -> Progress:
         """Calls `visit`, which returns its pipeline steps, on each work tile of this thread block."""
         read = lambda index: WorkTile(*(self.work[index, i] for i in range(len(WorkTile._fields))))
-        return warp_specialized.for_each_tile(
-            self.work.shape[0], self.grid, lambda i, done: visit(read(i), done)
-        )
+        one = lambda index, done: visit(read(index), done)
+        return warp_specialized.for_each_tile(self.work.shape[0], self.grid, one)
 
     def block(self, work: WorkTile, step: Array) -> tuple[Array, Array]:
         """The block that a work tile visits at `step`, and whether it needs masking."""

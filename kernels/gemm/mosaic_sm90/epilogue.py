@@ -110,9 +110,8 @@ class EpilogueTile:
         """Starts the epilogue's loads ahead of the main loop: to shared memory what fits, the rest to L2."""
         if (bias := self.operands.bias) is not None:
             source = bias.starting_at(*unravel(self.corner[0], bias.shape[:-1]), self.corner[2])
-            plgpu.copy_gmem_to_smem(
-                source, self.staging.bias.at[self.consumer], self.staging.bias_ready.at[self.consumer]
-            )
+            buffer, ready = self.staging.bias.at[self.consumer], self.staging.bias_ready.at[self.consumer]
+            plgpu.copy_gmem_to_smem(source, buffer, ready)
         for index in range(self._chunks):
             if index < self._depth:
                 self._fetch(index)
@@ -173,10 +172,8 @@ class EpilogueTile:
 
     def _sources(self, index: Index) -> list[Ref]:
         (batch, top, left), (row, column) = self.corner, self._offset(index)
-        return [
-            desc.starting_at(*unravel(batch, desc.shape[:-2]), top + row, left + column)
-            for desc in self.operands.inputs
-        ]
+        corner = top + row, left + column
+        return [x.starting_at(*unravel(batch, x.shape[:-2]), *corner) for x in self.operands.inputs]
 
     def _ready(self, index: Index) -> Barrier:
         return self.staging.inputs_ready.at[self.consumer * self._depth + self._slot(index)[1]]

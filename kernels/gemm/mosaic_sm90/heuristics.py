@@ -37,9 +37,7 @@ _NARROW_STORES = 32  # Columns that each row of a tile's results costs beyond it
 _PARTIAL_SUMS_RATE = 2.7  # Over the memory's bandwidth, as they come from the cache.
 _LONE_MASKING = 1.07  # In ping-pong, one consumer masks the ends of a ragged k by itself.
 _INTERFERENCE = 0.12
-_MISALIGNED_LOSS = (
-    1.5  # Of our kernel's time. XLA takes about three times that on rows that TMA cannot address.
-)
+_MISALIGNED_LOSS = 1.5  # Of our time. XLA takes about three times that on rows that TMA cannot address.
 
 
 def mosaic_kernel(describe: Callable[..., Product]) -> Kernel:
@@ -78,13 +76,10 @@ class GemmHeuristics(Heuristics):
             for rows, columns in ((128, 256), (192, 256), (256, 192), (128, 128), (64, 128), (64, 64)):
                 tiles = gemm.batch * cdiv(gemm.m, rows) * cdiv(gemm.n * gemm.weights, columns)
                 splits.add(max(1, min(device.sms // tiles, gemm.steps // 4)))
+            # These may fill several waves, where whole tiles leave much of one empty.
             few = min(splits - {1}, default=2) <= 3
             if gemm.steps >= 128 and few and gemm.result_bytes < device.l2_bytes / 4:
-                splits |= {
-                    2,
-                    3,
-                    4,
-                }  # These may fill several waves, where whole tiles leave much of one empty.
+                splits |= {2, 3, 4}
         return {
             "block_m": tuple(n for n in sizes if n < gemm.m + 64 or (n == 128 and gemm.ragged_rows)),
             "block_n": tuple(n for n in sizes if n < gemm.n + 64),
@@ -158,13 +153,10 @@ class GemmHeuristics(Heuristics):
         tiles = math.ceil(gemm.batch * tile_rows) * cdiv(gemm.n, width) * tiling.splits
         waves = cdiv(tiles, min(tiles, device.sms // tiling.cluster_size))
 
-        step = self._step_cycles(
-            tiling.block_m, tiling.block_n, tiling.consumer_tile[1], tiling.cluster, tiling.stages
-        )
-        mainloop, epilogue = (
-            gemm.terms * cdiv(gemm.steps, tiling.splits) * step,
-            self._epilogue_cycles(gemm, tiling),
-        )
+        blocks = tiling.block_m, tiling.block_n, tiling.consumer_tile[1]
+        step = self._step_cycles(*blocks, tiling.cluster, tiling.stages)
+        mainloop = gemm.terms * cdiv(gemm.steps, tiling.splits) * step
+        epilogue = self._epilogue_cycles(gemm, tiling)
         if tiling.ping_pong:
             mainloop *= _LONE_MASKING if self.product.ragged == "k" else 1
             cycles = (waves - 1) * max(mainloop, (mainloop + epilogue) / 2) + mainloop + epilogue
@@ -188,10 +180,8 @@ class GemmHeuristics(Heuristics):
     def _epilogue_cycles(self, gemm: Gemm, tiling: Tiling) -> float:
         instructions = gemm.instructions + len(gemm.out_itemsizes + gemm.in_itemsizes)
         issue = _PING_PONG_ISSUE if tiling.ping_pong else _JOINT_ISSUE
-        arithmetic, chunks = (
-            math.prod(tiling.consumer_tile) / 128 * instructions * issue,
-            self._chunks(tiling),
-        )
+        arithmetic = math.prod(tiling.consumer_tile) / 128 * instructions * issue
+        chunks = self._chunks(tiling)
         refills = cdiv(chunks, self.staging_depth(tiling)) - 1
         stalls = refills * (_LOAD_STALL if gemm.in_itemsizes else _STORE_STALL)
         return max(arithmetic, stalls) + chunks * _CHUNK_CYCLES
@@ -227,9 +217,8 @@ class GemmHeuristics(Heuristics):
         misaligned = bool(gemm.n % 8) or any(x.shape[-1 - is_transposed(x)] % 8 for x in views)
         if why := self._costly_copy(descs, misaligned):
             return why
-        fused = (
-            gemm.instructions or gemm.in_itemsizes or len(views) > 2 or product.epilogue.add_to is not None
-        )
+        accumulates = product.epilogue.add_to is not None
+        fused = gemm.instructions or gemm.in_itemsizes or len(views) > 2 or accumulates
         if misaligned or fused or any(x.size < x.base.size for x in views) or self._beats_cublas():
             return None
         return "there is nothing to fuse, and at such a shape cuBLAS is as fast"

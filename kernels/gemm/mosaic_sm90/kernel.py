@@ -30,7 +30,7 @@ CONSUMERS, REGISTERS = 2, Registers(consumer=232, producer=40)
 type Term = tuple[TensorDesc, ...]  # A left operand, then the right operands that it multiplies.
 
 
-class Operands(NamedTuple):
+class Params(NamedTuple):
     scheduler: TileScheduler
     terms: Sequence[Term]
     epilogue: EpilogueDescs
@@ -54,7 +54,7 @@ type Scratch = tuple[Mainloop, Staging]
 
 
 def launch(
-    name: str, x: Operands, epilogue: Epilogue, results: Sequence[TensorDesc], staging: Staging, sms: int
+    name: str, x: Params, epilogue: Epilogue, results: Sequence[TensorDesc], staging: Staging, sms: int
 ) -> list[Array]:
     """Runs `epilogue` on the sum over the terms of left @ right, with one such sum for each right operand."""
     tiling = x.scheduler.tiling
@@ -62,10 +62,9 @@ def launch(
     mainloop = Mainloop.scratch(x.terms[0], tiling.stages, tiling.ping_pong, tiling.cluster_size > 1)
 
     def call(results: Sequence[TensorDesc], in_place: Sequence[TensorDesc] = ()) -> Sequence[TensorDesc]:
-        def consume(warpgroup: Array, x: Operands, results: Sequence[TensorDesc], smem: Scratch) -> None:
-            tile = functools.partial(
-                EpilogueTile, epilogue, x.epilogue, results or in_place, smem[1], warpgroup
-            )
+        def consume(warpgroup: Array, x: Params, results: Sequence[TensorDesc], smem: Scratch) -> None:
+            targets = results or in_place
+            tile = functools.partial(EpilogueTile, epilogue, x.epilogue, targets, smem[1], warpgroup)
             _consume(grid, warpgroup, x, smem[0], tile)
 
         return warp_specialized.launch(
@@ -88,7 +87,7 @@ def launch(
     return [updated(accumulate, epilogue.add_to.materialize().reshape(results[0].shape))]
 
 
-def _for_each_tile(grid: int, x: Operands, visit: Callable[[WorkTile, Progress], None]) -> Progress:
+def _for_each_tile(grid: int, x: Params, visit: Callable[[WorkTile, Progress], None]) -> Progress:
     tiling = x.scheduler.tiling
 
     def one(index: Array, done: Progress) -> Index:
@@ -108,7 +107,7 @@ def _team(tiling: Tiling, done: Progress) -> Index:
     return done.tiles & 1 if tiling.ping_pong else 0
 
 
-def _produce(grid: int, x: Operands, pipeline: Pipeline) -> None:
+def _produce(grid: int, x: Params, pipeline: Pipeline) -> None:
     tiling, block_k = x.scheduler.tiling, x.terms[0][0].tile_shape[1]
 
     def left(a: TensorDesc) -> Blocks:
@@ -133,7 +132,7 @@ def _produce(grid: int, x: Operands, pipeline: Pipeline) -> None:
 
 
 def _consume(
-    grid: int, warpgroup: Array, x: Operands, smem: Mainloop, epilogue_tile: Callable[..., EpilogueTile]
+    grid: int, warpgroup: Array, x: Params, smem: Mainloop, epilogue_tile: Callable[..., EpilogueTile]
 ) -> None:
     tiling, (pipeline, handshake) = x.scheduler.tiling, smem
     rows, columns = tiling.consumer_tile
@@ -141,9 +140,8 @@ def _consume(
     left = warpgroup * columns if tiling.consumers == "columns" else 0
 
     def visit(tile: WorkTile, done: Progress) -> None:
-        epilogue = epilogue_tile(
-            (tile.out, tile.row + top, tile.column + left), (rows, columns), tile.owned_rows
-        )
+        corner = tile.out, tile.row + top, tile.column + left
+        epilogue = epilogue_tile(corner, (rows, columns), tile.owned_rows)
         first, steps = done.steps, jnp.int32(tile.steps * len(x.terms))
 
         def mainloop(*accumulators: Accumulator) -> list[Array]:
@@ -194,7 +192,7 @@ def _consume(
 
 
 def _mask_k(
-    x: Operands, handshake: Barrier, tiles: Sequence[Ref], tile: WorkTile, step: Array, warpgroup: Array
+    x: Params, handshake: Barrier, tiles: Sequence[Ref], tile: WorkTile, step: Array, warpgroup: Array
 ) -> None:
     """Zeroes what a step holds from outside the tile's range of k, in both operands: it may be NaN."""
     assert tile.owned_k is not None

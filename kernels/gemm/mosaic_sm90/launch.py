@@ -32,14 +32,13 @@ def run(problem: Problem, tiling: Tiling, depth: int, product: Product, checks: 
         checks, batch = [*checks, valid], () if product.ragged == "rows" else sizes.shape
     scheduler = _scheduler(product, tiling, terms, sizes)
     shape = (*batch, *scheduler.shape[1:])
-    epilogue = dataclasses.replace(
-        product.epilogue, valid=functools.reduce(jnp.logical_and, checks) if checks else None
-    )
+    all_valid = functools.reduce(jnp.logical_and, checks) if checks else None
+    epilogue = dataclasses.replace(product.epilogue, valid=all_valid)
 
     fused = fused_epilogue(product, tiling.splits > 1, epilogue)
     descs = EpilogueDescs.of(fused, shape, tiling.consumer_tile[1])
     results = result_descs(fused, scheduler.shape)
-    operands, staging = kernel.Operands(scheduler, terms, descs), Staging.scratch(descs, results, depth)
+    operands, staging = kernel.Params(scheduler, terms, descs), Staging.scratch(descs, results, depth)
     parts = kernel.launch(problem.op.name, operands, fused, results, staging, problem.device.sms)
     if tiling.splits == 1:
         return [part.reshape(shape) for part in parts]

@@ -19,6 +19,8 @@ from pallas_spec.kernels.common.indices import divide
 from pallas_spec.kernels.common.types import Index, Ref
 from pallas_spec.kernels.gemm.operands import sums_before
 
+type KRange = tuple[int, int] | None
+
 
 @dataclasses.dataclass(frozen=True)
 class Tiling:
@@ -101,9 +103,8 @@ class _Matrices(abc.ABC):
 
     @property
     def _grid(self) -> tuple[int, int]:
-        return pl.cdiv(self.shape[1], self.tiling.cluster_tile[0]), pl.cdiv(
-            self.shape[2], self.tiling.cluster_tile[1]
-        )
+        height, width = self.tiling.cluster_tile
+        return pl.cdiv(self.shape[1], height), pl.cdiv(self.shape[2], width)
 
     @property
     def limit(self) -> int:
@@ -129,7 +130,7 @@ class Dense(_Matrices):
     n: int
     block_k: int
     tiling: Tiling
-    owned_k: tuple[int, int] | None  # Set if the last step would take in a slice's neighbours.
+    owned_k: KRange  # Set if the last step would take in a slice's neighbours.
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -155,27 +156,18 @@ class RaggedRows:
     The rows after the last group are one more group, of no steps, which stores zeros.
     """
 
-    table: (
-        Array | Ref
-    )  # For each strip of tiles: group, first row, the group's start and stop, and the strip count.
+    table: Array | Ref  # For each strip of tiles: group, first row, the group's start and stop, strip count.
     groups: int
     m: int
     steps: int
     n: int
     alignment: int
     tiling: Tiling
-    owned_k: tuple[int, int] | None
+    owned_k: KRange
 
     @classmethod
     def of(
-        cls,
-        sizes: Array,
-        m: int,
-        steps: int,
-        n: int,
-        alignment: int,
-        tiling: Tiling,
-        owned_k: tuple[int, int] | None = None,
+        cls, sizes: Array, m: int, steps: int, n: int, alignment: int, tiling: Tiling, owned_k: KRange = None
     ) -> "RaggedRows":
         """Builds the table. Masked sums stand in for cumsum and gather, so XLA needs only a few fusions."""
         groups, height = sizes.shape[0], tiling.cluster_tile[0]
@@ -189,16 +181,8 @@ class RaggedRows:
         fields = (jnp.arange(groups + 1, dtype=jnp.int32), firsts + strip * height, starts, stops)
         inside = (strip >= 0) & (strip < counts)
         columns = [jnp.where(inside, field, 0) for field in fields] + [jnp.broadcast_to(counts, inside.shape)]
-        return cls(
-            jnp.stack(columns, axis=1).sum(-1, dtype=jnp.int32),
-            groups,
-            m,
-            steps,
-            n,
-            alignment,
-            tiling,
-            owned_k,
-        )
+        table = jnp.stack(columns, axis=1).sum(-1, dtype=jnp.int32)
+        return cls(table, groups, m, steps, n, alignment, tiling, owned_k)
 
     @property
     def shape(self) -> tuple[int, int, int]:

@@ -158,11 +158,9 @@ class StridedHeuristics(Heuristics):
 
     def slower(self) -> str | None:
         """Compares with copying the operands that cuBLAS and TMA cannot read."""
-        device, gemm, copies = (
-            self.problem.device,
-            self.gemm,
-            list(filter(_needs_copy, self.product.terms[0])),
-        )
+        device = self.problem.device
+        gemm = self.gemm
+        copies = list(filter(_needs_copy, self.product.terms[0]))
         if not copies or self.product.epilogue.add_to is not None:
             return ""
         if dot_precision(copies[0].dtype, self.problem.options["precision"]) == "ieee":

@@ -23,9 +23,8 @@ def _run(
         return decode.SequenceMask(*causal_bounds(lengths[sequence], queries, window, **limits))
 
     scaling = Scaling.of(problem.options)
-    out, lse = decode.attend(
-        q, k, v, scaled_sinks(sinks, q, scaling), mask_of, scalars, config, scaling, table=table
-    )
+    sinks = scaled_sinks(sinks, q, scaling)
+    out, lse = decode.attend(q, k, v, sinks, mask_of, scalars, config, scaling, table=table)
     return out, scaling.logsumexp(lse)
 
 
