@@ -10,7 +10,7 @@ of key blocks, and `combine` weighs the results by their logsumexps.
 import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -27,10 +27,10 @@ _JOINED_AT_ONCE = 32  # XLA cuts up a longer expression, and is slow to compile 
 class Bounds(NamedTuple):
     """Query i < `queries` sees each key j in [`first_key`, `keys`) with `lowest` <= j - i <= `highest`."""
 
-    queries: Index
-    keys: Index
-    lowest: Index
-    highest: Index
+    queries: Any
+    keys: Any
+    lowest: Any
+    highest: Any
     first_key: Index = 0
 
     def interval(self, query: Index) -> tuple[Array, Array]:

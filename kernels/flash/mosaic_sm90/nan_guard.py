@@ -32,7 +32,7 @@ def dirty_blocks(mask: Mask, suspects: Callable[[], Array], *descs: TensorDesc) 
     return dirty.astype(jnp.int32)
 
 
-def is_dirty(table: Array | Ref | None, *index: Array) -> Array | None:
+def is_dirty(table: Array | Ref | None, *index: Array | None) -> Array | None:
     """Inside a kernel, one entry of `dirty_blocks`."""
     return None if table is None else table[index]
 
