@@ -151,7 +151,7 @@ def _attention(
         causal=causal,
         config=config,
     )
-    lse = scaling.logsumexp(lse)
+    lse = scaling.logsumexp(lse, sinks)
     if checks:  # A factor, so that the gradients are NaN too.
         factor = jnp.where(jnp.stack(checks).all(), 1, jnp.nan)
         poison = after_kernel("NaN for a bad window or index", lambda *xs: [x * factor for x in xs])

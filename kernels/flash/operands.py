@@ -65,9 +65,14 @@ class Scaling(NamedTuple):
         largest = jnp.finfo(logits.dtype).max
         return jnp.where(jnp.isinf(logits), logits, jnp.clip(logits / self.unit, -largest, largest))
 
-    def logsumexp(self, lse: Array) -> Array:
-        """The two-part `lse` operand as one number for each query: [B, T, N]."""
-        return (lse[:, :, 0] * self.unit + lse[:, :, 1]).swapaxes(1, 2)
+    def logsumexp(self, lse: Array, sinks: Operand | None) -> Array:
+        """The two-part `lse` operand as one number for each query: [B, T, N]. `sinks` are the caller's."""
+        top, rest = jnp.unstack(lse.swapaxes(1, 3), axis=2)
+        if sinks is None:
+            return top * self.unit + rest
+        sinks = materialize(sinks).astype(lse.dtype)
+        clipped = jnp.isinf(sinks / self.unit) & jnp.isfinite(sinks) & (top == self.in_units(sinks))
+        return jnp.where(clipped, sinks, top * self.unit + rest)
 
 
 class Operands(NamedTuple):

@@ -88,7 +88,8 @@ def gradients(*operands: Array | None, **options: Any) -> tuple[Array, Array, Ar
         delta = jnp.where(visible, probs * dprobs, 0).sum(axis=3)
         shifted = dprobs - (delta - _rows(x.dlse, start, count, axis=2))[..., None]
         dlogits = jnp.where(visible, probs * shifted, 0)
-        dscores = (dlogits if scaling.soft_cap is None else dlogits * (1 - capped * capped)).astype(dtype)
+        # Kept wide: each row sums to zero, which cancels whatever the keys have in common.
+        dscores = dlogits if scaling.soft_cap is None else dlogits * (1 - capped * capped)
         dq = (_over_keys(dscores, k) * scaling.scale).astype(dtype)
         rows = [dq.swapaxes(0, 1), jnp.moveaxis(delta, 2, 0)]
         sums = [_over_queries(dscores, my_q, kv_heads), _over_queries(probs.astype(dtype), my_dout, kv_heads)]

@@ -58,7 +58,7 @@ def cross_entropy(
     objective = Objective(classes, ignore_index, label_smoothing, z_loss, soft_cap)
     options = {"objective": objective, "padding": 0, "leading": leading_dims(logits)}
     statistics = Statistics(*STATISTICS(logits, labels, class_ids, config=config, **options))
-    statistics = statistics.across(axes) if axes else statistics
+    statistics = statistics.across(axes, logits.shape[-1]) if axes else statistics
     return token_losses(objective, checkpoint_name(statistics, STATISTICS_NAME), labels)
 
 

@@ -181,7 +181,7 @@ class Projection:
     def _statistics(self, logits: Array, labels: Array) -> Statistics:
         options = self._row_options(logits)
         local = Statistics(*self.steps.statistics(logits, labels, self.class_ids, **options))
-        return local.across(self.vocab_axes) if self.vocab_axes else local
+        return local.across(self.vocab_axes, self.w.shape[1]) if self.vocab_axes else local
 
     def _once(self, losses: Array) -> Array:
         """Returns the losses in the tokens' shape. Of a split vocabulary, only the first shard keeps them."""

@@ -16,6 +16,7 @@ INT32 = jnp.iinfo(jnp.int32)
 # Fitted to (tanh(y) / y - 1) / y**2 in powers of y**2 up to 1, with a relative error of 7e-8.
 SERIES = (-0.3333333, 0.13333124, -0.05393402, 0.021656461, -0.008211529, 0.0025037152, -0.00041841166)
 LARGE = 2.0**10  # Up to this cap, the rounding of a capped logit hardly moves its exponential.
+LIKELY = 0.5  # A label's exp(logit - top) above which its loss is taken from the odds against it.
 
 type MeshAxes = tuple[Hashable, ...]
 
@@ -62,7 +63,7 @@ class Statistics(NamedTuple):
         away the rest, which is its gradient.
       own: That term of the label, or 0 if the label is in another shard. Its gradient goes through `picked`.
       picked: The label's logit, or 0 if the label is in another shard.
-      plain: The sum of the logits, or None without label smoothing.
+      plain: The sum of logit - top, or None without label smoothing.
     """
 
     top: Array
@@ -71,13 +72,13 @@ class Statistics(NamedTuple):
     picked: Array
     plain: Any  # An array, or None.
 
-    def across(self, axes: MeshAxes) -> "Statistics":
-        """Combines them into those of the whole vocabulary, which is split over these mesh axes."""
+    def across(self, axes: MeshAxes, classes: int) -> "Statistics":
+        """Combines them into those of the whole vocabulary, of which each shard has this many classes."""
         local = lax.stop_gradient(self.top)
         top = lax.pmax(local, axes)
         decay = jnp.exp(local - top)
-        sums = self.others * decay, self.own * decay, self.picked, self.plain
-        return Statistics(top, *lax.psum(sums, axes))
+        plain = None if self.plain is None else self.plain + classes * (local - top)
+        return Statistics(top, *lax.psum((self.others * decay, self.own * decay, self.picked, plain), axes))
 
     def unless(self, ignored: Array) -> "Statistics":
         """Gives ignored tokens those of a certain label, whatever their logits hold."""
@@ -155,11 +156,12 @@ def token_losses(objective: Objective, statistics: Statistics, labels: Array) ->
     """Returns each token's loss. A label that is no class makes the loss and its gradient NaN."""
     top, others, own, picked, plain = statistics
     smoothing = objective.label_smoothing
-    loss = log_total = jnp.log(others + own)
-    if smoothing < 1:
-        loss += (1 - smoothing) * (top - picked)
+    log_total = jnp.log(others + own)
+    # The first form cannot round below zero, and keeps the digits of a tiny loss.
+    loss = jnp.where(own > LIKELY, jnp.log1p(others / own), log_total + (top - picked))
     if smoothing:
-        loss += smoothing * (top - plain / max(objective.classes, 1))
+        uniform = log_total - plain / max(objective.classes, 1)
+        loss = uniform if smoothing == 1 else (1 - smoothing) * loss + smoothing * uniform
     if objective.z_loss:
         loss += objective.z_loss * (top + log_total) * (top + log_total)
     return objective.counted(loss, labels)

@@ -43,6 +43,11 @@ def _backward(context: Context, saved: Sequence[Operand], cotangents: Sequence[A
     return d_logits, None, None
 
 
+def _across(launch: Callable[..., Any], split: Split, logits: View, *rest: View, **options: Any) -> Any:
+    local = Statistics(*launch(logits, *rest, **options))
+    return tuple(local.across(split["vocab"], logits.shape[-1]))
+
+
 def _sample(problem: Problem, views: Sequence[View], rng: np.random.Generator) -> Sequence[View]:
     """Draws labels from the whole vocabulary, for any of the ops."""
     x = problem.named(views)
@@ -58,7 +63,7 @@ STATISTICS = _loss_op(
     kernels=[cross_entropy.STATISTICS],
     forward=_forward,
     backward=_backward,
-    across=lambda launch, split, *x, **options: (*Statistics(*launch(*x, **options)).across(split["vocab"]),),
+    across=_across,
 )
 GRADIENT = _loss_op(
     "cross_entropy_backward",

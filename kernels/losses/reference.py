@@ -44,10 +44,12 @@ def statistics(
     @jax.checkpoint  # Its gradient would otherwise keep a float32 copy of the logits.
     def sums(logits: Array) -> tuple[Array, Array, Array, Array | None]:
         values, is_label = _capped(logits, labels, objective).value, _is_label(logits, labels, class_ids)
-        terms = jnp.exp(_unpadded(values, padding) - top[..., None])
+        shifted = values - top[..., None]
+        terms = jnp.exp(_unpadded(shifted, padding))
         others, own = jnp.where(is_label, 0, terms).sum(-1), jnp.where(is_label, terms, 0).sum(-1)
         picked = jnp.where(is_label, values, 0).sum(-1)
-        return others, own, picked, values.sum(-1) if objective.label_smoothing else None
+        plain = shifted[..., : shifted.shape[-1] - padding].sum(-1) if objective.label_smoothing else None
+        return others, own, picked, plain
 
     return tuple(Statistics(top, *sums(logits)).unless(labels == objective.ignore_index))
 

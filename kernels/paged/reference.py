@@ -35,8 +35,8 @@ def attend(q: Array, k: Array, v: Array, table: Array, *rest: Any, **options: An
     scaling = Scaling.of(options)
     operands = Operands(q, k, v, bounds=jnp.stack(bounds[:4], axis=1), sinks=scaled_sinks(sinks, q, scaling))
     out, lse = dense.forward(*operands, **options)
-    valid = valid[:, None, None]
-    return jnp.where(valid[..., None], out, jnp.nan), jnp.where(valid, scaling.logsumexp(lse), jnp.nan)
+    valid, lse = valid[:, None, None], scaling.logsumexp(lse, sinks)
+    return jnp.where(valid[..., None], out, jnp.nan), jnp.where(valid, lse, jnp.nan)
 
 
 def _gathered(pages: Array, table: Array) -> Array:

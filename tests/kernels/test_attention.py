@@ -10,7 +10,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import pallas_spec as ps
-from harness import assert_accurate, compiler, run, small_gpu
+from harness import assert_accurate, compiler, exact, run, small_gpu
 from harness.attention_calls import assert_gradients_accurate, qkv, with_gradients
 from harness.meshes import collectives, make_mesh
 from pallas_spec.kernels.flash import RESIDUAL_NAMES, api, attention, reference
@@ -319,6 +319,21 @@ def test_huge_scores_give_the_output_and_dv_of_plain_jax(choice, queries, config
     fn = lambda v, q, k: attention(q, k, v, scale=scale, config=config, return_residual=True)
     for size in (2.0**8, 2.0**11, 2.0**17, 2.0**40):
         assert_accurate(choice, with_gradients(fn, 1), v, size * q, size * k)
+
+
+def test_xla_cancels_what_the_keys_share():
+    q, k, v = qkv(1, 32, 32, 2, 2, 32)
+    fn = lambda *args: jax.vjp(attention, *args)[1](args[0])[0]
+    got, want = np.asarray(run("xla", fn, q, k + 30, v), np.float64), exact(fn, q, k + 30, v)
+    assert np.linalg.norm(got - want) < 2**-8 * np.linalg.norm(want)
+
+
+def test_the_largest_sink_is_the_logsumexp():
+    sinks = jnp.array([1e38, -1e38])
+    fn = lambda sinks: attention(*qkv(1, 8, 8, 2, 2, 64), sinks=sinks, return_residual=True)[1][0, 0]
+    assert fn(sinks)[0] == sinks[0]
+    assert fn(sinks)[1] == fn(jnp.full(2, -jnp.inf))[1]
+    np.testing.assert_array_equal(jax.grad(lambda sinks: fn(sinks).sum())(sinks), [1, 0])
 
 
 @pytest.mark.parametrize(("kernel", "heads"), [("mosaic", 1), ("triton", 2)])

@@ -111,6 +111,27 @@ def test_the_gradient_of_a_likely_label_does_not_cancel_in_linear(backend):
     np.testing.assert_allclose(got.astype(F32), want, rtol=2**-7)
 
 
+@pytest.mark.numbers
+@pytest.mark.parametrize("dtype", [F32, BF16])
+@pytest.mark.parametrize("cap", [None, 30.0])
+def test_the_loss_of_a_likely_label_keeps_its_digits(backend, dtype, cap):
+    logits, labels = with_peak(64, 128, 40, dtype)
+    x = np.asarray(logits, np.float64)
+    x = x if cap is None else cap * np.tanh(x / cap)
+    odds = np.where(np.arange(128) == labels[:, None], 0, np.exp(x - x.max(1, keepdims=True))).sum(1)
+    got = run(backend, functools.partial(cross_entropy, soft_cap=cap), logits, labels)
+    np.testing.assert_allclose(got, np.log1p(odds), rtol=2e-5)
+
+
+@pytest.mark.numbers
+@pytest.mark.parametrize(("classes", "config"), [(192, None), (4229, {"chunk": 16, "vector": 4})])
+def test_label_smoothing_ignores_what_the_logits_share(backend, classes, config):
+    logits, labels = normal(0, (8, classes), F32) - 1e4, random_labels(8, classes)
+    got = run(backend, functools.partial(cross_entropy, label_smoothing=0.1, config=config), logits, labels)
+    want = exact(functools.partial(textbook, label_smoothing=0.1), logits, labels)
+    np.testing.assert_allclose(got, want, rtol=5e-7)
+
+
 FLOAT32_ROWS = {
     "a likely label": (lambda x, labels: (x, labels), None),
     "a likely wrong class": (lambda x, labels: (x, 127 - labels), None),

@@ -1,7 +1,7 @@
 """The row program of the losses. It finds the statistics, writes the gradient, or does both."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,15 @@ from pallas_spec.kernels.rows.mosaic_sm80.problem import RowProblem, present
 from pallas_spec.kernels.rows.mosaic_sm80.softmax import exponential, partial_sums
 from pallas_spec.kernels.rows.reference import LOWEST
 
-type Running = tuple[Array, list[Array], Array, Array | None]  # top, others, the label's logit, and plain.
+
+class Running(NamedTuple):
+    """The `Statistics` of the columns so far. The last two are None without label smoothing."""
+
+    top: Array
+    others: list[Array]
+    logit: Array  # The label's, before the cap.
+    plain: Any
+    columns: Any  # How many `plain` sums.
 
 
 def _describe(
@@ -56,24 +64,31 @@ def _program(rows: RowPasses, *, objective: Objective, padding: int, **_: object
         alone, columns = rows.tiling.tile.rows == 1, label_columns()
 
         def step(so_far: Running, chunk: Chunk) -> Running:
-            before, others, logit, plain = so_far
+            before, others, logit, plain, seen = so_far
             top = jnp.maximum(before, cap(chunk.max(unpadded(chunk, chunk.load("logits")))).value)
 
             def sums(mask_label: Callable[[Array], Array]) -> tuple[list[Array], Array | None]:
                 logits = cap(chunk["logits"])
                 added = partial_sums(chunk, mask_label(exponentials(chunk, logits, top)))
-                return added, None if plain is None else plain + chunk.sum(logits.value)
+                return added, None if plain is None else chunk.sum(logits.value - chunk.spread(top))
 
             if not alone:
                 logit += chunk.sum(jnp.where(chunk.is_column(columns), chunk["logits"], 0.0))
-            added, plain = chunk.without(columns, sums)
+            added, shifted = chunk.without(columns, sums)
+            if plain is not None:
+                plain += jnp.where(seen > 0, seen * (before - top), 0.0) + shifted
+                seen += chunk.count()
             decay = exponential(before, top, precise)
-            return top, [old * decay + new for old, new in zip(others, added)], logit, plain
+            return Running(top, [old * decay + new for old, new in zip(others, added)], logit, plain, seen)
 
         # An online softmax over every class but the label.
         zeros = rows.full(0)
         others, plain = [zeros] * (2 if precise else 1), zeros if objective.label_smoothing else None
-        top, others, logit, plain = rows.fold(step, (rows.full(LOWEST), others, zeros, plain))
+        top, others, logit, plain, _ = rows.fold(
+            step, Running(rows.full(LOWEST), others, zeros, plain, plain)
+        )
+        if padding and plain is not None:
+            plain += padding * top  # Those columns hold zeros.
         # The label's own term, if it is in this shard.
         picked = cap(rows.element("logits", columns) if alone else logit)
         is_here = (columns >= 0) & (columns < classes)

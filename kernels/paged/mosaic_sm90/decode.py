@@ -23,9 +23,9 @@ def _run(
         return decode.SequenceMask(*causal_bounds(lengths[sequence], queries, window, **limits))
 
     scaling = Scaling.of(problem.options)
-    sinks = scaled_sinks(sinks, q, scaling)
-    out, lse = decode.attend(q, k, v, sinks, mask_of, scalars, config, scaling, table=table)
-    return out, scaling.logsumexp(lse)
+    scaled = scaled_sinks(sinks, q, scaling)
+    out, lse = decode.attend(q, k, v, scaled, mask_of, scalars, config, scaling, table=table)
+    return out, scaling.logsumexp(lse, sinks)
 
 
 KERNEL = decode_heuristics.kernel(decode_heuristics.Decoding, run=_run)

@@ -32,7 +32,7 @@ def _run(problem: Problem, config: Config, *views: View | None) -> tuple[Array, 
             usable &= in_range
     operands = Operands(x.q, x.k, x.v, sinks=scaled_sinks(x.sinks, x.q, scaling))
     out, lse = attend(problem, config, operands, mask, x.table, usable)
-    return out, scaling.logsumexp(lse)
+    return out, scaling.logsumexp(lse, x.sinks)
 
 
 class TritonDecode(heuristics.TritonAttention):

@@ -112,6 +112,10 @@ class Chunk:
     def sum(self, values: Array) -> Array:
         return jnp.sum(self._own(values, 0.0), axis=1)
 
+    def count(self) -> Array | int:
+        """Returns the number of columns that `sum` takes from each row."""
+        return self.span.columns if self.span.kind == "whole" else self.sum(self.spread(self.rows.full(1)))
+
     def max(self, values: Array) -> Array:
         """Returns each row's maximum. Give it 16-bit values as loaded: they compare two at a time."""
         return jnp.max(self._own(values, -jnp.inf), axis=1).astype(jnp.float32)
