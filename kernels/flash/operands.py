@@ -92,7 +92,7 @@ class Operands(NamedTuple):
     # float32, the second would be lost beside huge scores or a bias of -1e9.
     lse: Any = None
     remainder: Any = None  # int32 [B, T, N, words], for a 16-bit output.
-    step: Any = None  # [B, N, T]: the remainder's unit.
+    remainder_scale: Any = None  # [B, N, T]
     dout: Any = None
     dlse: Any = None  # [B, N, T]
     correction: Any = None  # [B, N, T]: the result of `attention_delta`.
@@ -112,7 +112,8 @@ class Operands(NamedTuple):
 
     def delta(self) -> Array:
         """sum(P * dP) over the keys, taken from the output, less the logsumexp's cotangent: [B, N, T]."""
-        delta = remainder.delta(*map(materialize, (self.out, self.remainder, self.step, self.dout)))
+        arrays = self.out, self.remainder, self.remainder_scale, self.dout
+        delta = remainder.delta(*map(materialize, arrays))
         if self.correction is not None:
             delta += materialize(self.correction).astype(delta.dtype)
         return delta - materialize(self.dlse)

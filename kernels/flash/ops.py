@@ -33,10 +33,11 @@ _OPERANDS = (
     f"kv_ids: b _s, sinks: n"
 )
 _GRADIENT_OPERANDS = (
-    f"{_OPERANDS}, out: {_OUT}, lse: {_LSE}, remainder: {_WORDS}, step: {_ROWS}, dout: {_OUT}, "
-    f"dlse: {_ROWS}, correction: {_ROWS}"
+    f"{_OPERANDS}, out: {_OUT}, lse: {_LSE}, remainder: {_WORDS}, remainder_scale: {_ROWS}, "
+    f"dout: {_OUT}, dlse: {_ROWS}, correction: {_ROWS}"
 )
-_DERIVED = ("out", "lse", "remainder", "step", "dlse", "correction")  # Their shapes follow from the others'.
+# Their shapes follow from the others'.
+_DERIVED = ("out", "lse", "remainder", "remainder_scale", "dlse", "correction")
 
 
 def _forward(context: Context, *operands: Any) -> tuple[Any, Any]:

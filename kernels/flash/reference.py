@@ -20,7 +20,7 @@ MAX_SCORES = 2**26  # Held at once.
 
 
 def forward(*operands: Array | None, keep_remainder: bool = False, **options: Any) -> tuple[Array, ...]:
-    """Returns `out` and `lse`, and with `keep_remainder` also `remainder` and `step`."""
+    """Returns `out` and `lse`, and with `keep_remainder` also `remainder` and `remainder_scale`."""
     x = Operands(*operands)
     q, k, v, bias, sinks = x.q, x.k, x.v, x.bias, x.sinks
     dtype, wide = q.dtype, jnp.promote_types(q.dtype, jnp.float32)
@@ -55,8 +55,8 @@ def forward(*operands: Array | None, keep_remainder: bool = False, **options: An
             narrow = lax.reduce_precision(probs, 8, jnp.finfo(dtype).nmant)
             rounded = narrow.sum(axis=3).swapaxes(1, 2)[..., None]
             exact = out * jnp.where(rounded > 0, mass / rounded, 1)
-            words, step = remainder.pack(exact.astype(jnp.float32), by_token[0])
-            by_token += [words, step.swapaxes(1, 2)]
+            words, scale = remainder.pack(exact.astype(jnp.float32), by_token[0])
+            by_token += [words, scale.swapaxes(1, 2)]
         return (jnp.moveaxis(lse, 2, 0), *(x.swapaxes(0, 1) for x in by_token)), ()
 
     (lse, out, *kept), _sums = _over_chunks(chunk, q, k)

@@ -13,9 +13,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 GROUP, WORDS = 32, 8  # Columns, and the words that they take.
-STEPS = 127
+LEVELS = 127
 EXPONENT = 0x7F800000  # Of a float32.
-# Less a value's exponent bits, these are the bits of the steps in half its ulp: 127 * 2**8 for a value of 1.
+# Less a value's exponent bits, these are the bits of the levels in half its ulp: 127 * 2**8 for a value of 1.
 PER_HALF_ULP = 0x46FE0000 + 0x3F800000 - 2**32
 NEGLIGIBLE = 1e-30  # A row whose remainders are smaller keeps none, as dividing by them could overflow.
 ROUNDER = 1.5 * 2.0**23  # Adding it leaves the nearest integer in the low bits.
@@ -26,36 +26,36 @@ def words(width: int) -> int:
     return -(-width // GROUP) * WORDS
 
 
-def step_of(largest: Array) -> tuple[Array, Array]:
-    """The step for a row's largest remainder, which is 0 if that is NaN, and its reciprocal."""
+def scale_of(largest: Array) -> tuple[Array, Array]:
+    """The scale for a row's largest remainder, which is 0 if that is NaN, and its reciprocal."""
     kept = largest > NEGLIGIBLE
-    return jnp.where(kept, largest * (1 / STEPS), 0.0), jnp.where(kept, STEPS / largest, 0.0)
+    return jnp.where(kept, largest * (1 / LEVELS), 0.0), jnp.where(kept, LEVELS / largest, 0.0)
 
 
-def encode(lost: Array, rounded: Array, per_step: Array) -> Array:
+def encode(lost: Array, rounded: Array, reciprocal: Array) -> Array:
     """Signed bytes, each in an int32, from float32 remainders, their outputs and their rows' reciprocal."""
     own = lax.bitcast_convert_type(PER_HALF_ULP - (_bits(rounded) & EXPONENT), jnp.float32)
-    return _bits(lost * jnp.maximum(own, per_step) + ROUNDER) & 0xFF
+    return _bits(lost * jnp.maximum(own, reciprocal) + ROUNDER) & 0xFF
 
 
 def pack(wide: Array, out: Array) -> tuple[Array, Array]:
-    """The words [B, T, N, words] and the steps [B, N, T] in plain JAX."""
+    """The words [B, T, N, words] and the scales [B, N, T] in plain JAX."""
     rounded = _widened(out)
     lost = wide - rounded
-    step, per_step = step_of(jnp.abs(lost).max(axis=3, initial=0))
-    groups = _grouped(encode(lost, rounded, per_step[..., None])) << _places()
-    return lax.collapse(groups.sum(axis=-2, dtype=jnp.int32), 3), step.swapaxes(1, 2)
+    scale, reciprocal = scale_of(jnp.abs(lost).max(axis=3, initial=0))
+    groups = _grouped(encode(lost, rounded, reciprocal[..., None])) << _places()
+    return lax.collapse(groups.sum(axis=-2, dtype=jnp.int32), 3), scale.swapaxes(1, 2)
 
 
-def delta(out: Array, packed: Array | None, step: Array | None, dout: Array) -> Array:
+def delta(out: Array, packed: Array | None, scale: Array | None, dout: Array) -> Array:
     """sum(out * dout) as [B, N, T], with any remainder. In the shape of the groups, XLA makes it one pass."""
     wide = jnp.promote_types(out.dtype, jnp.float32)
-    if packed is None or step is None:
+    if packed is None or scale is None:
         return (out.astype(wide) * dout.astype(wide)).sum(axis=3).swapaxes(1, 2)
     rounded = _widened(_grouped(out))
-    steps = packed.reshape(*rounded.shape[:-2], 1, WORDS) << (24 - _places()) >> 24
-    own = lax.bitcast_convert_type(_bits(rounded) & EXPONENT, jnp.float32) * (2.0**-8 / STEPS)
-    exact = rounded.astype(wide) + steps * jnp.minimum(own, step.swapaxes(1, 2)[..., None, None, None])
+    levels = packed.reshape(*rounded.shape[:-2], 1, WORDS) << (24 - _places()) >> 24
+    own = lax.bitcast_convert_type(_bits(rounded) & EXPONENT, jnp.float32) * (2.0**-8 / LEVELS)
+    exact = rounded.astype(wide) + levels * jnp.minimum(own, scale.swapaxes(1, 2)[..., None, None, None])
     return (exact * _grouped(dout).astype(wide)).sum(axis=(3, 4, 5)).swapaxes(1, 2)
 
 

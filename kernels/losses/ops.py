@@ -2,6 +2,7 @@
 
 Both are made of three row ops, which take logits, labels and `class_ids`: the number of each class, or None
 for 0, 1, 2, ... The last `padding` columns of the logits are no classes. Their gradient is only finite.
+The backward op's further operands are the fields of `Slopes`, with `total` for `others`.
 """
 
 import functools

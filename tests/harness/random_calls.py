@@ -119,7 +119,8 @@ def store_of_random_configs(draw, path, fn, *args):
             calls = [call for call in ps.explain(fn, *args) if call.choice.kernel and not call.choice.tuned]
         configs = {call: draw.pick(*call.choice.kernel.ranked(call.problem)) for call in calls}
         store.update(
-            path, {call.problem.tuning_key: store.Entry(call.backend, x) for call, x in configs.items()}
+            path,
+            {call.problem.tuning_key: store.Entry.of(call.choice.kernel, x) for call, x in configs.items()},
         )
     return path
 

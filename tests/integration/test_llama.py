@@ -180,9 +180,8 @@ def test_real_shapes_run_on_kernels_with_no_copies(target):
     with ps.assume_device("h100"), jax.default_matmul_precision("default"):
         calls = ps.explain(workload.fn, *jax.eval_shape(workload.args))
     assert len(calls) > 10
-    assert [
-        call for call in calls if (call.backend != "mosaic" and not is_left_to_cublas(call)) or call.copies
-    ] == []
+    served = lambda call: call.backend in ("mosaic", "composite") or is_left_to_cublas(call)
+    assert [call for call in calls if call.copies or not served(call)] == []
 
 
 @pytest.mark.parametrize(("make", "sizes"), [(targets.training, (2, 64)), (targets.decoding, (2, 128))])

@@ -38,8 +38,9 @@ def test_two_layers_of_smollm2(monkeypatch, tmp_path):
     assert collections.Counter(kind for kind, _ in ratios) == {"logits": 3, "loss": 1, "gradient": 5 + 2}
     assert all(0 < float(ratio) <= 2 for _, ratio in ratios)
     if hopper:
-        ((backend, calls),) = re.findall(r"Calls on (\w+): (.*)", done.stdout)
-        assert backend == "mosaic" and set(re.findall(r"\w+", calls)) >= set(KERNELS.split())
+        served = dict(re.findall(r"Calls on (\w+): (.*)", done.stdout))
+        assert set(served) == {"mosaic", "composite"}
+        assert set(re.findall(r"\w+", " ".join(served.values()))) >= set(KERNELS.split())
 
 
 @pytest.mark.host

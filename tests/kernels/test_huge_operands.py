@@ -59,7 +59,7 @@ def in_a_stack(x):
         return x
     stack = ending_in(np.asarray(x.base)[None])
     last = DynamicIndex(jnp.int32(len(stack) - 1), len(stack), x.base.size)
-    return dataclasses.replace(x, base=stack, traced=(*x.traced, last))
+    return dataclasses.replace(x, base=stack, base_size=stack.size, traced=(*x.traced, last))
 
 
 INDEXED = ("gather", "scatter", "embedding", "append_pages")  # The tests below are for these.

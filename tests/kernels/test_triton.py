@@ -486,6 +486,6 @@ def test_the_table_in_the_docs_is_what_explain_says():
         workload = suite.build(*suite.example, dtype=jnp.bfloat16)
         inputs = jax.eval_shape(workload.inputs)
         served = [{call.backend for call in explained(workload.step(), *inputs, device=gpu)} for gpu in GPUS]
-        expected[suite.name] = [", ".join(names[name] for name in sorted(each)) for each in served]
+        expected[suite.name] = [", ".join(names[name] for name in names if name in each) for each in served]
         assert f"| `{suite.name}` | `{'x'.join(map(str, suite.example))}` |" in text, expected
     assert table == expected

@@ -196,7 +196,7 @@ class Runner:
     def _lower_program(self, case: Case, program: Program, inputs: Any) -> Callable[[], _Compiled]:
         start, fn = time.perf_counter(), jax.jit(program.fn)
         calls = () if program.foreign else explain(fn, *inputs)
-        served = "+".join(sorted({call.backend for call in calls})) or "xla"
+        served = "+".join(sorted({call.backend for call in calls} - {"composite"})) or "xla"
         if not program.jit:
             return lambda: _Compiled(lambda *args: program.fn(*args[:-1]), Outcome(served=served))
         results = jax.tree.leaves(fn.eval_shape(*inputs))

@@ -51,7 +51,7 @@ class Results(NamedTuple):
     out: TensorDesc
     lse: TensorDesc
     remainder: TensorDesc | None = None
-    step: TensorDesc | None = None
+    remainder_scale: TensorDesc | None = None
 
     @classmethod
     def describe(cls, x: Operands, block_q: int, keep_remainder: bool = False) -> "Results":
@@ -59,13 +59,13 @@ class Results(NamedTuple):
         chunk = tma_store.chunk_width([width], x.q.dtype)
         out = tiles.result_tiles((batch, length, heads, width), x.q.dtype, chunk)
         rows = round_up(length, block_q)
-        lse, step = (jax.ShapeDtypeStruct((batch, heads, *parts, rows), jnp.float32) for parts in ([2], []))
+        lse, scale = (jax.ShapeDtypeStruct((batch, heads, *parts, rows), jnp.float32) for parts in ([2], []))
         if not keep_remainder:
             return cls(out, tiles.row_values(lse))
         shape = (batch, round_up(length, WARPGROUP_ROWS), heads, remainder.words(x.v.shape[3]))
         words = jax.ShapeDtypeStruct(shape, jnp.int32)
         block = (None, WARPGROUP_ROWS, None, remainder.WORDS)
-        return cls(out, tiles.row_values(lse), TensorDesc(words, block, "direct"), tiles.row_values(step))
+        return cls(out, tiles.row_values(lse), TensorDesc(words, block, "direct"), tiles.row_values(scale))
 
 
 class Scratch(NamedTuple):
@@ -115,7 +115,7 @@ def run(problem: Problem, config: Config, *views: View | None) -> tuple[Array, .
         nan_guard.dirty_blocks(mask, lambda: non_finite_rows(x.v.materialize()), inputs.v),
     )
     consumers = config.block_q // WARPGROUP_ROWS
-    out, lse, words, step = warp_specialized.launch(
+    out, lse, words, scale = warp_specialized.launch(
         "attention_forward",
         functools.partial(_produce, x.group),
         functools.partial(_consume, x.scaling(problem.options)),
@@ -126,7 +126,7 @@ def run(problem: Problem, config: Config, *views: View | None) -> tuple[Array, .
         registers=REGISTERS[consumers],
         grid=params.scheduler.grid,
     )
-    kept = [] if words is None or step is None else [words.array[:, :length], step.array[..., :length]]
+    kept = [] if words is None or scale is None else [words.array[:, :length], scale.array[..., :length]]
     return out.array[..., : x.v.shape[3]], lse.array[..., :length], *kept
 
 
@@ -159,6 +159,7 @@ def _produce(group: int, p: Params, smem: Scratch) -> None:
 
 def _consume(scaling: Scaling, warpgroup: Array, p: Params, results: Results, smem: Scratch) -> None:
     consumers, block_k, dtype = smem.staging.shape[0], p.inputs.k.tile_shape[0], results.out.dtype
+    # Where the logits are the scores themselves, one multiply-add scales them and subtracts their maximum.
     fused = p.bias is None and abs(scaling.factor) == 1
 
     def await_turn() -> None:
@@ -220,15 +221,15 @@ def _consume(scaling: Scaling, warpgroup: Array, p: Params, results: Results, sm
 
         def mainloop(o: Accumulator) -> tuple[Array, Array, Array]:
             s_type = accumulator(block_k)
-            step = lambda i, carry: pl.run_scoped(functools.partial(next_step, o, i, carry), s_type)
-            state, probs = lax.fori_loop(1, work.steps, step, pl.run_scoped(first_step, s_type))
+            body = lambda step, carry: pl.run_scoped(functools.partial(next_step, o, step, carry), s_type)
+            state, probs = lax.fori_loop(1, work.steps, body, pl.run_scoped(first_step, s_type))
             # The last block's O += P V, and the normalization.
             plgpu.wgmma(o, probs, *smem.v.tiles(done.steps + work.steps - 1))
             sink = None if p.sinks is None else jnp.full_like(state.top, p.sinks[work.head])
-            factor, top, rest = softmax.finish(state, scaling.unit, fused, dtype, sink)
-            total = wait_for(o)
+            normalizer, top, rest = softmax.finish(state, scaling.unit, fused, dtype, sink)
+            weighted = wait_for(o)
             smem.v.release(done.steps + work.steps - 1)
-            return total * along_rows(factor, o.shape), top, rest
+            return weighted * along_rows(normalizer, o.shape), top, rest
 
         out, *lse = pl.run_scoped(mainloop, accumulator(results.out.shape[3]))
         _epilogue(results, smem.staging.at[warpgroup], rows, out, lse)
@@ -246,17 +247,17 @@ def _epilogue(results: Results, staging: Ref, rows: Rows, out: Array, lse: list[
     tma_store.store(out, staging, from_column(results.out))
     for i, part in enumerate(lse):
         layouts.store(results.lse.starting_at(batch, head, i, rows.start), part)
-    if (words := results.remainder) is None or results.step is None:
+    if (words := results.remainder) is None or results.remainder_scale is None:
         return
     rounded = out.astype(staging.dtype).astype(jnp.float32)
     lost = out - rounded
-    step, per_step = remainder.step_of(jnp.abs(lost).max(axis=1))
-    layouts.store(results.step.starting_at(batch, head, rows.start), step)
+    scale, reciprocal = remainder.scale_of(jnp.abs(lost).max(axis=1))
+    layouts.store(results.remainder_scale.starting_at(batch, head, rows.start), scale)
 
     @pl.when(rows.start < words.shape[1])
     def _() -> None:
-        steps = remainder.encode(lost, rounded, along_rows(per_step, lost.shape))
+        levels = remainder.encode(lost, rounded, along_rows(reciprocal, lost.shape))
         for first in range(0, out.shape[1], remainder.GROUP):
             starts = range(first, min(first + remainder.GROUP, out.shape[1]), remainder.WORDS)
-            placed = (steps[:, at : at + remainder.WORDS] << 8 * i for i, at in enumerate(starts))
+            placed = (levels[:, at : at + remainder.WORDS] << 8 * i for i, at in enumerate(starts))
             layouts.store(from_column(words).at(first // 4), functools.reduce(jnp.bitwise_or, placed))

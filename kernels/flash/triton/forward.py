@@ -10,7 +10,7 @@ from pallas_spec.kernels.flash.triton.params import AttentionArgs
 from pallas_spec.triton_bridge.codegen import Tensor
 from pallas_spec.triton_tiles import INF, NAN, as_operand, dot
 
-GROUP, WORDS, STEPS = map(tl.constexpr, (remainder.GROUP, remainder.WORDS, remainder.STEPS))
+GROUP, WORDS, LEVELS = map(tl.constexpr, (remainder.GROUP, remainder.WORDS, remainder.LEVELS))
 NEGLIGIBLE, ROUNDER = map(tl.constexpr, (remainder.NEGLIGIBLE, remainder.ROUNDER))
 EXPONENT, PER_HALF_ULP = map(tl.constexpr, (remainder.EXPONENT, remainder.PER_HALF_ULP))
 
@@ -23,7 +23,7 @@ def attention_forward(
     out: Tensor,
     lse: Tensor,
     words: "Tensor | None",
-    step: "Tensor | None",
+    remainder_scale: "Tensor | None",
     least_steps: tl.constexpr,
 ) -> None:
     """Computes one tile of queries over one split of its keys, which has `least_steps` or more, or none.
@@ -65,9 +65,9 @@ def attention_forward(
     acc *= factor[:, None]
     common.store_tile(out, batch, tile, acc)
     if words is not None:
-        packed, unit = _remainder(acc, out.ptr.dtype.element_ty)
+        packed, scale = _remainder(acc, out.ptr.dtype.element_ty)
         common.store_tile(words, batch, tile, packed)
-        tl.store(common.statistic_pointers(step, batch, tile.head, tile.token), unit, tile.live)
+        tl.store(common.statistic_pointers(remainder_scale, batch, tile.head, tile.token), scale, tile.live)
     first_part = common.statistic_pointers(lse, batch, tile.head, tile.token)
     tl.store(first_part, top, tile.live)
     tl.store(first_part + lse.strides[2], tl.log(total), tile.live)
@@ -106,19 +106,19 @@ def _step(state: tl.tuple, fixed: tl.tuple, args: AttentionArgs, tile: RowTile, 
 
 @triton.jit
 def _remainder(wide: tl.tensor, dtype: tl.constexpr) -> tl.tuple:
-    """Returns the words and the steps for what rounding to `dtype` loses, as `remainder.pack` does."""
+    """Returns the words and the scales for what rounding to `dtype` loses, as `remainder.pack` does."""
     rounded = wide.to(dtype).to(tl.float32)
     lost = wide - rounded
     largest = tl.max(tl.abs(lost), 1)
     kept = largest > NEGLIGIBLE
     own = (PER_HALF_ULP - (rounded.to(tl.int32, bitcast=True) & EXPONENT)).to(tl.float32, bitcast=True)
-    steps = lost * tl.maximum(own, tl.where(kept, STEPS / largest, 0.0)[:, None]) + ROUNDER
+    levels = lost * tl.maximum(own, tl.where(kept, LEVELS / largest, 0.0)[:, None]) + ROUNDER
     rows: tl.constexpr = wide.shape[0]
     groups: tl.constexpr = (wide.shape[1] + GROUP - 1) // GROUP
     count: tl.constexpr = wide.shape[1] // groups // WORDS
-    grouped = tl.reshape(steps.to(tl.int32, bitcast=True) & 0xFF, (rows, groups, count, WORDS))
+    grouped = tl.reshape(levels.to(tl.int32, bitcast=True) & 0xFF, (rows, groups, count, WORDS))
     packed = tl.sum(grouped << 8 * tl.arange(0, count)[None, None, :, None], 2)
-    return tl.reshape(packed, (rows, groups * WORDS)), tl.where(kept, largest / STEPS, 0.0)
+    return tl.reshape(packed, (rows, groups * WORDS)), tl.where(kept, largest / LEVELS, 0.0)
 
 
 @triton.jit

@@ -48,19 +48,19 @@ def attend(
     (batch, length, heads, _), width, splits = x.q.shape, x.v.shape[3], config.splits
     out = Result((splits * batch, length, heads, width), x.q.dtype if splits == 1 else jnp.float32)
     lse = Result((splits * batch, heads, 2, length), jnp.float32)
-    keep_remainder, words, step = problem.options.get("keep_remainder"), None, None
+    keep_remainder, words, scale = problem.options.get("keep_remainder"), None, None
     if keep_remainder and splits == 1:
         words = Result((batch, length, heads, remainder.words(width)), jnp.int32)
-        step = Result((batch, heads, 1, length), jnp.float32)
+        scale = Result((batch, heads, 1, length), jnp.float32)
     tiling, scoring = AttentionTiling.of(problem, config, x), Scoring.of(problem, x)
     if table is None and not tiling.mask_all:
         x, scoring = _rounded(x, scoring, "k", "v")
     results = _launcher(problem, config)(
         attention_forward,
         _args(x, scoring, tiling, mask, table=table),
-        *(usable, x.sinks if splits == 1 else None, out, lse, words, step),
+        *(usable, x.sinks if splits == 1 else None, out, lse, words, scale),
         least_steps=LEAST_KEYS // tiling.columns,
-        results=(out, lse) if words is None else (out, lse, words, step),
+        results=(out, lse) if words is None else (out, lse, words, scale),
         grid=(tiling.programs, splits),
     )
     if splits == 1:

@@ -67,7 +67,7 @@ def _program(rows: RowPasses, *, objective: Objective, padding: int, **_: object
             before, others, logit, plain, seen = so_far
             top = jnp.maximum(before, cap(chunk.max(unpadded(chunk, chunk.load("logits")))).value)
 
-            def sums(mask_label: Callable[[Array], Array]) -> tuple[list[Array], Array | None]:
+            def sums(mask_label: Callable[[Array], Array]) -> tuple[list[Array], Any]:
                 logits = cap(chunk["logits"])
                 added = partial_sums(chunk, mask_label(exponentials(chunk, logits, top)))
                 return added, None if plain is None else chunk.sum(logits.value - chunk.spread(top))
