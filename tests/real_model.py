@@ -178,7 +178,7 @@ class Findings:
         found = [f"{x.name}: {x.ratio:.2f} times plain JAX's error" for x in self.comparisons if not x.passed]
         if not np.isclose(self.losses[0], self.mean, rtol=1e-5, atol=0):
             found.append(f"the loss is {self.losses[0]}, but the tokens' losses average {self.mean}")
-        return found if self.served.keys() - {"xla"} else [*found, "no kernel served any call"]
+        return found if self.served.keys() - {"xla", "composite"} else [*found, "no kernel served any call"]
 
     def __str__(self):
         """Of the layers' gradients, it lists the worst of each kind."""
