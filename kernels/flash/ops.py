@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
-from pallas_spec import Op
+from pallas_spec import Op, settings
 from pallas_spec.descriptors.view import materialize, view
+from pallas_spec.kernels.common.cost import dot_precision
 from pallas_spec.kernels.flash import reference
 from pallas_spec.kernels.flash.mosaic_sm90 import few_queries, heuristics
 from pallas_spec.kernels.flash.operands import TYPICAL_SPAN, Operands, is_matrix
@@ -71,7 +72,7 @@ def _backward(context: Context, x: Operands, cotangent: Any) -> tuple[Any, ...]:
 
 def _needs_exact_delta(x: Operands, wanted: Operands) -> bool:
     """The weights' rounding is lost in a gradient of their own dtype, but not in a wider one or in a sum."""
-    if x.q.dtype.itemsize > 2:
+    if x.q.dtype == jnp.float64 or dot_precision(x.q.dtype, settings.current().precision) == "ieee":
         return False
     return wanted.sinks or (wanted.bias and not (is_matrix(x.bias) and x.bias.dtype == x.q.dtype))
 

@@ -371,6 +371,14 @@ def test_float32_sinks_and_bias_do_not_inherit_the_outputs_rounding(choice, draw
         assert_gradients_accurate(choice, float32_extras, *args, draw((72, 72), "f"), draw(1, "f"))
 
 
+@pytest.mark.numbers
+def test_a_bias_for_each_query_has_no_gradient_under_tf32():
+    fn = lambda bias, q, k, v: attention(q, k, v, bias).sum()
+    args = normal(3, (1, 2, 48, 1), jnp.float32), *qkv(1, 48, 17, 2, 1, 16, dtype=jnp.float32)
+    with jax.default_matmul_precision("tensorfloat32"):
+        assert jnp.abs(run("triton", jax.grad(fn), *args)).max() < 1e-5
+
+
 def test_only_gradients_that_need_it_pay_for_an_exact_delta():
     def pays(count, bias_dtype):
         fn = with_gradients(lambda q, k, v, bias, sinks: attention(q, k, v, bias, sinks=sinks), count)

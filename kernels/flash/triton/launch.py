@@ -137,9 +137,11 @@ def _backward_operands(
     problem: Problem, x: Operands, delta: Array | None = None
 ) -> tuple[Operands, Scoring, Array]:
     """Returns the operands as the gradient kernels read them, their scoring, and delta [B, N, 1, T]."""
-    x, scoring = _rounded(x, Scoring.of(problem, x), "q", "k", "v", "dout")
-    if delta is None:  # From the same dO as dP, or its rounding to tf32 would not cancel.
-        delta = x.delta()
+    given, (x, scoring) = x, _rounded(x, Scoring.of(problem, x), "q", "k", "v", "dout")
+    if (
+        delta is None
+    ):  # From the same dO as dP, or its rounding to tf32 would not cancel. A correction has it.
+        delta = (x if x.correction is None else given).delta()
     return x._replace(lse=usable_logsumexp(x.lse.materialize(), delta)), scoring, delta[:, :, None]
 
 
