@@ -317,14 +317,15 @@ def test_huge_scores_give_the_output_and_dv_of_plain_jax(choice, queries, config
     q, k, v = qkv(1, queries, 392, 1, 1, 64)
     k = jnp.concatenate([k[:, :132], k[:, :132], k[:, :128]], axis=1)
     fn = lambda v, q, k: attention(q, k, v, scale=scale, config=config, return_residual=True)
+    step = with_gradients(fn, 1)
     for size in (2.0**8, 2.0**11, 2.0**17, 2.0**40):
-        assert_accurate(choice, with_gradients(fn, 1), v, size * q, size * k)
+        assert_accurate(choice, step, v, size * q, size * k)
 
 
 def test_xla_cancels_what_the_keys_share():
     q, k, v = qkv(1, 32, 32, 2, 2, 32)
     fn = lambda *args: jax.vjp(attention, *args)[1](args[0])[0]
-    got, want = np.asarray(run("xla", fn, q, k + 30, v), np.float64), exact(fn, q, k + 30, v)
+    got, want = np.asarray(run("xla", fn, q, k + 30, v), np.float64), np.asarray(exact(fn, q, k + 30, v))
     assert np.linalg.norm(got - want) < 2**-8 * np.linalg.norm(want)
 
 
