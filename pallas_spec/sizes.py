@@ -14,6 +14,10 @@ def is_symbolic(*sizes: Any) -> bool:
     return any(map(jax.export.is_symbolic_dim, sizes))
 
 
+def floor_power_of_two(n: int) -> int:
+    return 1 << (max(n, 1).bit_length() - 1)
+
+
 def needs_int64(size: Any) -> bool:
     """Whether indices into `size` elements need 64 bits. A symbolic size has as many as JAX's integers."""
     return jnp.result_type(int) == jnp.int64 if is_symbolic(size) else size > INT32_MAX

@@ -12,9 +12,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pallas_spec import dtypes
 from pallas_spec.kernels.flash import remainder
 from pallas_spec.kernels.flash.masks import slice_rows
 from pallas_spec.kernels.flash.operands import Operands, Scaling
+from pallas_spec.sizes import floor_power_of_two, is_symbolic
 
 MAX_SCORES = 2**26  # Held at once.
 
@@ -23,7 +25,7 @@ def forward(*operands: Array | None, keep_remainder: bool = False, **options: An
     """Returns `out` and `lse`, and with `keep_remainder` also `remainder` and `remainder_scale`."""
     x = Operands(*operands)
     q, k, v, bias, sinks = x.q, x.k, x.v, x.bias, x.sinks
-    dtype, wide = q.dtype, jnp.promote_types(q.dtype, jnp.float32)
+    dtype, wide = q.dtype, dtypes.wide(q.dtype)
     mask, scaling = x.full_mask(), x.scaling(options)
     (q, bad_q), (k, bad_k), (v, bad_v) = map(_finite_part, (q, k, v))
     bad_keys = jnp.repeat(bad_k | bad_v, q.shape[2] // k.shape[2], axis=1)
@@ -140,7 +142,7 @@ def _grouped(x: Array, axis: int, kv_heads: int) -> Array:
 
 
 def _dot(subscripts: str, a: Array, b: Array) -> Array:
-    return jnp.einsum(subscripts, a, b, preferred_element_type=jnp.promote_types(a.dtype, jnp.float32))
+    return jnp.einsum(subscripts, a, b, preferred_element_type=dtypes.wide(a.dtype))
 
 
 def _scores(q: Array, k: Array) -> Array:
@@ -159,9 +161,9 @@ def _over_chunks(chunk: Callable[[Array | int, int], tuple[Any, Any]], q: Array,
     """Calls `chunk(start, count)` over all queries. Joins its first results on axis 0 and sums its second."""
     batch, length, heads, _ = q.shape
     sizes = (batch, heads, k.shape[1], length)
-    if any(map(jax.export.is_symbolic_dim, sizes)) or math.prod(sizes) <= MAX_SCORES:
+    if is_symbolic(*sizes) or math.prod(sizes) <= MAX_SCORES:
         return chunk(0, length)
-    count = 1 << max(MAX_SCORES // math.prod(sizes[:3]), 1).bit_length() - 1
+    count = floor_power_of_two(MAX_SCORES // math.prod(sizes[:3]))
     whole, rest = divmod(length, count)
     chunk = jax.checkpoint(chunk, static_argnums=(1,))
 

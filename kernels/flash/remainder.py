@@ -12,6 +12,8 @@ registers, and four threads store a whole sector.
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pallas_spec import dtypes
+
 GROUP, WORDS = 32, 8  # Columns, and the words that they take.
 LEVELS = 127
 EXPONENT = 0x7F800000  # Of a float32.
@@ -49,7 +51,7 @@ def pack(wide: Array, out: Array) -> tuple[Array, Array]:
 
 def delta(out: Array, packed: Array | None, scale: Array | None, dout: Array) -> Array:
     """sum(out * dout) as [B, N, T], with any remainder. In the shape of the groups, XLA makes it one pass."""
-    wide = jnp.promote_types(out.dtype, jnp.float32)
+    wide = dtypes.wide(out.dtype)
     if packed is None or scale is None:
         return (out.astype(wide) * dout.astype(wide)).sum(axis=3).swapaxes(1, 2)
     rounded = _widened(_grouped(out))

@@ -16,7 +16,7 @@ from pallas_spec.descriptors.view import Operand
 from pallas_spec.dispatch.sharding import vary, varying_axes
 from pallas_spec.dtypes import wide
 from pallas_spec.kernels.losses.objective import MeshAxes, Objective, Statistics, token_losses
-from pallas_spec.kernels.rows.mosaic_sm80.layout import floor_power_of_two
+from pallas_spec.sizes import floor_power_of_two, is_symbolic
 
 TOKEN_TILE = 128
 
@@ -37,7 +37,7 @@ class TokenChunks:
 
     @classmethod
     def of(cls, tokens: int, limit: int) -> "TokenChunks":
-        if jax.export.is_symbolic_dim(tokens) or tokens <= limit:
+        if is_symbolic(tokens) or tokens <= limit:
             return cls(tokens, 1, tokens, 1)
         tile = min(TOKEN_TILE, floor_power_of_two(limit))
         count = pl.cdiv(tokens, limit // tile * tile)

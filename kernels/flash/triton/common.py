@@ -4,7 +4,6 @@ A weight of 0 does not stop a masked NaN in a matmul. Each kernel first runs as 
 whose sums then are not finite runs again in *NaN-safe* steps, which zero the rows that are not finite.
 """
 
-import math
 from typing import NamedTuple
 
 import triton
@@ -16,7 +15,7 @@ from pallas_spec.kernels.flash.triton.params import AttentionArgs, BlockMask, Sc
 from pallas_spec.triton_bridge.codegen import Tensor
 from pallas_spec.triton_tiles import block_pointers
 
-LOG2E = tl.constexpr(math.log2(math.e))
+LOG2E = tl.constexpr(operands.LOG2E)
 EXACT_BELOW = tl.constexpr(operands.EXACT_BELOW)
 WORD_BITS = tl.constexpr(masks.WORD_BITS)
 NEAR_ZERO, SERIES = tl.constexpr(tanh.NEAR_ZERO), tl.constexpr(tanh.SERIES)

@@ -21,10 +21,6 @@ WARP = 32
 ACCESS_BYTES = 16
 
 
-def floor_power_of_two(n: int) -> int:
-    return 1 << (max(n, 1).bit_length() - 1)
-
-
 def powers_of_two(limit: int) -> tuple[int, ...]:
     return tuple(1 << i for i in range(limit.bit_length()))
 

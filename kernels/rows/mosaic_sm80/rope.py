@@ -20,10 +20,11 @@ from pallas_spec.kernels.common.indices import divide
 from pallas_spec.kernels.common.layouts import load
 from pallas_spec.kernels.common.types import Ref
 from pallas_spec.kernels.rows.mosaic_sm80 import layout
-from pallas_spec.kernels.rows.mosaic_sm80.layout import THREADS, Tile, TileOrigin, floor_power_of_two
+from pallas_spec.kernels.rows.mosaic_sm80.layout import THREADS, Tile, TileOrigin
 from pallas_spec.kernels.rows.mosaic_sm80.problem import Descs, addressing, copy_first, direct, obstacle
 from pallas_spec.notes import copied
 from pallas_spec.op import Config, Heuristics, Kernel, Problem
+from pallas_spec.sizes import floor_power_of_two
 
 MAX_HEADS = 12
 MAX_VECTORS = 24  # In flight for one thread, at up to four registers each.

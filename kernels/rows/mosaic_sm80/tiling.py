@@ -15,8 +15,9 @@ from jax.experimental import pallas as pl
 
 from pallas_spec import Config, Device
 from pallas_spec.kernels.common.types import Index
-from pallas_spec.kernels.rows.mosaic_sm80.layout import THREADS, Tile, floor_power_of_two
+from pallas_spec.kernels.rows.mosaic_sm80.layout import THREADS, Tile
 from pallas_spec.kernels.rows.mosaic_sm80.problem import RowProblem
+from pallas_spec.sizes import floor_power_of_two
 
 RESIDENT = 0  # The `chunk` of a config that holds whole rows in registers.
 
