@@ -9,7 +9,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from pallas_spec import View
-from pallas_spec.dtypes import FLOATS
+from pallas_spec.dtypes import FLOATS, wide
 
 type Precision = str | lax.Precision | lax.DotAlgorithmPreset | None
 
@@ -112,3 +112,8 @@ def sums_before(values: jax.Array, count: int) -> jax.Array:
     """Returns the first `count` exclusive prefix sums."""
     earlier = jnp.arange(values.shape[0]) < jnp.arange(count)[:, None]
     return jnp.where(earlier, values, 0).sum(-1, dtype=jnp.int32)
+
+
+def unrounded(x: View) -> str | None:
+    """Returns the `out_dtype` for a product of `x` that is summed further."""
+    return result_dtype("matmul", wide(x.dtype), x.dtype)

@@ -1,27 +1,25 @@
-"""The ops of the matrix products: what their kernels compute, their gradients and their sharding rules."""
+"""The ops of the matrix products: what their kernels compute, and their gradients."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from pallas_spec import Context, Op, Problem, View, view
-from pallas_spec.descriptors.view import Operand, materialize
+from pallas_spec.descriptors.view import Operand
 from pallas_spec.dtypes import wide
 from pallas_spec.kernels.gemm import reference
+from pallas_spec.kernels.gemm.across import matmul_across, ragged_across
 from pallas_spec.kernels.gemm.mosaic_sm90.heuristics import mosaic_kernel
-from pallas_spec.kernels.gemm.operands import broadcast_dims, checked_sizes, is_transposed, result_dtype
+from pallas_spec.kernels.gemm.operands import broadcast_dims, is_transposed, unrounded
 from pallas_spec.kernels.gemm.problem import Epilogue, Product
 from pallas_spec.kernels.gemm.reference import Results
 from pallas_spec.kernels.gemm.triton.heuristics import strided_kernel
-from pallas_spec.notes import after_kernel
 
 type Gradients = Sequence[Operand | None]
-type Launch = Callable[..., Array]
-type MeshAxes = Mapping[str, tuple[str, ...]]
 
 # Up to this width, multiplying again costs less than the 14 bytes an element that saving the derivatives
 # and passing over them would move: 4 * width flops, at about 220 flops to the byte on an H100.
@@ -37,15 +35,10 @@ def _batched_op(name: str, axes: str, **fields: Any) -> Op:
     return Op(name=name, axes=named, bucketed=("m",), untuned=("batch_dims",), **fields)
 
 
-def _unrounded(x: View) -> str | None:
-    """Returns the `out_dtype` for a product of `x` that is summed further."""
-    return result_dtype("matmul", wide(x.dtype), x.dtype)
-
-
 def _summed_to(x: View, op: Op, *operands: View | None, **options: Any) -> Array:
     """Runs the op that gives the gradient of `x`, and sums the batch dimensions that `x` broadcasts."""
     summed = broadcast_dims(x, jnp.broadcast_shapes(*(y.shape[:-2] for y in operands if y is not None)))
-    product = op(*operands, batch_dims=x.ndim - 3, out_dtype=_unrounded(x) if summed else None, **options)
+    product = op(*operands, batch_dims=x.ndim - 3, out_dtype=unrounded(x) if summed else None, **options)
     return product.sum(summed, keepdims=True) if summed else product
 
 
@@ -63,19 +56,6 @@ def _matmul_product(a: View, b: View, bias: View | None, residual: View | None, 
     if plain and whole and b.shape[-1] % 4 == 0:  # Then it accumulates in the residual's buffer.
         return Product(((a, b),), Epilogue.plain(jnp.float32, add_to=residual))
     return Product(((a, b),), reference.matmul_epilogue(a.dtype, bias, residual, fused=True, **options))
-
-
-def _matmul_across(
-    launch: Launch, mesh: MeshAxes, a: View, b: View, bias: View | None, residual: View | None, **options: Any
-) -> Results:
-    """Sums the products of the devices that share the contraction, and only then runs the epilogue."""
-    linear = {**options, "activation": None, "slope": None, "out_dtype": _unrounded(a)}
-    total = lax.psum(launch(a, b, None, None, **linear), mesh["k"])
-    if bias is not None:  # Here the rows may still be several dimensions.
-        bias = bias.reshape(*bias.shape[:-1], *[1] * (total.ndim - bias.ndim - 1), bias.shape[-1])
-    epilogue = reference.matmul_epilogue(a.dtype, bias, residual, **options)
-    finish = functools.partial(reference.apply_epilogue, epilogue)
-    return after_kernel("the epilogue, because devices share the contraction", finish)(total)
 
 
 def _matmul_forward(context: Context, a: View, b: View, bias: View | None, residual: View | None) -> Any:
@@ -107,7 +87,7 @@ MATMUL = _batched_op(
     kernels=(strided_kernel(_matmul_product), mosaic_kernel(_matmul_product)),
     forward=_matmul_forward,
     backward=_matmul_backward,
-    across=_matmul_across,
+    across=matmul_across,
 )
 
 
@@ -176,21 +156,6 @@ def _ragged_outer_product(lhs: View, rhs: View, sizes: View, *, out_dtype: str |
     return Product(((lhs.T, rhs),), Epilogue.plain(out_dtype or lhs.dtype), sizes=sizes, ragged="k")
 
 
-def _ragged_across(
-    summed: str, launch: Launch, mesh: MeshAxes, lhs: View, rhs: View, sizes: Operand, **options: Any
-) -> Array:
-    """Gives a shard of the rows its part of each group, and adds up the shards of `summed` in float32."""
-    if over := mesh.get("@m"):
-        rows = lhs.shape[0]
-        whole, valid = checked_sizes(materialize(sizes), rows * lax.axis_size(over))
-        stops = jnp.clip(jnp.cumsum(whole) - lax.axis_index(over) * rows, 0, rows)
-        sizes = jnp.where(valid, jnp.diff(stops, prepend=0), -1)
-    if summed not in mesh:
-        return launch(lhs, rhs, sizes, **options)
-    total = lax.psum(launch(lhs, rhs, sizes, **{**options, "out_dtype": _unrounded(lhs)}), mesh[summed])
-    return total.astype(options["out_dtype"] or lhs.dtype)
-
-
 def _ragged_backward(context: Context, saved: tuple[View, View, View], dy: Array) -> Gradients:
     lhs, rhs, sizes = saved
     dy, options = dy.astype(lhs.dtype), {**context.options, "out_dtype": None}
@@ -219,7 +184,7 @@ RAGGED_DOT = Op(
     kernels=(mosaic_kernel(_ragged_product),),
     bucketed=("@m",),
     backward=_ragged_backward,
-    across=functools.partial(_ragged_across, "k"),
+    across=functools.partial(ragged_across, "k"),
     sample=_sample,
 )
 RAGGED_OUTER = Op(
@@ -228,6 +193,6 @@ RAGGED_OUTER = Op(
     axes="lhs: @m k, rhs: @m n, sizes: _groups -> _groups k n",
     kernels=(mosaic_kernel(_ragged_outer_product),),
     bucketed=("@m",),
-    across=functools.partial(_ragged_across, "@m"),
+    across=functools.partial(ragged_across, "@m"),
     sample=_sample,
 )
