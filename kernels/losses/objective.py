@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from pallas_spec.kernels.common.tanh import SOFT_CAPS
@@ -137,18 +138,29 @@ class Objective:
         top, others, own, _, _ = statistics
         total, weights, smoothing = others + own, self.counted(weights, labels), self.label_smoothing
         ratio = weights / total
-        slope, picked = ratio, -ratio * others
+        slope, picked = ratio, ratio * _balance(smoothing, own, others)
         if self.z_loss:
             pull = ratio * (2 * self.z_loss * (top + jnp.log(total)))
             slope, picked = slope + pull, picked + pull * own
-        if not smoothing:
-            return Slopes(top, slope, picked, None)
-        return Slopes(top, slope, picked + weights * smoothing, weights * (-smoothing / max(self.classes, 1)))
+        plain = weights * (-smoothing / max(self.classes, 1)) if smoothing else None
+        return Slopes(top, slope, picked, plain)
 
     def counted(self, values: Array, labels: Array) -> Array:
         """Returns `values`, with 0 for an ignored token and NaN for a label that is no class."""
         factor = jnp.where(self.is_class(labels), jnp.float32(1), jnp.float32(jnp.nan))
         return jnp.where(labels == self.ignore_index, 0.0, values * factor)
+
+
+def _balance(smoothing: float, own: Array, others: Array) -> Array:
+    """Returns `smoothing * own - (1 - smoothing) * others`, which training drives to about zero.
+
+    There `own` is 1, so subtracting before anything is rounded leaves only the error of `others`.
+    """
+    if smoothing in (0, 1):
+        return own if smoothing else -others
+    odds = smoothing / (1 - smoothing)
+    rounded = float(np.float32(odds))
+    return (1 - smoothing) * ((rounded * own - others) + (odds - rounded) * own)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import AxisType
@@ -74,14 +75,19 @@ def _norm_op(name: str, centred: bool) -> Op:
     )
 
 
-def _softmax_forward(context: Context, x: View) -> tuple[Array, Array]:
+def _softmax_forward(context: Context, x: View) -> tuple[Array, Operand]:
+    """Saves the result, or in float16 the logits: its probabilities lose their digits below 6e-5."""
     y = checkpoint_name(context.launch(x), RESULT_NAME)
-    return y, y
+    return y, x if x.dtype == jnp.float16 else y
+
+
+def _softmax_backward(context: Context, saved: Operand, dy: Array) -> Gradients:
+    return [SOFTMAX_BACKWARD(saved, dy, from_logits=saved.dtype == jnp.float16, **context.options)]
 
 
 def _sample_probabilities(problem: Problem, views: Sequence[View], rng: object) -> Sequence[View]:
     y, dy = views
-    return view(reference.softmax(y.materialize())), dy
+    return views if problem.options["from_logits"] else (view(reference.softmax(y.materialize())), dy)
 
 
 def _rope_forward(context: Context, x: View, positions: View, frequencies: View) -> tuple[Array, Saved]:
@@ -104,6 +110,7 @@ LAYER_NORM = _norm_op("layer_norm", centred=True)
 SOFTMAX_BACKWARD = row_op(
     "softmax_backward",
     "y: ... _width, dy: ... _width -> ... _width",
+    untuned=("from_logits",),
     reference=reference.softmax_backward,
     kernels=[softmax.BACKWARD],
     sample=_sample_probabilities,
@@ -114,7 +121,7 @@ SOFTMAX = row_op(
     reference=reference.softmax,
     kernels=[softmax.FORWARD],
     forward=_softmax_forward,
-    backward=lambda context, y, dy: [SOFTMAX_BACKWARD(y, dy, **context.options)],
+    backward=_softmax_backward,
 )
 ROPE = row_op(
     "rope",

@@ -10,6 +10,7 @@ from jax import Array, lax
 from pallas_spec.dtypes import wide
 
 LOWEST = float(jnp.finfo(jnp.float32).min)  # A running maximum starts here, so that -inf gives 0 and not NaN.
+PEAK = 0.75  # Only one probability of a row can be above this, however they are rounded.
 
 type NormResults = tuple[Array, *tuple[Array | None, ...]]
 
@@ -47,10 +48,23 @@ def softmax(x: Array, **_: object) -> Array:
     return jax.nn.softmax(x.astype(wide(x.dtype))).astype(x.dtype)
 
 
-def softmax_backward(y: Array, dy: Array, **_: object) -> Array:
+def terms_about_peak(y: Array, dy: Array) -> list[Array]:
+    """Splits off a probability near 1. The first term then sums to its `dy` exactly, or to 0 without one."""
+    peak = jnp.where(y > PEAK, 1.0, 0.0).astype(y.dtype)
+    return [peak * dy, (y - peak) * dy, y - peak]
+
+
+def mean_beyond_peak(at_peak: Array, weighted: Array, mass: Array) -> Array:
+    """Returns the mean of `dy` less `at_peak`, from those terms' sums. A rounded `y` does not sum to 1."""
+    return (weighted - at_peak * mass) / jnp.where(mass < 0.5, 1 + mass, mass)
+
+
+def softmax_backward(y: Array, dy: Array, *, from_logits: bool, **_: object) -> Array:
+    """Returns dx. With `from_logits`, `y` is softmax's input and not its result."""
     p, dp = y.astype(wide(y.dtype)), dy.astype(wide(y.dtype))
-    mean = (p * dp).sum(-1, keepdims=True) / p.sum(-1, keepdims=True)
-    return (p * (dp - mean)).astype(y.dtype)
+    p = softmax(p) if from_logits else p
+    at_peak, *others = (term.sum(-1, keepdims=True) for term in terms_about_peak(p, dp))
+    return (p * (dp - at_peak - mean_beyond_peak(at_peak, *others))).astype(y.dtype)
 
 
 def rope(

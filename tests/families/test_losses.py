@@ -132,6 +132,16 @@ def test_label_smoothing_ignores_what_the_logits_share(backend, classes, config)
     np.testing.assert_allclose(got, want, rtol=5e-7)
 
 
+@pytest.mark.numbers
+def test_the_gradient_at_the_optimum_of_label_smoothing_has_a_tenth_of_plain_jaxs_error():
+    logits, labels = with_peak(64, 128, -jnp.inf)
+    logits = jnp.where(logits == -jnp.inf, jax.nn.logsumexp(logits, 1, keepdims=True) + math.log(9), logits)
+    gradient = lambda loss: jax.grad(lambda x: loss(x, labels, label_smoothing=0.1).sum())
+    want = np.asarray(exact(gradient(cross_entropy), logits))
+    ours, plain = (np.asarray(run("mosaic", gradient(loss), logits)) for loss in (cross_entropy, textbook))
+    assert np.linalg.norm(ours - want) < 0.1 * np.linalg.norm(plain - want)
+
+
 FLOAT32_ROWS = {
     "a likely label": (lambda x, labels: (x, labels), None),
     "a likely wrong class": (lambda x, labels: (x, 127 - labels), None),

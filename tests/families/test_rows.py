@@ -13,13 +13,14 @@ from jax.sharding import PartitionSpec as P
 import pallas_spec as ps
 from harness import assert_accurate, compiler, exact, run
 from harness.arrays import shaped
+from harness.executor.ops import arithmetic
 from harness.meshes import collectives, make_mesh
 from pallas_spec.device import DEVICES
 from pallas_spec.kernels import layer_norm, rms_norm, rope, softmax
 from pallas_spec.kernels.rows import RESIDUAL_NAMES
 from pallas_spec.workload import normal
 
-F32, F16 = jnp.float32, jnp.float16
+F32, F16, BF16 = jnp.float32, jnp.float16, jnp.bfloat16
 # On this, persistent loops wrap and shared memory runs out at sizes that are quick to execute.
 TINY = dataclasses.replace(DEVICES["h100"], name="tiny", sms=1, smem_bytes=48 * 1024)
 
@@ -64,13 +65,22 @@ def test_float32_layer_norm_does_not_inherit_the_rounding_of_its_mean():
 
 
 @pytest.mark.numbers
-def test_float32_softmax_gradient_keeps_its_relative_accuracy_at_a_peak():
-    x, dy = normal(0, (8, 100), F32).at[:, 7].set(12), 100 + normal(1, (8, 100), F32)
-    gradient = lambda x, dy: jax.vjp(softmax, x)[1](dy)[0]
-    got, want = run("mosaic", gradient, x, dy), exact(gradient, x, dy)
-    np.testing.assert_array_less(
-        np.abs(got - np.asarray(want)).max(1), 1e-5 * np.abs(np.asarray(want)).max(1)
-    )
+def test_the_scales_gradient_does_not_inherit_the_error_of_rsqrt(monkeypatch):
+    monkeypatch.setitem(arithmetic._ROUNDED, "rsqrt", lambda x: (1 + 2**-21) / np.sqrt(x))
+    x, scale = normal(0, (2, 136)), normal(1, (136,), F32)
+    assert_accurate("mosaic", jax.grad(lambda scale, x: layer_norm(x, scale, None).sum()), scale, x)
+
+
+@pytest.mark.numbers
+@pytest.mark.parametrize(("dtype", "height", "rtol"), [(F32, 12, 1e-5), (F16, 18, 2**-9), (BF16, 24, 2**-6)])
+def test_softmax_gradient_keeps_its_relative_accuracy_at_a_peak(dtype, height, rtol):
+    x, dy = normal(0, (8, 100), dtype).at[:, 7].set(height), 64 * (100 + normal(1, (8, 100), dtype))
+    dy = dy if dtype == F32 else dy.at[:, 7].add(200)  # Rounded probabilities cannot cancel exactly.
+    gradient = lambda x, dy: jax.vjp(softmax, x)[1](dy)[0].astype(F32)
+    want = np.asarray(exact(gradient, x, dy))
+    for backend in ("mosaic",) if dtype == F32 else ("mosaic", "auto"):
+        error = np.abs(run(backend, gradient, x, dy) - want)
+        np.testing.assert_array_less(error.max(1), rtol * np.abs(want).max(1))
 
 
 @pytest.mark.numbers

@@ -29,6 +29,13 @@ def _deviations(rows: RowPasses, values: Values, centred: bool) -> Values:
     return less_mean(less_mean(values)) if rows.is_float32 else less_mean(values)
 
 
+def _rsqrt(x: Array) -> Array:
+    """Refines the hardware's `rsqrt` by a Newton step. Its error of up to 2 ulp would scale a whole row."""
+    guess = lax.rsqrt(x)
+    error = 1 - x * guess * guess  # NaN for 0 and infinity, whose guesses are exact.
+    return jnp.where(jnp.abs(error) < 1, guess + 0.5 * guess * error, guess)
+
+
 def _scaled(chunk: Chunk, values: Array) -> Array:
     return values * chunk["scale"] if "scale" in chunk.rows.problem.parameters else values
 
@@ -58,7 +65,7 @@ def _forward(rows: RowPasses, *, eps: float, centred: bool, **_: object) -> None
     # Mean and variance.
     deviations = _deviations(rows, total, centred)
     (variance,) = rows.means(lambda chunk: [jnp.square(deviations(chunk))], 1)
-    rstd = lax.rsqrt(variance + eps)
+    rstd = (_rsqrt if rows.is_float32 else lax.rsqrt)(variance + eps)
 
     # Normalize, scale and shift.
     @rows.write
@@ -91,7 +98,7 @@ def _backward(rows: RowPasses, *, eps: float, centred: bool, **_: object) -> Non
         return [deviation * deviation, deviation * dy, *([dy] if centred else [])]
 
     variance, covariance, *mean_dy = rows.means(terms, 3 if centred else 2)
-    rstd = lax.rsqrt(variance + eps)
+    rstd = _rsqrt(variance + eps)  # The scale's gradient is float32 for any input.
 
     # dx, and this tile's terms of the parameters' gradients.
     @rows.write

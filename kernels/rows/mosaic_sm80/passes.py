@@ -210,7 +210,10 @@ class RowPasses:
         return functools.reduce(step, self._held, self._stream(step, state))
 
     def means(self, terms: Callable[[Chunk], Sequence[Array]], count: int) -> list[Array]:
-        """Averages `count` terms over each row, with one reduction across threads for all streamed chunks."""
+        return [total / self.problem.width for total in self.sums(terms, count)]
+
+    def sums(self, terms: Callable[[Chunk], Sequence[Array]], count: int) -> list[Array]:
+        """Sums `count` terms over each row, with one reduction across threads for all streamed chunks."""
         width = self.tile.columns
 
         def add_tiles(sums: list[Array], chunk: Chunk) -> list[Array]:
@@ -222,7 +225,7 @@ class RowPasses:
             totals = self._stream(add_tiles, [self.tile.zeros(width)] * count)
             parts.append([jnp.sum(total, axis=1) for total in totals])
         parts += [[chunk.sum(term) for term in terms(chunk)] for chunk in self._held]
-        return [functools.reduce(operator.add, sums) / self.problem.width for sums in zip(*parts)]
+        return [functools.reduce(operator.add, sums) for sums in zip(*parts)]
 
     def write(self, results: Callable[[Chunk], Arrays]) -> None:
         """Makes a pass that stores the outputs and adds to the column sums. Other names are ignored."""

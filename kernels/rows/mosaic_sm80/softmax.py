@@ -1,6 +1,7 @@
 """The programs of `softmax`, and the online softmax that the losses share."""
 
 import operator
+from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax import Array
@@ -9,7 +10,7 @@ from pallas_spec import View
 from pallas_spec.kernels.rows.mosaic_sm80.kernel import row_kernel
 from pallas_spec.kernels.rows.mosaic_sm80.passes import Chunk, RowPasses
 from pallas_spec.kernels.rows.mosaic_sm80.problem import RowProblem
-from pallas_spec.kernels.rows.reference import LOWEST
+from pallas_spec.kernels.rows.reference import LOWEST, mean_beyond_peak, terms_about_peak
 
 COARSE = 2.0**16  # Adding this rounds a term to a multiple of 1/128, and those add up exactly.
 SLIGHT = 2.0**-10  # Below this, exp(error) is 1 + error. The error of an infinite difference is NaN.
@@ -48,10 +49,11 @@ def _describe_forward(x: View, **_: object) -> RowProblem:
     )
 
 
-def _forward(rows: RowPasses, **_: object) -> None:
+def _probabilities(rows: RowPasses, logits: str) -> Callable[[Chunk], Array]:
+    """Finds each row's maximum and sum, and returns a function for the softmax of the input `logits`."""
     precise = rows.is_float32
-    raised = lambda top, chunk: jnp.maximum(top, chunk.max(chunk.load("x")))
-    terms = lambda chunk, top: exponential(chunk["x"], chunk.spread(top), precise)
+    raised = lambda top, chunk: jnp.maximum(top, chunk.max(chunk.load(logits)))
+    terms = lambda chunk, top: exponential(chunk[logits], chunk.spread(top), precise)
 
     def step(so_far: Online, chunk: Chunk) -> Online:
         before, sums = so_far
@@ -59,7 +61,6 @@ def _forward(rows: RowPasses, **_: object) -> None:
         decay, added = exponential(before, top, precise), partial_sums(chunk, terms(chunk, top))
         return top, [old * decay + new for old, new in zip(sums, added)]
 
-    # Each row's maximum and sum.
     zeros = [rows.full(0)] * (2 if precise else 1)
     if rows.tiling.streamed:
         top, sums = rows.fold(step, (rows.full(LOWEST), zeros))
@@ -67,27 +68,38 @@ def _forward(rows: RowPasses, **_: object) -> None:
         top = rows.fold(raised, rows.full(LOWEST))
         add = lambda sums, chunk: list(map(operator.add, sums, partial_sums(chunk, terms(chunk, top))))
         sums = rows.fold(add, zeros)
-    # Normalize.
     reciprocal = 1 / sum(sums[1:], sums[0])
-    rows.write(lambda chunk: {"y": terms(chunk, top) * chunk.spread(reciprocal)})
+    return lambda chunk: terms(chunk, top) * chunk.spread(reciprocal)
 
 
-def _describe_backward(y: View, dy: View, **_: object) -> RowProblem:
-    inputs = {"y": y, "dy": dy}
-    return RowProblem(inputs=inputs, outputs={"dx": y.dtype}, kept=tuple(inputs), live=0.75, work=12)
+def _forward(rows: RowPasses, **_: object) -> None:
+    y = _probabilities(rows, "x")
+    rows.write(lambda chunk: {"y": y(chunk)})
 
 
-def _backward(rows: RowPasses, **_: object) -> None:
-    # The mean of dy. The rounded y does not sum to 1, and dividing by its sum keeps a peak accurate.
-    weighted, mass = rows.means(lambda chunk: [chunk["y"] * chunk["dy"], chunk["y"]], 2)
-    mean = weighted / mass
-    centred = lambda chunk: chunk["dy"] - chunk.spread(mean)
-    if not rows.is_float32:
-        rows.write(lambda chunk: {"dx": chunk["y"] * centred(chunk)})
-        return
-    # At a peak dy cancels against the mean, whose rounding float32 would show. Another pass measures it.
-    error = rows.means(lambda chunk: [chunk["y"] * centred(chunk)], 1)[0] / mass
-    rows.write(lambda chunk: {"dx": chunk["y"] * (centred(chunk) - chunk.spread(error))})
+def _describe_backward(y: View, dy: View, from_logits: bool, **_: object) -> RowProblem:
+    inputs, (live, work) = {"y": y, "dy": dy}, (1.25, 26) if from_logits else (0.75, 12)
+    return RowProblem(
+        inputs=inputs,
+        outputs={"dx": y.dtype},
+        kept=tuple(inputs),
+        live=live,
+        work=work,
+        approx_math=from_logits,
+    )
+
+
+def _backward(rows: RowPasses, *, from_logits: bool, **_: object) -> None:
+    y = _probabilities(rows, "y") if from_logits else lambda chunk: chunk["y"]
+    # The mean of dy under y, as `first + rest`: at a peak, dy cancels against it and shows its rounding.
+    if rows.is_float32:  # The mean, and in another pass its error.
+        weighted, mass = rows.sums(lambda chunk: [y(chunk) * chunk["dy"], y(chunk)], 2)
+        first = weighted / mass
+        rest = rows.sums(lambda chunk: [y(chunk) * (chunk["dy"] - chunk.spread(first))], 1)[0] / mass
+    else:
+        first, *others = rows.sums(lambda chunk: terms_about_peak(y(chunk), chunk["dy"]), 3)
+        rest = mean_beyond_peak(first, *others)
+    rows.write(lambda chunk: {"dx": y(chunk) * (chunk["dy"] - chunk.spread(first) - chunk.spread(rest))})
 
 
 FORWARD = row_kernel(_describe_forward, _forward, "y")
