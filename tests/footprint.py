@@ -51,6 +51,7 @@ class Footprint:
     certain: bool
     temporary_bytes: int
     cpu_seconds: float
+    flops: int
 
     @classmethod
     def of(cls, executable, cpu_seconds=0.0):
@@ -70,6 +71,7 @@ class Footprint:
             certain,
             memory.temp_size_in_bytes,
             cpu_seconds,
+            sum(step.times * step.flops for step in steps),
         )
 
     def cells(self):
@@ -80,6 +82,7 @@ class Footprint:
             sum(self.launches.values()),
             *(self.launches.get(kind, 0) for kind in ("kernel", "gemm", "library", "xla")),
             *map(megabytes, (self.bytes.get("xla", 0), others, self.temporary_bytes)),
+            f"{self.flops / 1e9:,.1f}",
             f"{self.cpu_seconds:.1f}",
             ", ".join(notes) or "none",
             "" if self.certain else "a run-time loop counts once, and a branch at its largest",
@@ -88,7 +91,7 @@ class Footprint:
 
 HEADER = (
     *("Row", "Program", "Launches", "Kernels", "Products", "Library", "XLA"),
-    *("XLA MB", "Other MB", "Temporary MB", "CPU s", "Collectives", "Note"),
+    *("XLA MB", "Other MB", "Temporary MB", "GFLOP", "CPU s", "Collectives", "Note"),
 )
 
 

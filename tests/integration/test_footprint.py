@@ -56,9 +56,15 @@ def test_the_larger_branch_counts():
     assert (first.bytes["xla"] - small.bytes["xla"]) // SIZE == 2 * (7 - 4)
 
 
-def test_a_product_is_told_from_a_fusion():
-    (step,) = hlo.steps(compiler.compile_for(jnp.matmul, X, X).as_text())
-    assert (step.kind, step.bytes) == ("gemm", 3 * SIZE)
+@pytest.mark.parametrize("generated", [False, True], ids=["cublas", "triton"])
+def test_a_product_is_told_from_a_fusion(generated):
+    x = X.update(
+        shape=(1024, 256), sharding=jax.sharding.SingleDeviceSharding(*compiler.absent_gpus("h100", 1))
+    )
+    executable = jax.jit(lambda a, b: a.T @ b).lower(x, x).compile({"xla_gpu_enable_triton_gemm": generated})
+    (step,) = (step for step in hlo.steps(executable.as_text()) if step.kind == "gemm")
+    assert step.flops == 2 * 256 * 1024 * 256
+    assert generated or step.bytes == 4 * (2 * 1024 + 256) * 256
 
 
 TARGETS = """

@@ -1,4 +1,4 @@
-"""Reads an optimized HLO module: what it launches, and how many bytes each launch moves."""
+"""Reads an optimized HLO module: what it launches, and each launch's bytes and matrix products."""
 
 import dataclasses
 import math
@@ -48,6 +48,7 @@ class Step:
         "collective", or "xla" for XLA's own fusions and copies.
       bytes: For "xla", what it reads and writes. For a collective, its results. Otherwise the size of its
         operands and results, of which it may touch only a part.
+      flops: Those of XLA's matrix products. Those inside a kernel or a library call do not show.
       times: How often it runs.
       certain: False inside a branch, or a loop with a run-time trip count, which counts as one trip.
     """
@@ -55,6 +56,7 @@ class Step:
     instruction: Instruction
     kind: str
     bytes: int
+    flops: int = 0
     times: int = 1
     certain: bool = True
 
@@ -76,9 +78,12 @@ def steps(text: str) -> list[Step]:
     return list(_walk(computations, entry)) if entry else []
 
 
+def _extents(array: str) -> list[int]:
+    return [int(n) for n in _ARRAY.findall(array)[0][2].split(",") if n]
+
+
 def _bytes(array: str) -> int:
-    _, bits, extents = _ARRAY.findall(array)[0]
-    return int(bits or 8) * math.prod(int(n) for n in extents.split(",") if n) // 8
+    return int(_ARRAY.findall(array)[0][1] or 8) * math.prod(_extents(array)) // 8
 
 
 def _walk(computations: dict[str, _Computation], name: str) -> Iterator[Step]:
@@ -109,16 +114,25 @@ def _step(computations: dict[str, _Computation], around: _Computation, x: Instru
         return None
     if x.opcode == "fusion":
         body = computations[x.named("calls")[0]]
-        is_product = any(y.opcode == "dot" for y in body.values())
-        return Step(x, "gemm" if is_product else "xla", x.bytes + _read_by_fusion(body))
+        flops = [_flops(body, y) for y in body.values() if y.opcode == "dot"]
+        return Step(x, "gemm" if flops else "xla", x.bytes + _read_by_fusion(body), sum(flops))
     moved = x.bytes + sum(around[name].bytes for name in set(x.operands))
     if x.opcode != "custom-call":
-        return Step(x, "gemm" if x.opcode == "dot" else "xla", moved)
+        return Step(x, "gemm", moved, _flops(around, x)) if x.opcode == "dot" else Step(x, "xla", moved)
     (target,) = x.named("custom_call_target")
     if target.startswith(("__cublas", "__cudnn")) and re.fullmatch(r"[su]8\[\d+\]", x.arrays[-1]):
         moved -= _bytes(x.arrays[-1])  # A workspace.
-    is_ours = target.startswith(("mosaic_gpu", "triton_kernel_call"))
-    return Step(x, "kernel" if is_ours else "gemm" if "cublas" in target else "library", moved)
+    if "cublas" in target:
+        return Step(x, "gemm", moved, _flops(around, x))
+    return Step(x, "kernel" if target.startswith(("mosaic_gpu", "triton_kernel_call")) else "library", moved)
+
+
+def _flops(around: _Computation, product: Instruction) -> int:
+    """Counts those of a `dot` or a cuBLAS call."""
+    found = re.search(r"lhs_contracting_dim\w+\"?[=:][{\[](.*?)[}\]]", product.attributes)
+    lhs = _extents(around[product.operands[0]].arrays[0])
+    summed = math.prod(lhs[int(d)] for d in re.findall(r"\d+", found[1] if found else ""))
+    return 2 * summed * math.prod(_extents(product.arrays[0]))
 
 
 def _read_by_fusion(body: _Computation) -> int:
