@@ -3,10 +3,14 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Sequence
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
-from pallas_spec.descriptors.view import View
+import jax.numpy as jnp
+
+from pallas_spec.descriptors.view import View, map_present
+from pallas_spec.notes import reshaped
 
 type Names = tuple[str, ...]
 
@@ -20,6 +24,7 @@ class Axes:
     The op may run on parts of a named dimension: results with that name are then concatenated, and the
     others summed. Extents may differ under one name, as grouped heads do, and 1 broadcasts.
     `_name` is never split. `*name` stands for any number of dimensions, which the op sees merged into one.
+    So does `**name`, but the op's `forward` and `backward` see them apart, and each of them may stay split.
     Along `@name` a part must know where it begins, so only the op's `across` runs on parts, and vmap never.
     """
 
@@ -65,17 +70,46 @@ class Axes:
                     extents = x.shape[d : d + x.ndim - len(names) + 1]
                     if found.setdefault(name, extents) != extents:
                         raise ValueError(
-                            f"All operands need the same {name[1:]}, but got {found[name]} and {extents}."
+                            f"All operands need the same {name.lstrip('*')}, but got {found[name]} and "
+                            f"{extents}."
                         )
         return found
 
-    def expanded(self, operands: Sequence[View | None]) -> "Axes":
+    def expanded(self, operands: Sequence[View | None], but: Sequence[str] = ()) -> "Axes":
         """Gives each dimension a name of its own: `*rows` becomes `rows.0 rows.1`, and so on."""
+        starred = {name: shape for name, shape in self.starred(operands).items() if name not in but}
+        return self._replaced(
+            {name: [f"{name.lstrip('*')}.{i}" for i in range(len(shape))] for name, shape in starred.items()}
+        )
+
+    def renamed(self, names: Mapping[str, str]) -> "Axes":
+        return self._replaced({old: [new] for old, new in names.items()})
+
+    def _replaced(self, parts: Mapping[str, Sequence[str]]) -> "Axes":
+        in_one = lambda names: tuple(part for name in names for part in parts.get(name, [name]))
+        return Axes(tuple(map(in_one, self.inputs)), tuple(map(in_one, self.outputs)), self.operand_names)
+
+    def merged(self, operands: Sequence[View | None], copy: bool = True) -> tuple[View | None, ...]:
+        """Merges the dimensions under each `*name` into one. Without `copy`, only where strides allow."""
         starred = self.starred(operands)
-        parts = {name: [f"{name[1:]}.{i}" for i in range(len(shape))] for name, shape in starred.items()}
-        expand_one = lambda names: tuple(part for name in names for part in parts.get(name, [name]))
-        expand = lambda side: tuple(map(expand_one, side))
-        return Axes(expand(self.inputs), expand(self.outputs), self.operand_names)
+
+        def merge(x: View, names: Names) -> View:
+            extents = iter(x.shape)
+            shape = [math.prod(next(extents) for _ in starred.get(name, [1])) for name in names]
+            return reshaped(x, shape) if copy else x.try_reshape(shape) or x
+
+        return map_present(merge, operands, self.inputs)
+
+    def merging(self, call: Callable[..., Any], operands: Sequence[View | None]) -> Any:
+        """Runs `call` on the merged operands, and splits the merged dimensions in its results."""
+        starred, result = self.starred(operands), call(*self.merged(operands))
+
+        def restore(x: Any, names: Names) -> Any:
+            return jnp.reshape(
+                x, [n for name, size in zip(names, x.shape) for n in starred.get(name, [size])]
+            )
+
+        return self.map_outputs(restore, result) if starred else result
 
     def map_outputs(self, fn: Callable[[Any, Names], Any], result: Any) -> Any:
         """Applies `fn(output, names)` to each output that is not None."""

@@ -11,7 +11,7 @@ from jax.extend import core
 
 from pallas_spec.dispatch.launch import LAUNCHES, Launch
 from pallas_spec.dispatch.selection import Choice
-from pallas_spec.notes import AFTER, BEFORE
+from pallas_spec.notes import AFTER, BEFORE, GATHER
 from pallas_spec.op import Config, Problem
 from pallas_spec.tracing import substituted
 
@@ -20,7 +20,7 @@ SUMMARIZED = 4  # From this many distinct calls on, a report leads with a summar
 
 @dataclasses.dataclass(frozen=True)
 class Call:
-    """One distinct kernel call, which runs `count` times. `notes` are its copies and unfused passes."""
+    """One distinct kernel call, which runs `count` times. `notes` are its copies, gathers and passes."""
 
     problem: Problem
     choice: Choice
@@ -103,18 +103,19 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
     return _collect(_walk(jax.make_jaxpr(flat)(*(leaves[i] for i in places)).jaxpr, 1))
 
 
-def _walk(jaxpr: core.Jaxpr, count: int, inside: Launch | None = None) -> Iterator[tuple[Launch | str, int]]:
+def launches_in(jaxpr: Any) -> list[Launch]:
+    """Returns the launches of a jaxpr in program order, those within a composite included."""
+    return [item for item, _ in _walk(jaxpr, 1) if isinstance(item, Launch)]
+
+
+def _walk(jaxpr: core.Jaxpr, count: int) -> Iterator[tuple[Launch | str, int]]:
     """Yields launches and notes in program order, with how often each runs. A launch follows its copies."""
     for eqn in jaxpr.eqns:
         name = eqn.params.get("name") if eqn.primitive.name == "jit" else None
         launch = LAUNCHES.get(name or "")
-        if launch == inside:  # Under Auto axes, a launch holds itself once more.
-            launch = None
         repeats = eqn.params["length"] if eqn.primitive.name == "scan" else 1
         within = [
-            found
-            for inner in core.jaxprs_in_params(eqn.params)
-            for found in _walk(inner, count * repeats, launch or inside)
+            found for inner in core.jaxprs_in_params(eqn.params) for found in _walk(inner, count * repeats)
         ]
         if launch is not None:
             notes = [] if any(isinstance(item, Launch) for item, _ in within) else within
@@ -123,6 +124,9 @@ def _walk(jaxpr: core.Jaxpr, count: int, inside: Launch | None = None) -> Iterat
             yield from (found for found in within if found not in notes or str(found[0]).startswith(AFTER))
         elif name and name.startswith((BEFORE, AFTER)):
             yield name, count
+        elif name and name.startswith(GATHER):
+            if "transpose(" not in str(eqn.source_info.name_stack):  # Its gradient has the same name.
+                yield name, count
         else:
             yield from within
 

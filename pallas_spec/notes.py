@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from pallas_spec.descriptors.view import Operand, View, view
 
-BEFORE, AFTER = "before the kernel: ", "after the kernel: "
+BEFORE, AFTER, GATHER = "before the kernel: ", "after the kernel: ", "between devices: "
 
 
 def named_jit(name: str, fn: Callable[..., Any]) -> Callable[..., Any]:

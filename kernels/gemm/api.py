@@ -18,6 +18,7 @@ from pallas_spec.notes import after_kernel
 from pallas_spec.settings import standard_promotion
 
 type Fields = Mapping[str, Any] | None  # Of a config.
+type Sharding = jax.sharding.PartitionSpec | jax.sharding.NamedSharding | None
 
 
 def matmul(
@@ -29,6 +30,7 @@ def matmul(
     residual: Operand | None = None,
     out_dtype: DTypeLike | None = None,
     precision: Precision = None,
+    out_sharding: Sharding = None,
     config: Fields = None,
 ) -> jax.Array:
     """Computes `activation(a @ b + bias) + residual` in float32, and rounds it once.
@@ -41,15 +43,18 @@ def matmul(
       residual: Broadcasts to the result.
       out_dtype: That of the operands by default.
       precision: For float32 operands, in place of `jax.default_matmul_precision`.
+      out_sharding: The result's, on explicit mesh axes, as in `lax.dot_general`.
       config: Fields of the kernel's config, in place of the tuned or the modelled choice.
     """
     try:
         fused = None if activation is None else fuse(activation, "matmul", a, b)
     except NotFusable as reason:
         dtype = common_dtype(a, b)
-        linear = _matmul(a, b, bias, None, None, wide(dtype), precision, config)
-        _check_residual(residual, linear.shape)
         out_dtype = result_dtype("matmul", out_dtype, dtype)
+        linear = _matmul(
+            a, b, bias, None, None, wide(dtype), precision, config, out_sharding, out_dtype or dtype.name
+        )
+        _check_residual(residual, linear.shape)
 
         def finish(x: jax.Array) -> jax.Array:
             assert activation is not None
@@ -58,10 +63,10 @@ def matmul(
                 return (x if residual is None else x + materialize(residual)).astype(out_dtype or dtype)
 
         return after_kernel(f"the activation, because {reason}", finish)(linear)
-    return _matmul(a, b, bias, residual, fused, out_dtype, precision, config)
+    return _matmul(a, b, bias, residual, fused, out_dtype, precision, config, out_sharding)
 
 
-@entry("activation", "out_dtype", "precision", "config")
+@entry("activation", "out_dtype", "precision", "config", "out_sharding", "sum_dtype")
 def _matmul(
     a: Operand,
     b: Operand,
@@ -71,6 +76,8 @@ def _matmul(
     out_dtype: DTypeLike | None,
     precision: Precision,
     config: Fields,
+    out_sharding: Sharding,
+    sum_dtype: str | None = None,
 ) -> jax.Array:
     a, b = promoted("matmul", a=a, b=b)
     require_floats("matmul", bias=bias)
@@ -86,7 +93,8 @@ def _matmul(
     residual = None if residual is None else layout.like_result(view(residual))
     options = {"activation": activation, "out_dtype": out_dtype, "slope": None, "precision": precision}
     operands = layout.left(a), layout.right(b), bias, residual
-    return MATMUL(*operands, batch_dims=len(layout.batch), config=config, **options).reshape(layout.shape)
+    product = MATMUL.placed(layout.shape, out_sharding, sum_dtype)
+    return product(*operands, batch_dims=len(layout.batch), config=config, **options)
 
 
 def _check_residual(residual: Operand | None, shape: tuple[int, ...]) -> None:
@@ -107,6 +115,7 @@ def gated_linear_unit(
     *,
     activation: Function = jax.nn.silu,
     precision: Precision = None,
+    out_sharding: Sharding = None,
     config: Fields = None,
 ) -> jax.Array:
     """Computes `activation(x @ w_gate) * (x @ w_up)` in float32, and rounds it once.
@@ -117,6 +126,7 @@ def gated_linear_unit(
       w_up: Of the same shape. The two may be views of one array.
       activation: Any function. An elementwise one is fused; `ps.explain` says when one is not, and why.
       precision: For float32 operands, in place of `jax.default_matmul_precision`.
+      out_sharding: The result's, on explicit mesh axes, as in `lax.dot_general`.
       config: Fields of the forward kernel's config, in place of the tuned or the modelled choice.
     """
     if np.shape(w_gate) != np.shape(w_up):
@@ -129,22 +139,31 @@ def gated_linear_unit(
     except NotFusable as reason:
         x, w_gate, w_up = promoted("gated_linear_unit", x=x, w_gate=w_gate, w_up=w_up)
         gate, up = (
-            matmul(x, w, out_dtype=wide(x.dtype), precision=precision, config=config) for w in (w_gate, w_up)
+            _matmul(x, w, None, None, None, wide(x.dtype), precision, config, out_sharding, x.dtype.name)
+            for w in (w_gate, w_up)
         )
         finish = lambda gate, up: (poisoned(activation(gate), [w_gate]) * up).astype(x.dtype)
         return after_kernel(f"the activation, because {reason}", finish)(gate, up)
-    return _gated_linear_unit(x, w_gate, w_up, fused, precision, config)
+    return _gated_linear_unit(x, w_gate, w_up, fused, precision, config, out_sharding)
 
 
-@entry("activation", "precision", "config")
+@entry("activation", "precision", "config", "out_sharding")
 def _gated_linear_unit(
-    x: Operand, w_gate: Operand, w_up: Operand, activation: Activation, precision: Precision, config: Fields
+    x: Operand,
+    w_gate: Operand,
+    w_up: Operand,
+    activation: Activation,
+    precision: Precision,
+    config: Fields,
+    out_sharding: Sharding,
 ) -> jax.Array:
     x, w_gate, w_up = promoted("gated_linear_unit", x=x, w_gate=w_gate, w_up=w_up)
     layout, precision = Layout.of("gated_linear_unit", x, w_gate), resolved_precision(precision, x.dtype)
     operands = layout.left(x), layout.right(w_gate), layout.right(w_up), None
     options = {"activation": activation, "slopes": False, "precision": precision}
-    return GATED(*operands, batch_dims=len(layout.batch), config=config, **options).reshape(layout.shape)
+    return GATED.placed(layout.shape, out_sharding)(
+        *operands, batch_dims=len(layout.batch), config=config, **options
+    )
 
 
 @entry("out_dtype", "precision", "config")

@@ -12,7 +12,7 @@ from pallas_spec import Context, Op, Problem, View, view
 from pallas_spec.descriptors.view import Operand
 from pallas_spec.dtypes import wide
 from pallas_spec.kernels.gemm import reference
-from pallas_spec.kernels.gemm.across import matmul_across, ragged_across
+from pallas_spec.kernels.gemm.across import glu_across, matmul_across, ragged_across
 from pallas_spec.kernels.gemm.mosaic_sm90.heuristics import mosaic_kernel
 from pallas_spec.kernels.gemm.operands import broadcast_dims, is_transposed, unrounded
 from pallas_spec.kernels.gemm.problem import Epilogue, Product
@@ -132,7 +132,13 @@ def _glu_backward(context: Context, saved: tuple[View, View, View, Results | Non
 
 _GLU_AXES = "x: ... *m _k, w_gate: ... _k n, w_up: ... _k n, dy: ... *m n -> ... *m n, ... *m n"
 _glu_op = functools.partial(_batched_op, reference=reference.glu, kernels=(mosaic_kernel(_glu_product),))
-GATED = _glu_op("gated_linear_unit", f"{_GLU_AXES}, ... *m n", forward=_glu_forward, backward=_glu_backward)
+GATED = _glu_op(
+    "gated_linear_unit",
+    f"{_GLU_AXES}, ... *m n",
+    forward=_glu_forward,
+    backward=_glu_backward,
+    across=glu_across(MATMUL),
+)
 GATE_GRADIENTS = _glu_op("gated_linear_unit_backward", _GLU_AXES)
 INPUT_GRADIENT = _batched_op(
     "gated_linear_unit_input_gradient",
@@ -184,7 +190,7 @@ RAGGED_DOT = Op(
     kernels=(mosaic_kernel(_ragged_product),),
     bucketed=("@m",),
     backward=_ragged_backward,
-    across=functools.partial(ragged_across, "k"),
+    across=ragged_across,
     sample=_sample,
 )
 RAGGED_OUTER = Op(
@@ -193,6 +199,6 @@ RAGGED_OUTER = Op(
     axes="lhs: @m k, rhs: @m n, sizes: _groups -> _groups k n",
     kernels=(mosaic_kernel(_ragged_outer_product),),
     bucketed=("@m",),
-    across=functools.partial(ragged_across, "@m"),
+    across=ragged_across,
     sample=_sample,
 )

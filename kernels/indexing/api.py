@@ -91,7 +91,12 @@ def scatter(
 
 
 def embedding(
-    table: Operand, ids: Any, *, deterministic: bool = False, config: Mapping[str, Any] | None = None
+    table: Operand,
+    ids: Any,
+    *,
+    deterministic: bool = False,
+    out_sharding: Any = None,
+    config: Mapping[str, Any] | None = None,
 ) -> Array:
     """Looks up rows: [*ids.shape, width]. The gradient is summed in float32 and rounded once.
 
@@ -99,13 +104,16 @@ def embedding(
       table: [vocabulary, width]. Either dimension may be sharded.
       ids: Integers of any shape. One that is negative or too large gives NaN, and no gradient.
       deterministic: Sum the gradient in a fixed order on every backend. The kernel always does.
+      out_sharding: The result's, on explicit mesh axes.
       config: Values for the forward kernel's config, in place of the tuned ones.
     """
-    return _embedding(table, as_array(ids), deterministic=deterministic, config=config)
+    return _embedding(
+        table, as_array(ids), deterministic=deterministic, out_sharding=out_sharding, config=config
+    )
 
 
-@entry("deterministic", "config")
-def _embedding(table: Operand, ids: Array, *, deterministic: bool, config: Any) -> Array:
+@entry("deterministic", "out_sharding", "config")
+def _embedding(table: Operand, ids: Array, *, deterministic: bool, out_sharding: Any, config: Any) -> Array:
     require_floats("embedding", table=table)
     require_integers("embedding", ids=ids)
     if table.ndim != 2:
@@ -113,7 +121,8 @@ def _embedding(table: Operand, ids: Array, *, deterministic: bool, config: Any) 
             f"embedding: `table` must be [vocabulary, width], but got shape {table.shape}. "
             f"Merge further dimensions into the width."
         )
-    return embedding_op(table, ids, None, deterministic=bool(deterministic), config=config)
+    lookup = embedding_op.placed((*ids.shape, table.shape[1]), out_sharding)
+    return lookup(table, ids, None, deterministic=bool(deterministic), config=config)
 
 
 @contextlib.contextmanager

@@ -4,7 +4,7 @@ Each op describes its operands as a flat `ScatterDesc`, which its reference and 
 """
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -17,6 +17,7 @@ from pallas_spec.cache_key import Static
 from pallas_spec.descriptors.scatter import ScatterDesc
 from pallas_spec.descriptors.view import Operand, View, materialize, view
 from pallas_spec.kernels.indexing import reference
+from pallas_spec.kernels.indexing.across import embedding_across, from_row, gather_across, scatter_across
 from pallas_spec.kernels.indexing.mosaic_sm80 import copy, segment_sum
 from pallas_spec.kernels.indexing.mosaic_sm80.heuristics import CopyHeuristics, SegmentSumHeuristics
 from pallas_spec.kernels.indexing.segments import survivors, write_sorted
@@ -66,12 +67,14 @@ def _gather_backward(context: Context, residuals: Any, cotangent: Array) -> tupl
 
 def _scatter_backward(context: Context, residuals: Any, cotangent: Array) -> tuple[Array | None, ...]:
     shapes, offsets, mask = residuals
-    geometry = {"chunk": shapes.value[1][1], "stride": context.options["stride"]}
+    geometry = {"chunk": shapes.value[1][-1], "stride": context.options["stride"]}
     desc = _desc(cotangent, offsets, mask, **geometry)
     overwrites, dx, dvalues = context.options["mode"] == "set", cotangent, None
     if context.wanted.values:
         dvalues = gather_op(cotangent, desc.offsets, desc.live, fill=0, deterministic=False, **geometry)
-        dvalues = jnp.where(survivors(desc), dvalues, 0) if overwrites else dvalues
+        dvalues = (
+            jnp.where(survivors(desc.flattened()).reshape(desc.shape), dvalues, 0) if overwrites else dvalues
+        )
     if context.wanted.x and overwrites:
         zeros = jnp.zeros(desc.shape, desc.dtype)
         dx = scatter_op(cotangent, desc.offsets, desc.mask, zeros, **context.options)
@@ -96,22 +99,24 @@ def filled(x: View | None, value: int) -> View | None:
 gather_op = Op(
     name="gather",
     reference=_gather,
-    axes="x: *_x, offsets: *lanes, mask: *lanes -> *lanes _chunk",
+    axes="x: **_x, offsets: **lanes, mask: **lanes -> **lanes _chunk",
     kernels=(CopyHeuristics.kernel(_desc, _run_gather),),
     bucketed=("lanes",),
     untuned=("fill",),
     forward=_forward,
     backward=_gather_backward,
+    across=gather_across,
     sample=_sample,
 )
 scatter_op = Op(
     name="scatter",
     reference=_scatter,
-    axes="x: *_x, offsets: *_lanes, mask: *_lanes, values: *_lanes _chunk -> *_x",
+    axes="x: **_x, offsets: **_lanes, mask: **_lanes, values: **_lanes _chunk -> **_x",
     kernels=[kind.kernel(_desc, _run_scatter) for kind in (CopyHeuristics, SegmentSumHeuristics)],
     bucketed=("_lanes",),
     forward=_forward,
     backward=_scatter_backward,
+    across=scatter_across,
     sample=_sample,
 )
 
@@ -122,25 +127,8 @@ def _rows(table: Operand, ids: Operand, mask: Operand | None, **_: Any) -> Scatt
     return ScatterDesc.unchecked(table, ids, mask, width, jax.core.max_dim(width, 1)).flattened()
 
 
-def _from_row(ids: Array, first: Array) -> Array:
-    """Counts ids from `first`. What wraps around here is far outside any table."""
-    return ids.astype(jnp.int32 if ids.dtype.itemsize <= 4 else jnp.int64) - first
-
-
 def _embedding(table: Array, ids: Array, mask: Array | None, *, deterministic: bool) -> Array:
     return reference.gather(_rows(table, ids, mask), 0, deterministic)
-
-
-def _embedding_across(
-    launch: Callable[..., Array], axes: Mapping[str, Any], table: View, ids: View, _: None, **options: Any
-) -> Array:
-    """Sums the vocabulary's shards. Each gives its own rows and zeros for the others', so that is exact."""
-    over, size = axes.get("vocabulary", ()), table.shape[0]
-    everywhere = _from_row(ids.materialize(), jnp.int32(0))
-    local = _from_row(everywhere, lax.axis_index(over) * size)
-    nowhere = (everywhere < 0) | (everywhere >= size * lax.axis_size(over))
-    mine = (local >= 0) & (local < size)
-    return lax.psum(launch(table, local, mine | nowhere, **options), over)
 
 
 def _embedding_forward(context: Context, table: View, ids: View, mask: View | None) -> tuple[Array, Any]:
@@ -157,7 +145,7 @@ def _embedding_backward(context: Context, residuals: Any, cotangent: Array) -> t
 def _gradient_desc(dy: Operand, ids: Operand, row_ids: Operand, **_: Any) -> ScatterDesc:
     """Describes the rows of a table of zeros. A shard of `row_ids` tells where that of the table begins."""
     table = jnp.zeros((row_ids.size, dy.shape[1]), dy.dtype)
-    return _rows(table, _from_row(materialize(ids), materialize(row_ids)[0]), None)
+    return _rows(table, from_row(materialize(ids), materialize(row_ids)[0]), None)
 
 
 def _gradient(dy: Array, ids: Array, row_ids: Array, *, deterministic: bool) -> Array:
@@ -196,18 +184,18 @@ def _sample_gradient(problem: Problem, views: Any, rng: np.random.Generator) -> 
 embedding_op = Op(
     name="embedding",
     reference=_embedding,
-    axes="table: vocabulary width, ids: *tokens, mask: *tokens -> *tokens width",
+    axes="table: vocabulary width, ids: **tokens, mask: **tokens -> **tokens width",
     kernels=(CopyHeuristics.kernel(_rows, _run_gather),),
     bucketed=("tokens",),
     forward=_embedding_forward,
     backward=_embedding_backward,
-    across=_embedding_across,
+    across=embedding_across,
     sample=_sample_embedding,
 )
 embedding_backward_op = Op(
     name="embedding_backward",
     reference=_gradient,
-    axes="dy: tokens width, ids: tokens, row_ids: vocabulary -> vocabulary width",
+    axes="dy: *tokens width, ids: *tokens, row_ids: vocabulary -> vocabulary width",
     kernels=(SegmentSumHeuristics.kernel(_gradient_desc, _run_gradient),),
     bucketed=("tokens",),
     sample=_sample_gradient,

@@ -12,8 +12,8 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from pallas_spec import kernels
+from pallas_spec.dispatch.fallback import served_by_xla
 from pallas_spec.dtypes import FLOATS, wide
-from pallas_spec.kernels.layers.common import served_by_xla
 from pallas_spec.kernels.layers.dot import names_an_algorithm
 
 

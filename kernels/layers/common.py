@@ -1,19 +1,22 @@
 """What the NNX and the Linen modules compute once they have their parameters, and their fallback to XLA."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax.nnx.nn.dtypes import promote_dtype
 from jax import Array
+from jax.sharding import AxisType
 from jax.typing import DTypeLike
 
-from pallas_spec import Op, Problem, kernels, settings, view
-from pallas_spec.device import DEVICES
-from pallas_spec.dispatch.launch import Launch
-from pallas_spec.dispatch.selection import Choice
+from pallas_spec import kernels
+from pallas_spec.dispatch.fallback import served_by_xla
+from pallas_spec.dispatch.plan import spec_of
+from pallas_spec.dispatch.sharding import explicit_entries, mesh_with
 from pallas_spec.dtypes import FLOATS
 
 type ArrayFn = Callable[[Array], Array]
@@ -49,7 +52,9 @@ def norm(module: Any, x: Array, residual: Array | None, dtype: DTypeLike, *param
     return result.astype(dtype) if residual is None else result
 
 
-def embed(table: Array, ids: Array, promote: ArrayFn, elementwise: bool, plain: ArrayFn) -> Array:
+def embed(
+    table: Array, ids: Array, promote: ArrayFn, elementwise: bool, plain: ArrayFn, out_sharding: Any = None
+) -> Array:
     """Looks up and promotes rows, or calls Flax's `plain`. Only an `elementwise` promotion may come last."""
     if table.dtype not in FLOATS:
         return served_by_xla("Embed", f"no kernel takes a table of {table.dtype}", plain(ids))
@@ -60,32 +65,48 @@ def embed(table: Array, ids: Array, promote: ArrayFn, elementwise: bool, plain: 
     if jnp.issubdtype(ids.dtype, jnp.signedinteger):
         ids = jnp.asarray(ids, int)  # The table's length may not fit a narrower type.
         ids = jnp.where(ids < 0, ids + len(table), ids)
-    return promote(kernels.embedding(table, ids)) if elementwise else kernels.embedding(promote(table), ids)
+    lookup = functools.partial(kernels.embedding, out_sharding=out_sharding)
+    # On a mesh, rows and gradients travel between devices in the table's dtype, so it is narrowed first.
+    on_mesh = any(mesh_with(kind, [table, ids]) for kind in (AxisType.Explicit, AxisType.Auto))
+    narrows = on_mesh and jax.eval_shape(promote, table).dtype in (jnp.bfloat16, jnp.float16)
+    return promote(lookup(table, ids)) if elementwise and not narrows else lookup(promote(table), ids)
 
 
-def gated_mlp(module: Any, x: Array, projections: Sequence[KernelAndBias], residual: Array | None) -> Array:
+def gated_mlp(
+    module: Any,
+    x: Array,
+    projections: Sequence[KernelAndBias],
+    residual: Array | None,
+    out_sharding: Any = None,
+) -> Array:
     """Applies the gate, up and down projections, and adds the residual."""
     flat = (array for projection in projections for array in projection)
     promoted: Any = promote_dtype((x, *flat), dtype=module.dtype)
     x, w_gate, b_gate, w_up, b_up, w_down, b_down = promoted
-    activation, precision = module.activation, module.precision
-    matmul = functools.partial(kernels.matmul, precision=precision)
+    activation, split = module.activation, _hidden_sharding(x, w_gate)
+    first: Any = {"precision": module.precision, "out_sharding": split}
     if b_gate is None:
-        hidden = kernels.gated_linear_unit(x, w_gate, w_up, activation=activation, precision=precision)
+        hidden = kernels.gated_linear_unit(x, w_gate, w_up, activation=activation, **first)
     else:
-        hidden = matmul(x, w_gate, bias=b_gate, activation=activation) * matmul(x, w_up, bias=b_up)
+        hidden = kernels.matmul(x, w_gate, bias=b_gate, activation=activation, **first)
+        hidden *= kernels.matmul(x, w_up, bias=b_up, **first)
+    if out_sharding is None and split is not None:
+        out_sharding = jax.typeof(x).sharding
+    last: Any = {"precision": module.precision, "out_sharding": out_sharding}
     out_dtype = None if residual is None else jnp.result_type(x, residual)
-    return matmul(hidden, w_down, bias=b_down, residual=residual, out_dtype=out_dtype)
+    return kernels.matmul(hidden, w_down, bias=b_down, residual=residual, out_dtype=out_dtype, **last)
 
 
-def served_by_xla(name: str, reason: str, result: Array) -> Array:
-    """Returns `result` through a launch that only carries the reason, so that `explain` lists the call."""
-    operand, device = view(result), settings.current().device or DEVICES["h100"]
-    problem = Problem.of(_marker(name, result.ndim), [operand], {}, device)
-    return Launch(problem, Choice(None, reason))(operand)
+def _hidden_sharding(x: Array, w_gate: Array) -> Any:
+    """Serves sequence parallelism, where an explicit axis splits both the tokens and the hidden features.
 
-
-@functools.cache
-def _marker(name: str, ndim: int) -> Op:
-    dims = " ".join(f"d{d}" for d in range(ndim))
-    return Op(name=name, reference=lambda result: result, axes=f"{dims} -> {dims}")
+    By default the three weights would be gathered. If the tokens weigh less, they are gathered instead, and
+    the result is reduce-scattered.
+    """
+    (*tokens, _), (_, features) = explicit_entries(x), explicit_entries(w_gate)
+    if not set(features) & set(sum(tokens, ())):
+        return None
+    sharding = jax.typeof(x).sharding
+    rest = [tuple(a for a in entry if a not in features) for entry in tokens]
+    gathered = math.prod(x.shape[:-1]) // math.prod(sharding.mesh.shape[a] for a in sum(rest, ()))
+    return sharding.update(spec=spec_of((*rest, features))) if 2 * gathered < 3 * w_gate.shape[1] else None

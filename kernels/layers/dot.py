@@ -2,18 +2,22 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.sharding import AxisType
 
-from pallas_spec import view
+from pallas_spec import settings, view
+from pallas_spec.dispatch.fallback import served_by_xla
+from pallas_spec.dispatch.plan import entries_of, spec_of
+from pallas_spec.dispatch.sharding import mesh_with
 from pallas_spec.dtypes import FLOATS
 from pallas_spec.kernels.gemm import matmul
-from pallas_spec.kernels.layers.common import served_by_xla
 from pallas_spec.notes import reshaped
+from pallas_spec.sizes import is_symbolic
 
 
 def dot_general(
@@ -35,19 +39,49 @@ def dot_general(
         out_sharding=out_sharding,
     )
     wanted = jax.make_jaxpr(plain)(lhs, rhs).out_avals[0]  # JAX checks the call, and gives its type.
-    if reason := _obstacle(jax.typeof(lhs), jax.typeof(rhs), wanted, precision):
+    (lhs_summed, rhs_summed), (lhs_batch, rhs_batch) = dimension_numbers
+    lhs_summed, rhs_summed = _in_memory_order(lhs, rhs, lhs_summed, rhs_summed)
+    rows, columns = _others(lhs, lhs_batch, lhs_summed), _others(rhs, rhs_batch, rhs_summed)
+    kept = len(lhs_batch) + len(rows)
+    merged = (lhs, lhs_summed), (rhs, rhs_summed), (rhs, columns), (wanted, range(kept, wanted.ndim))
+    reason = _obstacle(jax.typeof(lhs), jax.typeof(rhs), wanted, precision) or _lost_sharding(
+        lhs, rhs, merged
+    )
+    if reason:
         return served_by_xla("dot_general", reason, plain(lhs, rhs))
 
-    (lhs_summed, rhs_summed), (lhs_batch, rhs_batch) = dimension_numbers
-    rows, columns = _others(lhs, lhs_batch, lhs_summed), _others(rhs, rhs_batch, rhs_summed)
     batch, leading = _extents(lhs, lhs_batch), _extents(lhs, rows) or [1]
     depth, width = math.prod(_extents(lhs, lhs_summed)), math.prod(_extents(rhs, columns))
     a = reshaped(view(lhs).transpose(*lhs_batch, *rows, *lhs_summed), (*batch, *leading, depth))
     shared = [1] * (len(leading) - 1) if batch else []
     b = reshaped(view(rhs).transpose(*rhs_batch, *rhs_summed, *columns), (*batch, *shared, depth, width))
-    product = matmul(a, b, out_dtype=wanted.dtype, precision=precision)  # type: ignore[arg-type]
-    explicit = wanted.sharding.mesh.explicit_axes
-    return jnp.reshape(product, wanted.shape, out_sharding=wanted.sharding if explicit else None)
+    options: Any = {"out_dtype": wanted.dtype, "precision": precision}
+    if not wanted.sharding.mesh.explicit_axes:
+        return matmul(a, b, **options).reshape(wanted.shape)
+    entries = entries_of(wanted.sharding.spec, wanted.ndim)
+    spec = spec_of((*entries[:kept], *[()] * (not rows), sum(entries[kept:], ())))
+    product = matmul(a, b, out_sharding=wanted.sharding.update(spec=spec), **options)
+    return jnp.reshape(product, wanted.shape, out_sharding=wanted.sharding)
+
+
+def _in_memory_order(lhs: Array, rhs: Array, *summed: Sequence[int]) -> list[list[int]]:
+    """Orders the contracted dimensions as the larger operand stores them, so that they merge in place."""
+    larger = int(not is_symbolic(lhs.size, rhs.size) and lhs.size < rhs.size)
+    pairs = sorted(zip(*summed), key=lambda pair: pair[larger])
+    return [[pair[side] for pair in pairs] for side in (0, 1)]
+
+
+def _lost_sharding(lhs: Array, rhs: Array, merged: Iterable[tuple[Any, Sequence[int]]]) -> str | None:
+    """Returns why not to merge these groups of dimensions: of each, only the outermost could stay split."""
+    auto = mesh_with(AxisType.Auto, [lhs, rhs]) and settings.current().backend == "auto"
+    for x, dims in merged:
+        inner = [d for d in dims if x.shape[d] != 1][1:]
+        spec = (jax.typeof(x) if isinstance(x, Array) else x).sharding.spec
+        if any(entries_of(spec, x.ndim)[d] for d in inner):
+            return "a split dimension would be merged into an outer one"
+        if inner and auto:
+            return "on Auto axes, XLA may split a dimension that a kernel would merge into an outer one"
+    return None
 
 
 def _others(x: Array, batch: Sequence[int], summed: Sequence[int]) -> list[int]:

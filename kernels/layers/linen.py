@@ -10,8 +10,8 @@ from flax.linen import dtypes
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from pallas_spec.dispatch.fallback import served_by_xla
 from pallas_spec.kernels.layers import common, dot
-from pallas_spec.kernels.layers.common import served_by_xla
 
 
 def _norm(module: Any, plain: Callable[..., Array], x: Array, mask: Any, residual: Any, centred: bool) -> Any:

@@ -11,8 +11,8 @@ from flax.nnx.nn import dtypes
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from pallas_spec.dispatch.fallback import served_by_xla
 from pallas_spec.kernels.layers import common, dot
-from pallas_spec.kernels.layers.common import served_by_xla
 
 
 def _value(parameter: nnx.Variable | None) -> Any:
@@ -58,7 +58,7 @@ class Embed(nnx.Embed):
         plain = functools.partial(super().__call__, out_sharding=out_sharding)
         promote = lambda x: self.promote_dtype((x,), dtype=self.dtype, inexact=False)[0]
         elementwise = self.promote_dtype is dtypes.promote_dtype
-        return _placed(common.embed(self.embedding[...], inputs, promote, elementwise, plain), out_sharding)
+        return common.embed(self.embedding[...], inputs, promote, elementwise, plain, out_sharding)
 
     def attend(self, query: Array, out_sharding: Any = None) -> Array:
         return dot.attend(*self.promote_dtype((query, self.embedding[...]), dtype=self.dtype), out_sharding)
@@ -105,8 +105,4 @@ class GatedMLP(nnx.Module):
         """Applies the MLP, and adds `residual` in the last matmul's epilogue."""
         layers = (self.gate_proj, self.up_proj, self.down_proj)
         projections = [(layer.kernel[...], _value(layer.bias)) for layer in layers]
-        return _placed(common.gated_mlp(self, x, projections, residual), out_sharding)
-
-
-def _placed(x: Array, out_sharding: Any) -> Array:
-    return x if out_sharding is None else jax.sharding.reshard(x, out_sharding)
+        return common.gated_mlp(self, x, projections, residual, out_sharding)

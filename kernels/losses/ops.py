@@ -6,13 +6,12 @@ The backward op's further operands are the fields of `Slopes`, with `total` for 
 """
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 from pallas_spec import Composite, Config, Context, Problem, View, view
@@ -20,17 +19,16 @@ from pallas_spec.descriptors.tensor import round_up
 from pallas_spec.descriptors.view import Operand, materialize
 from pallas_spec.kernels.gemm import matmul
 from pallas_spec.kernels.losses import reference
+from pallas_spec.kernels.losses.across import gradient_across, linear_across, statistics_across
 from pallas_spec.kernels.losses.chunked import LossAndGradients, Projection, Steps, weighted
 from pallas_spec.kernels.losses.mosaic_sm80 import cross_entropy
-from pallas_spec.kernels.losses.objective import MeshAxes, Statistics
+from pallas_spec.kernels.losses.objective import Statistics
 from pallas_spec.kernels.rows.ops import Gradients, Saved, row_op
 from pallas_spec.notes import copied
 
 STATISTICS_NAME, GRADIENTS_NAME = "cross_entropy_statistics", "linear_cross_entropy_gradients"
 RESIDUAL_NAMES = STATISTICS_NAME, GRADIENTS_NAME
 CLASS_TILE = 64  # The tensor cores' copies need rows that are a multiple of this.
-
-type Split = Mapping[str, MeshAxes]
 
 
 def _forward(context: Context, *operands: View | None) -> tuple[Sequence[Array], Saved]:
@@ -42,11 +40,6 @@ def _backward(context: Context, saved: Sequence[Operand], cotangents: Sequence[A
     (logits, *_), d = saved, Statistics(*cotangents)
     d_logits = GRADIENT(*saved, d.others, d.picked, d.plain, dtype=logits.dtype.name, **context.options)
     return d_logits, None, None
-
-
-def _across(launch: Callable[..., Any], split: Split, logits: View, *rest: View, **options: Any) -> Any:
-    local = Statistics(*launch(logits, *rest, **options))
-    return tuple(local.across(split["vocab"], logits.shape[-1]))
 
 
 def _sample(problem: Problem, views: Sequence[View], rng: np.random.Generator) -> Sequence[View]:
@@ -64,7 +57,7 @@ STATISTICS = _loss_op(
     kernels=[cross_entropy.STATISTICS],
     forward=_forward,
     backward=_backward,
-    across=_across,
+    across=statistics_across,
 )
 GRADIENT = _loss_op(
     "cross_entropy_backward",
@@ -72,6 +65,7 @@ GRADIENT = _loss_op(
     "-> ... vocab",
     reference=reference.gradient,
     kernels=[cross_entropy.GRADIENT],
+    across=gradient_across,
 )
 FUSED = _loss_op(
     "cross_entropy_with_gradient",
@@ -122,15 +116,6 @@ def _linear_backward(context: Context, saved: Sequence[Array], cotangent: Array)
     return dx, dw, None, losses * cotangent, None
 
 
-def _linear_across(launch: Callable[..., Any], split: Split, *views: View | None, **options: Any) -> Any:
-    """Sums each result over the mesh axes of the dimensions that it lacks."""
-    tokens, vocab = split.get("rows", ()), split.get("vocab", ())
-    terms = launch(*views, **{**options, "vocab_axes": options["vocab_axes"] + vocab})
-    if "summed" in options:
-        return lax.psum(terms, vocab + tokens if options["summed"] else vocab)
-    return tuple(None if x is None else lax.psum(x, axes) for x, axes in zip(terms, (vocab, vocab, tokens)))
-
-
 _OPERANDS = "x: ... _width, w: _width vocab, labels: ..., weights: ..., class_ids: vocab"
 LINEAR_LOSS = _loss_op(
     "linear_cross_entropy",
@@ -139,12 +124,12 @@ LINEAR_LOSS = _loss_op(
     kernels=[_composite(Projection.loss)],
     forward=_linear_forward,
     backward=_linear_backward,
-    across=_linear_across,
+    across=linear_across,
 )
 LINEAR_GRADIENTS = _loss_op(
     "linear_cross_entropy_with_gradients",
     f"{_OPERANDS} -> ..., ... _width, _width vocab",
     reference=lambda *operands, **options: Projection(reference.STEPS, *operands, **options).gradients(),
     kernels=[_composite(Projection.gradients)],
-    across=_linear_across,
+    across=linear_across,
 )

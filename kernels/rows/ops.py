@@ -13,7 +13,7 @@ from jax.sharding import AxisType
 from pallas_spec import Context, Op, Problem, View, view
 from pallas_spec.descriptors.view import Operand, materialize
 from pallas_spec.dispatch.sharding import mesh_with
-from pallas_spec.kernels.rows import reference
+from pallas_spec.kernels.rows import across, reference
 from pallas_spec.kernels.rows.mosaic_sm80 import norm, rope, softmax
 from pallas_spec.kernels.rows.mosaic_sm80.problem import merge_rows
 
@@ -37,7 +37,7 @@ def row_op(name: str, signature: str | Callable[..., str], untuned: Sequence[str
     """Makes an op whose `axes` are `signature`, with `...` for as many dimensions as its option `leading`."""
 
     def axes(leading: int, **options: object) -> str:
-        rows = " ".join([*(f"rows.{d}" for d in range(leading - 1)), "rows"]) if leading > 1 else "*rows"
+        rows = " ".join([*(f"rows.{d}" for d in range(leading - 1)), "rows"]) if leading > 1 else "**rows"
         return (signature if isinstance(signature, str) else signature(**options)).replace("...", rows)
 
     return Op(name=name, axes=axes, bucketed=("rows",), untuned=("leading", *untuned), **fields)
@@ -51,6 +51,7 @@ def _norm_op(name: str, centred: bool) -> Op:
         untuned=("eps",),
         reference=functools.partial(reference.norm_backward, centred=centred),
         kernels=[norm.backward_kernel(centred=centred)],
+        across=across.norm_backward_across(centred),
     )
 
     def forward(context: Context, *operands: View | None) -> tuple[reference.NormResults, Saved]:
@@ -70,6 +71,7 @@ def _norm_op(name: str, centred: bool) -> Op:
         untuned=("eps",),
         reference=functools.partial(reference.norm, centred=centred),
         kernels=[norm.forward_kernel(centred=centred)],
+        across=across.norm_across(centred),
         forward=forward,
         backward=backward,
     )
@@ -113,6 +115,7 @@ SOFTMAX_BACKWARD = row_op(
     untuned=("from_logits",),
     reference=reference.softmax_backward,
     kernels=[softmax.BACKWARD],
+    across=across.softmax_backward_across,
     sample=_sample_probabilities,
 )
 SOFTMAX = row_op(
@@ -120,6 +123,7 @@ SOFTMAX = row_op(
     "x: ... _width -> ... _width",
     reference=reference.softmax,
     kernels=[softmax.FORWARD],
+    across=across.softmax_across,
     forward=_softmax_forward,
     backward=_softmax_backward,
 )

@@ -2,46 +2,62 @@
 
 1. `_dispatch`: an inlined jit, so that each distinct call is traced once. It checks the operands' ranks.
 2. `sharding.per_shard`: a shard_map over the explicit mesh axes, if there are any.
-3. `_merged`: merges the dimensions under each `*name` into one.
-4. `batching.foldable`: the vmap rule outside the gradient, for grad(vmap(f)).
-5. `autodiff.with_gradient`: a custom_vjp with the op's `forward` and `backward`.
-6. `autodiff.without_gradient`: refuses any other derivative.
-7. `batching.foldable`: the vmap rule inside the gradient, for vmap(grad(f)).
-8. `sharding.per_shard` for explicit axes that are still split, or `sharding.partitioned` for Auto axes.
+3. `batching.foldable`: the vmap rule outside the gradient, for grad(vmap(f)).
+4. `autodiff.with_gradient`: a custom_vjp with the op's `forward` and `backward`.
+5. `autodiff.without_gradient`: refuses any other derivative.
+6. `batching.foldable`: the vmap rule inside the gradient, for vmap(grad(f)). In a program that XLA splits
+   over Auto axes, it lowers through `partitioning.spread`.
+7. `sharding.per_shard` for explicit axes that are still split.
+8. `Axes.merging`: merges the dimensions under each `*name` into one. It comes before 4 as well, unless the
+   op's gradient takes them apart.
 9. `Launch`: a named jit around the kernel that `selection.choose` picks, or around the reference.
 
-The xla backend skips 4 to 8, and an op with no `backward` skips 4 and 5.
+The xla backend skips 3 to 7, and an op with no `backward` skips 3 and 4.
 """
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.sharding import AxisType
 
 from pallas_spec import settings
+from pallas_spec.axes import Axes, splittable
 from pallas_spec.cache_key import Static
 from pallas_spec.descriptors.view import Operand, View, map_present, materialize, view
 from pallas_spec.device import DEVICES
 from pallas_spec.dispatch import sharding
+from pallas_spec.dispatch.across import Across
 from pallas_spec.dispatch.autodiff import with_gradient, without_gradient
 from pallas_spec.dispatch.batching import foldable
 from pallas_spec.dispatch.entry import require_no_wraparound
-from pallas_spec.dispatch.launch import SHARDS, Launch, Shards
+from pallas_spec.dispatch.launch import Launch
+from pallas_spec.dispatch.partitioning import NO_MESH, spread
+from pallas_spec.dispatch.plan import Entries, ShardedCall, as_tuple, entries_of
 from pallas_spec.dispatch.selection import Choice, choose
-from pallas_spec.dispatch.sharding import ShardedCall, vary, varying_axes
-from pallas_spec.notes import named_jit, reshaped
+from pallas_spec.dispatch.sharding import vary, varying_axes
+from pallas_spec.dispatch.shardwise import is_shardwise, with_shardwise_backward
 from pallas_spec.op import OpDefinition, Problem
 from pallas_spec.settings import Settings
 
 type Explicit = Mapping[str, Any] | None
 
 LOOP_BYTES = 2**23  # An example this large takes about as long to read as a kernel takes to launch.
+
+
+class Placement(NamedTuple):
+    """What a caller asks of a call on a mesh.
+
+    Attributes:
+      entries: The explicit mesh axes of each of the result's dimensions that is longer than 1.
+      sum_dtype: What devices add up in, if not the result's dtype.
+    """
+
+    entries: Entries | None = None
+    sum_dtype: str | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -52,118 +68,158 @@ class Op(OpDefinition):
     """
 
     def __call__(self, *operands: Operand | None, config: Explicit = None, **options: Any) -> Any:
+        return self._call(operands, (options, config, Placement()))
+
+    def placed(
+        self, shape: Sequence[int], out_sharding: Any, sum_dtype: str | None = None
+    ) -> Callable[..., jax.Array]:
+        """Returns this op as a function whose result is reshaped to `shape`, and has that `out_sharding`.
+
+        `shape` may differ from that of the op's result in dimensions of 1. See `Placement` for `sum_dtype`.
+        """
+        wanted = sharding.requested_sharding(self.name, out_sharding, shape)
+        entries = wanted and tuple(x for x, n in zip(entries_of(wanted.spec, len(shape)), shape) if n != 1)
+
+        def call(*operands: Operand | None, config: Explicit = None, **options: Any) -> jax.Array:
+            result = self._call(operands, (options, config, Placement(entries, sum_dtype))).reshape(shape)
+            return result if wanted is None else jax.sharding.reshard(result, wanted)
+
+        return call
+
+    def _call(self, operands: Sequence[Operand | None], static: Any) -> Any:
         require_no_wraparound(self.name, enumerate(operands))
         with settings.standard_promotion():
-            return _dispatch(self, Static((options, config)), *operands)
+            return _dispatch(self, Static(static), *operands)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
 def _dispatch(
-    op: OpDefinition, static: Static[tuple[Mapping[str, Any], Explicit]], *operands: Operand | None
+    op: OpDefinition, static: Static[tuple[Mapping[str, Any], Explicit, Placement]], *operands: Operand | None
 ) -> Any:
-    options, config = static.value
+    options, config, placement = static.value
     views = map_present(view, operands)
     op.axes_for(options).check(op.name, views)
-    local = functools.partial(_merged, op, _Wrappers(op, config, settings.current()).differentiable)
+    wrappers = _Wrappers(op, config, settings.current(), placement.sum_dtype)
     mesh = sharding.mesh_with(AxisType.Explicit, views)
     if mesh is None or mesh.manual_axes:  # JAX cannot differentiate one shard_map inside another.
-        return local(*views, **options)
-    return sharding.per_shard(_sharded_call(op, local, views, options), views)
-
-
-def _sharded_call(
-    op: OpDefinition, run: Callable[..., Any], views: Sequence[View | None], options: Mapping[str, Any]
-) -> ShardedCall:
-    whole = map_present(lambda x: view(jax.ShapeDtypeStruct(x.shape, x.dtype)), views)
-    reference = lambda *views, **options: op.reference(*map(materialize, views), **options)
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-        results = jax.eval_shape(functools.partial(_merged, op, reference, **options), *whole)
-    return ShardedCall(op, run, options, results)
-
-
-def _merged(op: OpDefinition, call: Callable[..., Any], /, *operands: Operand | None, **options: Any) -> Any:
-    """Runs `call` with the dimensions under each `*name` merged into one, and splits them in the result."""
-    views, axes = map_present(view, operands), op.axes_for(options)
-    starred = axes.starred(views)
-
-    def merge(x: View, names: Sequence[str]) -> View:
-        extents = iter(x.shape)
-        return reshaped(x, [math.prod(next(extents) for _ in starred.get(name, [1])) for name in names])
-
-    def restore(x: jax.Array, names: Sequence[str]) -> jax.Array:
-        return jnp.reshape(x, [n for name, size in zip(names, x.shape) for n in starred.get(name, [size])])
-
-    result = call(*map_present(merge, views, axes.inputs), **options)
-    return axes.map_outputs(restore, result) if starred else result
+        return wrappers.differentiable(*views, **options)
+    return wrappers.per_shard(wrappers.differentiable, views, options, placement.entries)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Wrappers:
-    """Wrappers 4 to 9 of one call."""
+    """Wrappers 2 to 9 of one call."""
 
     op: OpDefinition
     config: Explicit
     settings: Settings
+    sum_dtype: str | None
 
-    def differentiable(self, /, *views: View | None, **options: Any) -> Any:
-        views = vary(views, varying_axes(views))
+    def per_shard(
+        self,
+        run: Callable[..., Any],
+        views: Sequence[View | None],
+        options: Mapping[str, Any],
+        entries: Entries | None = None,
+    ) -> Any:
+        whole = map_present(lambda x: view(jax.ShapeDtypeStruct(x.shape, x.dtype)), views)
+        reference = lambda *views: self.op.reference(*map(materialize, views), **options)
+        with jax.sharding.use_abstract_mesh(NO_MESH):
+            results = jax.eval_shape(
+                lambda *views: self.op.axes_for(options).merging(reference, views), *whole
+            )
+        rest = iter(entries or ())
+        wanted = (
+            None
+            if entries is None
+            else tuple(() if n == 1 else next(rest) for n in as_tuple(results)[0].shape)
+        )
+        return sharding.per_shard(self.sharded(run, views, options), views, results, wanted)
+
+    def sharded(
+        self, run: Callable[..., Any], views: Sequence[View | None], options: Mapping[str, Any]
+    ) -> ShardedCall:
+        across = Across.of(self.op.across)
+        names = across.names(*views, **options)
+        opened = frozenset(new for old, new in names.items() if not splittable(old))
+        axes = self.op.axes_for(options).expanded(views).renamed(names)
+        return ShardedCall(axes, run, options, across, opened, sum_dtype=self.sum_dtype)
+
+    def differentiable(self, /, *operands: Operand | None, **options: Any) -> Any:
+        views, axes = vary(map_present(view, operands), varying_axes(operands)), self.op.axes_for(options)
         if self.settings.backend == "xla":
-            return self.plan(views, options)(*views)
-        call = lambda *views: with_gradient(self.op, self.primal, views, options, self.settings)
+            return self.on_device(*views, **options)
         if self.op.backward is None:
-            return call(*views)
+            return self.primal(*views, **options)
+        op = with_shardwise_backward(self.op, self.settings) if is_shardwise(self.op) else self.op
+        apart = op is not self.op or any(name.startswith("**") for names in axes.inputs for name in names)
+        inner = lambda *views: with_gradient(op, self.primal, views, options, self.settings)
+        call = inner if apart else lambda *views: axes.merging(inner, views)
         separately = lambda one, stacks: jax.vmap(lambda slices: call(*one(slices)))(stacks)
-        return foldable(self.op.axes_for(options), self.settings.restored()(call), separately, views)
+        return _foldable(axes, self.settings.restored()(call), separately, views)
 
     def primal(self, /, *operands: Operand | None, **options: Any) -> Any:
+        axes = self.op.axes_for(options)
+
         def call(*views: View | None) -> Any:
-            return foldable(self.op.axes_for(options), whole, separately, views)
+            describe = lambda *views: self.sharded(self.on_device, views, options)
+            return _foldable(axes, whole, separately, views, spread(describe, self.settings, plain))
+
+        @self.settings.restored()
+        def plain(*views: View | None) -> Any:
+            reason = "XLA would gather a kernel's operands" if self.settings.backend == "auto" else None
+            return self.launch(views, options, reason)
 
         @self.settings.restored()
         def whole(*views: View | None) -> Any:
-            return self.launch(views, options)
+            if sharding.is_split(views):  # Over explicit axes that vmap or a caller's shard_map has left.
+                return self.per_shard(self.on_device, views, options)
+            return self.on_device(*views, **options)
 
         @self.settings.restored()
         def separately(one: Callable[..., Any], stacks: Sequence[Any]) -> Any:
             example = one([jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in stacks])
-            launch = self.plan(example, options)
-            if not len(stacks[0]):
-                launch = Launch(launch.problem, Choice(None, "an operand is empty"))
-            elif launch.choice.kernel is not None:
+            example = axes.merged(jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), example))
+            reason = None if len(stacks[0]) else "an operand is empty"
+            if reason is None and self.plan(example, options).choice.kernel is not None:
                 small = sum(x.nbytes for x in example if x is not None) < LOOP_BYTES
                 prefer_xla = small or sharding.mesh_with(AxisType.Auto, stacks)
                 if self.settings.backend != "auto" or not prefer_xla:
                     return lax.map(lambda slices: call(*one(slices)), stacks)
-                launch = Launch(launch.problem, Choice(None, "vmap would launch a kernel for each example"))
-            return jax.vmap(lambda slices: launch(*one(slices)))(stacks)
+                reason = "vmap would launch a kernel for each example"
+            return jax.vmap(lambda slices: self.launch(one(slices), options, reason))(stacks)
 
         return without_gradient(self.op, call)(*map_present(view, operands))
 
-    def launch(self, views: Sequence[View | None], options: Mapping[str, Any]) -> Any:
-        launches = Shards()
+    def on_device(self, /, *operands: Operand | None, **options: Any) -> Any:
+        with self.settings.restored():
+            views = vary(map_present(view, operands), varying_axes(operands))
+            mesh, reason = sharding.mesh_with(AxisType.Auto, views), None
+            if mesh is not None and mesh.manual_axes and self.settings.backend == "auto":
+                reason = "under a shard_map over only some Auto axes, XLA would gather a kernel's operands"
+            return self.launch(views, options, reason)
 
-        @self.settings.restored()
-        def on_shard(*shards: Operand | None, **options: Any) -> Any:
-            views = vary(map_present(view, shards), varying_axes(shards))
+    def launch(
+        self, views: Sequence[View | None], options: Mapping[str, Any], to_xla: str | None = None
+    ) -> Any:
+        """Launches what `plan` picks, or the reference if `to_xla` gives a reason to pass over a kernel."""
+
+        def merged(*views: View | None) -> Any:
             launch = self.plan(views, options)
-            launches[launch] = None
+            if to_xla and launch.choice.kernel is not None:
+                launch = Launch(launch.problem, Choice(None, to_xla))
             return launch(*views)
 
-        if sharding.is_split(views):  # Over explicit axes that vmap or a caller's shard_map has left.
-            return sharding.per_shard(_sharded_call(self.op, on_shard, views, options), views)
-        whole, mesh = self.plan(views, options), sharding.mesh_with(AxisType.Auto, views)
-        # References run on shards too: XLA's own partitioner gathers whatever one of them flattens.
-        sized = all(x is None or (isinstance(x.size, int) and x.size) for x in views)
-        if mesh is None or (whole.choice.kernel is None and (mesh.manual_axes or not sized)):
-            return whole(*views)
-        if mesh.manual_axes and self.settings.backend == "auto":
-            reason = "under a shard_map over only some Auto axes, XLA would gather a kernel's operands"
-            return Launch(whole.problem, Choice(None, reason))(*views)
-        call = _sharded_call(self.op, on_shard, views, options)
-        launches = SHARDS.setdefault(whole.problem, launches)
-        return named_jit(whole.name, lambda *views: sharding.partitioned(call, views))(*views)
+        return self.op.axes_for(options).merging(merged, views)
 
     def plan(self, views: Sequence[View | None], options: Mapping[str, Any]) -> Launch:
         problem = Problem.of(self.op, views, options, self.settings.device or DEVICES["h100"])
         choice = choose(problem, self.config, self.settings)
         return Launch(problem, choice, portable=self.settings.backend == "auto")
+
+
+def _foldable(axes: Axes, call: Callable[..., Any], separately: Any, views: Any, spread: Any = None) -> Any:
+    """Calls `foldable`. A `*name` that stands for no dimension gets one of 1, for vmap to fold into."""
+    empty = [name for name, extents in axes.starred(views).items() if not extents]
+    fold = lambda *views: foldable(axes, call, separately, views, spread)
+    return axes.expanded(views, but=empty).merging(fold, views) if empty else fold(*views)

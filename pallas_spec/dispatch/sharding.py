@@ -1,27 +1,29 @@
-"""Runs an op on each device's shard, under explicit and under automatic sharding."""
+"""Explicit and manual mesh axes, whose shardings are in the operands' types."""
 
 import dataclasses
-import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 from jax import lax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
-from pallas_spec.axes import Axes, Names, positional, splittable
-from pallas_spec.descriptors.view import View, contiguous_strides, map_present, view
-from pallas_spec.op import OpDefinition
+from pallas_spec.descriptors.view import View, map_present, view
+from pallas_spec.dispatch.plan import Entries, ShardedCall, ShardingPlan, as_tuple, entries_of, spec_of
+from pallas_spec.dispatch.shard import run_shard
+from pallas_spec.notes import GATHER, named_jit
 
-type Mesh = jax.sharding.Mesh | jax.sharding.AbstractMesh
-type Split = dict[str, tuple[Any, ...]]  # A dimension's name, and the mesh axes that it is split over.
+
+def mesh_of(operands: Sequence[Any]) -> Any:
+    """Returns the mesh that is in force or in the operands' types, or None."""
+    meshes = [jax.typeof(x).sharding.mesh for x in jax.tree.leaves(operands)]
+    return next((m for m in (jax.sharding.get_abstract_mesh(), *meshes) if not m.empty), None)
 
 
 def mesh_with(kind: AxisType, operands: Sequence[Any]) -> Any:
     """Returns the operands' mesh, if it has several devices along axes of this kind."""
-    meshes = [jax.typeof(x).sharding.mesh for x in jax.tree.leaves(operands)]
-    mesh = next((m for m in (jax.sharding.get_abstract_mesh(), *meshes) if not m.empty), None)
+    mesh = mesh_of(operands)
     sizes = [n for n, t in zip(mesh.axis_sizes, mesh.axis_types) if t == kind] if mesh else []
     return mesh if sizes and (kind == AxisType.Explicit or math.prod(sizes) > 1) else None
 
@@ -31,197 +33,104 @@ def is_split(operands: Sequence[View | None]) -> bool:
     return any(any(jax.typeof(x).sharding.spec) for x in jax.tree.leaves(operands))
 
 
-class ShardedCall(NamedTuple):
-    """A call whose `run(*shards, **options)` goes on each device. `results` has the whole call's shapes."""
-
-    op: OpDefinition
-    run: Callable[..., Any]
-    options: Mapping[str, Any]
-    results: Any
+def explicit_entries(x: Any) -> Entries:
+    """Returns the explicit mesh axes that each dimension of an array is split over."""
+    return entries_of(jax.typeof(x).sharding.spec.partitions, x.ndim)
 
 
-class ShardingPlan:
-    """How one call is spread over a mesh."""
+def per_shard(
+    call: ShardedCall, operands: Sequence[View | None], results: Any, wanted: Entries | None = None
+) -> Any:
+    """Runs the call under shard_map, over the explicit axes of the operands' mesh.
 
-    def __init__(
-        self, call: ShardedCall, axes: Axes, operands: Sequence[View | None], shardings: Any, mesh: Mesh
-    ) -> None:
-        """Splits each name as the operands' bases are split.
-
-        Where two names want one mesh axis, the results' names win. So weights that are sharded over the
-        batch's axis are gathered, and activations are not.
-        """
-        every = dict.fromkeys(name for names in (*axes.outputs, *axes.inputs) for name in names)
-        requested: dict[str, list[tuple[Any, ...]]] = {name: [] for name in every}
-        extents: dict[str, set[int]] = {name: set() for name in requested}
-        for x, names, sharding in zip(operands, axes.inputs, shardings):
-            if x is None:
-                continue
-            for name, extent in zip(names, x.shape):
-                extents[name].add(extent)
-            for dim, entry in zip(_view_dims(x), getattr(sharding, "spec", ())):
-                if dim is not None and entry is not None:
-                    requested[names[dim]].append(entry if isinstance(entry, tuple) else (entry,))
-        self.call, self.axes, self.mesh = call, axes, mesh
-        self.split: Split = {}
-        for name in filter(splittable, requested):
-            for mesh_axes in requested[name]:
-                free = tuple(a for a in mesh_axes if not any(a in used for used in self.split.values()))
-                count = math.prod(mesh.shape[a] for a in free)
-                if free and all(n == 1 or n % count == 0 for n in extents[name]):
-                    self.split[name] = free
-                    break
-
-    def _entries(self, shape: Sequence[int], names: Names) -> list[Any]:
-        broadcasts = lambda n, name: n == 1 and self._count(name) > 1
-        return [None if broadcasts(n, name) else self.split.get(name) for n, name in zip(shape, names)]
-
-    def _count(self, name: str) -> int:
-        return math.prod(self.mesh.shape[a] for a in self.split.get(name, ()))
-
-    def base_spec(self, x: View, names: Names) -> PartitionSpec:
-        entries = self._entries(x.shape, names)
-        return PartitionSpec(*(None if dim is None else entries[dim] for dim in _view_dims(x)))
-
-    def follows(self, x: View, names: Names) -> bool:
-        """Whether splitting the base of `x` splits each of its dimensions as planned."""
-        owners = dict(zip(_view_dims(x), x.base.shape))
-        return all(
-            entry is None or x.strides[d] == 0 or (d in owners and owners[d] % self._count(names[d]) == 0)
-            for d, entry in enumerate(self._entries(x.shape, names))
-        )
-
-    def result_specs(self) -> Any:
-        spec = lambda x, names: PartitionSpec(*self._entries(x.shape, names))
-        return self.axes.map_outputs(spec, self.call.results)
-
-    def run_shard(self, wholes: Sequence[View | None], shards: Sequence[Any]) -> Any:
-        """Runs the call on one device. `shards` are the views `wholes` with its part of each base."""
-        local = map_present(self._localize, wholes, shards, self.axes.inputs)
-        op, run, options, results = self.call
-        missing = self.axes.map_outputs(lambda x, names: self._summed(x.shape, names), results)
-        if op.across and (jax.tree.leaves(missing) or any(map(positional, self.split))):
-            by_name: Split = {}
-            for name, mesh_axes in self.split.items():
-                stem = name.lstrip("*").partition(".")[0]
-                by_name[stem] = by_name.get(stem, ()) + mesh_axes
-            return op.across(run, by_name, *local, **options)
-        return jax.tree.map(lambda x, over: lax.psum(x, tuple(over)), run(*local, **options), missing)
-
-    def _summed(self, shape: Sequence[int], names: Names) -> list[Any]:
-        kept = [a for entry in self._entries(shape, names) for a in entry or ()]
-        return [a for mesh_axes in self.split.values() for a in mesh_axes if a not in kept]
-
-    def _localize(self, whole: View, shard: View, names: Names) -> View:
-        shape = tuple(n if n == 1 else n // self._count(name) for n, name in zip(whole.shape, names))
-        if shard.base.shape == whole.base.shape:
-            return dataclasses.replace(shard, shape=shape)
-        layout = list(zip(_spans(whole.base.shape), whole.base.shape, shard.base.shape))
-
-        def shrink(step: int) -> int:  # Steps over a split dimension of the base get shorter.
-            for span, total, part in layout:
-                step = step // span * (span // total * part) + step % span
-            return step
-
-        traced = tuple(dataclasses.replace(idx, stride=shrink(idx.stride)) for idx in shard.traced)
-        return View(shard.base, shape, tuple(map(shrink, whole.strides)), shrink(whole.offset), traced)
-
-
-def _spans(shape: Sequence[int]) -> list[int]:
-    return [n * stride for n, stride in zip(shape, contiguous_strides(shape))]
-
-
-def _view_dims(x: View) -> list[int | None]:
-    """Maps each dimension of the base to the view's dimension that is split evenly when that one is."""
-    if x.is_whole and x.shape == x.base.shape:
-        return list(range(x.ndim))
-    sliced = x.base_slice
-    if sliced is None:
-        return [None] * x.base.ndim
-    spans = _spans(sliced.storage)
-    complete = {
-        spans[axis]: d
-        for d, axis in enumerate(sliced.axes[: x.ndim])
-        if axis is not None and sliced.storage[axis] == x.shape[d] > 1
-    }
-    return [complete.get(span) if n > 1 else None for n, span in zip(x.base.shape, _spans(x.base.shape))]
-
-
-def per_shard(call: ShardedCall, operands: Sequence[View | None]) -> Any:
-    """Runs the call under shard_map, over the explicit axes of the operands' mesh."""
+    `results` has the whole call's shapes, and `wanted` the sharding of the first.
+    """
     mesh = mesh_with(AxisType.Explicit, operands)
-    axes = call.op.axes_for(call.options).expanded(operands)
-    shardings = map_present(lambda x: jax.typeof(x.base).sharding, operands)
-    plan = ShardingPlan(call, axes, operands, shardings, mesh)
+    specs = map_present(lambda x: jax.typeof(x.base).sharding.spec, operands)
+    plan = ShardingPlan.of(
+        call, mesh, operands, specs, results, wanted and [spec_of(wanted)] * len(as_tuple(results))
+    )
+    reshard = lambda x, entries: jax.sharding.reshard(x, NamedSharding(mesh, spec_of(entries)))
+    placed, gathers = list(operands), {}
+    for i, x in enumerate(operands):
+        if x is None:
+            continue
+        if not plan.follows(x, i):
+            x = view(dataclasses.replace(x, base=_noted(plan, i, reshard, x.base, ())).materialize())
+        entries = plan.base_entries(x, i)
+        gathers[i] = _gathered_inside(plan, explicit_entries(x.base), entries)
+        outside = tuple(map(tuple.__add__, entries, gathers[i]))
+        placed[i] = dataclasses.replace(x, base=_noted(plan, i, reshard, x.base, outside))
 
-    def reshard(x: View, spec: PartitionSpec) -> View:
-        return dataclasses.replace(x, base=jax.sharding.reshard(x.base, NamedSharding(mesh, spec)))
+    def gathered(shard: View, i: int) -> View:
+        base = shard.base
+        for d, axes in enumerate(gathers[i]):
+            if axes:
+                gather = lambda x, d=d, axes=axes: lax.all_gather(x, axes, axis=d, tiled=True)
+                base = named_jit(_note(plan, i, axes), gather)(base)
+        return dataclasses.replace(shard, base=base)
 
-    def place(x: View, names: Names) -> View:
-        if not plan.follows(x, names):
-            x = view(reshard(x, PartitionSpec()).materialize())
-        return reshard(x, plan.base_spec(x, names))
+    def by_result(fn: Any, values: Any) -> Any:
+        mapped = [None if x is None else fn(i, x) for i, x in enumerate(as_tuple(values))]
+        return tuple(mapped) if isinstance(values, tuple) else mapped[0]
 
-    placed = map_present(place, operands, axes.inputs)
     manual = mesh.explicit_axes if mesh.auto_axes or mesh.manual_axes else ()
-    return jax.shard_map(
-        lambda *shards: plan.run_shard(placed, shards),
+    totals = jax.shard_map(
+        lambda *shards: run_shard(plan, placed, map_present(gathered, shards, range(len(shards)))),
         mesh=mesh,
-        in_specs=jax.tree.map(lambda x: jax.typeof(x).sharding.spec, placed),
-        out_specs=plan.result_specs(),
+        in_specs=jax.tree.map(lambda x: jax.typeof(x).sharding.spec, tuple(placed)),
+        out_specs=by_result(lambda i, _: spec_of(plan.result_entries(i)), results),
         axis_names=set(manual),  # Empty means all that vmap has left.
     )(*placed)
+    as_wanted = lambda i, x: (
+        x if plan.result_entries(i) == plan.results[i].entries else reshard(x, plan.results[i].entries)
+    )
+    return by_result(as_wanted, totals)
 
 
-def partitioned(call: ShardedCall, operands: Sequence[View | None]) -> Any:
-    """Runs the call on the shards that XLA settles on, which are known only when it compiles."""
-    from jax.experimental.custom_partitioning import custom_partitioning  # Few programs need it.
-
-    axes = call.op.axes_for(call.options)
-    leaves, tree = jax.tree.flatten(map_present(_aligned, operands))
-    wholes = jax.tree.unflatten(tree, [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves])
-    present = [(x, names) for x, names in zip(wholes, axes.inputs) if x is not None]
-
-    def per_leaf[T](of_base: Callable[[View, Names], T], of_scalar: T) -> list[T]:
-        scalars = lambda x: [of_scalar] * (len(jax.tree.leaves(x)) - 1)
-        return [value for x, names in present for value in (of_base(x, names), *scalars(x))]
-
-    def on_leaves(fn: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *leaves: tuple(jax.tree.leaves(fn(jax.tree.unflatten(tree, leaves))))
-
-    def partition(mesh: Mesh, shapes: Sequence[jax.ShapeDtypeStruct], _: object) -> tuple[Any, ...]:
-        shardings = map_present(lambda x: x.base.sharding, jax.tree.unflatten(tree, shapes))
-        plan = ShardingPlan(call, axes, wholes, shardings, mesh)
-        for x, names in present:
-            if not plan.follows(x, names):
-                plan.split = {name: over for name, over in plan.split.items() if name not in names}
-        on_mesh = lambda specs: tuple(NamedSharding(mesh, spec) for spec in specs)
-        inputs, outputs = per_leaf(plan.base_spec, PartitionSpec()), jax.tree.leaves(plan.result_specs())
-        return mesh, on_leaves(functools.partial(plan.run_shard, wholes)), on_mesh(outputs), on_mesh(inputs)
-
-    factors: dict[object, str] = {}
-
-    def factor(name: str | None, extent: int) -> str:
-        key = (name, extent) if name and splittable(name) else object()
-        return factors.setdefault(key, f"f{len(factors)}")
-
-    def base_factors(x: View, names: Names) -> str:
-        return " ".join(map(factor, map_present(names.__getitem__, _view_dims(x)), x.base.shape))
-
-    outputs = axes.map_outputs(lambda x, names: " ".join(map(factor, names, x.shape)), call.results)
-    rule = f"{', '.join(per_leaf(base_factors, ''))} -> {', '.join(jax.tree.leaves(outputs))}"
-    spread = custom_partitioning(on_leaves(lambda views: call.run(*views, **call.options)))
-    spread.def_partition(partition, sharding_rule=rule)
-    results, result_tree = jax.tree.flatten(call.results)
-    return jax.tree.unflatten(result_tree, spread(*leaves)[: len(results)])
+def _gathered_inside(plan: ShardingPlan, given: Entries, planned: Entries) -> Entries:
+    """Returns the mesh axes to gather inside the shard_map, where the gradient is a reduce-scatter."""
+    others = set(sum(plan.split.values(), ())) - set(sum(planned, ()))
+    further = (old[len(new) :] if old[: len(new)] == new else () for old, new in zip(given, planned))
+    return tuple(axes if others.issuperset(axes) else () for axes in further)
 
 
-def _aligned(x: View) -> View:
-    """Returns the same view, of a base that has a dimension for each of the view's."""
-    sliced = x.base_slice
-    if sliced is None or x.is_whole:
-        return view(x.materialize())
-    return dataclasses.replace(x, base=x.base.reshape(sliced.storage))
+def _noted(plan: ShardingPlan, i: int, reshard: Any, x: jax.Array, entries: Entries) -> jax.Array:
+    """Reshards the base of operand `i`. If that takes data from other devices, `explain` says so."""
+    pairs = zip(explicit_entries(x), entries or [()] * x.ndim)
+    lost = [a for old, new in pairs for a in old if a not in new and plan.mesh.shape[a] > 1]
+    return named_jit(_note(plan, i, lost), lambda x: reshard(x, entries))(x) if lost else reshard(x, entries)
+
+
+def _note(plan: ShardingPlan, i: int, axes: Sequence[Any]) -> str:
+    return f"{GATHER}`{plan.call.axes.operand_names[i]}` is gathered over {', '.join(map(str, axes))}"
+
+
+def requested_sharding(op: str, out_sharding: Any, shape: Sequence[int]) -> NamedSharding | None:
+    """Checks a caller's `out_sharding` for a result of this shape, as `lax.dot_general` takes it."""
+    if out_sharding is None:
+        return None
+    if not isinstance(out_sharding, PartitionSpec | NamedSharding):
+        raise TypeError(
+            f"{op}: `out_sharding` is a PartitionSpec or a NamedSharding, but got {out_sharding!r}."
+        )
+    named = isinstance(out_sharding, NamedSharding)
+    mesh = out_sharding.mesh.abstract_mesh if named else jax.sharding.get_abstract_mesh()
+    spec = out_sharding.spec if named else out_sharding
+    entries = entries_of(spec.partitions, len(shape))
+    if mesh.empty or not set(sum(entries, ())) <= set(mesh.explicit_axes) or spec.unreduced or spec.reduced:
+        raise ValueError(
+            f"{op}: `out_sharding` splits dimensions over the mesh's explicit axes, {mesh.explicit_axes}, "
+            f"but got {spec}. Call it under jax.set_mesh, and for Auto axes use lax.with_sharding_constraint."
+        )
+    if len(entries) > len(shape) or any(
+        n % math.prod(map(mesh.shape.get, e)) for n, e in zip(shape, entries)
+    ):
+        raise ValueError(
+            f"{op}: `out_sharding` must split the result's shape {tuple(shape)} evenly, but got {spec} on "
+            f"the mesh {dict(mesh.shape)}. Leave that dimension whole."
+        )
+    return NamedSharding(mesh, spec_of(entries))
 
 
 def varying_axes(tree: Any) -> frozenset[Any]:

@@ -1,0 +1,76 @@
+"""What an op says about running across devices, beyond its `axes`."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax import lax
+
+type Entry = tuple[Any, ...]  # The mesh axes that one dimension is split over, outermost first.
+
+
+@dataclasses.dataclass(frozen=True)
+class Across:
+    """An op's `across` function, with what the planner should know of it.
+
+    Attributes:
+      run: `run(launch, mesh_axes, *views, **options)`, or None to sum the results.
+      names: `names(*views, **options)` renames dimensions for sharding alone. Renaming `_width` to `@width`
+        lets `run` take parts of it, when the first operand that has it is split along it.
+      addends: The operands that are used only after the sum. They are split as the summed result is.
+      shardwise: Whether `backward` may run as a whole on each shard, with its gradients summed after it.
+        `forward` may then save only its operands and results of `launch`, and must not compute on those.
+    """
+
+    run: Callable[..., Any] | None = None
+    names: Callable[..., Mapping[str, str]] = lambda *_, **__: {}
+    addends: tuple[str, ...] = ()
+    shardwise: bool = False
+
+    @classmethod
+    def of(cls, across: Callable[..., Any] | None) -> "Across":
+        return across if isinstance(across, Across) else cls(across)
+
+    def __call__(self, launch: Callable[..., Any], mesh: "MeshAxes", *views: Any, **options: Any) -> Any:
+        if self.run is not None:
+            return self.run(launch, mesh, *views, **options)
+        return mesh.totals(launch(*views, **options))
+
+
+class Sum(NamedTuple):
+    """How devices add up one result: over which mesh axes, and which of those then split a dimension."""
+
+    over: Entry
+    scattered: tuple[Entry, ...]
+
+
+class MeshAxes(dict[str, Entry]):
+    """Maps each split name to its mesh axes. The dimensions under a `*name` count as one."""
+
+    def __init__(self, split: Mapping[str, Entry], sums: Sequence[Sum], sum_dtype: str | None) -> None:
+        for name, over in split.items():
+            stem = name.partition(".")[0]
+            self[stem] = self.get(stem, ()) + over
+        self.sums, self.sum_dtype = sums, sum_dtype
+
+    def total(self, x: jax.Array, result: int = 0) -> jax.Array:
+        """Adds up the devices' terms of a result. Where each needs only a part, that is a reduce-scatter."""
+        over, scattered = self.sums[result]
+        if not over:
+            return x
+        total = x.astype(self.sum_dtype or x.dtype)
+        for d, axes in enumerate(scattered):
+            total = lax.psum_scatter(total, axes, scatter_dimension=d, tiled=True) if axes else total
+        return lax.psum(total, tuple(a for a in over if a not in sum(scattered, ()))).astype(x.dtype)
+
+    def totals(self, results: Any) -> Any:
+        if not isinstance(results, tuple):
+            return self.total(results)
+        return tuple(None if x is None else self.total(x, i) for i, x in enumerate(results))
+
+    def term_shape(self, shape: Sequence[int], result: int = 0) -> tuple[int, ...]:
+        """Returns the shape of a device's term, given that of its part of the total."""
+        counts = (math.prod(map(lax.axis_size, axes)) for axes in self.sums[result].scattered)
+        return tuple(n * count for n, count in zip(shape, counts))

@@ -1,0 +1,198 @@
+"""Auto mesh axes: runs a call on the shards that XLA settles on, which are known only when it compiles."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
+
+from pallas_spec.axes import Names, splittable
+from pallas_spec.descriptors.view import View, map_present, view
+from pallas_spec.dispatch.deferred import Spread
+from pallas_spec.dispatch.launch import SHARDS, Shards
+from pallas_spec.dispatch.plan import ShardedCall, ShardingPlan, as_tuple, spec_of, view_dims
+from pallas_spec.dispatch.shard import run_shard
+from pallas_spec.dispatch.sharding import mesh_with
+from pallas_spec.explanation import launches_in
+from pallas_spec.settings import Settings
+
+NO_MESH = AbstractMesh((), ())
+
+
+def spread(describe: Callable[..., ShardedCall], settings: Settings, plain: Callable[..., Any]) -> Spread:
+    """Gives `deferred` the form of a call for several devices.
+
+    `describe(*views)` is the call on shards, and `plain(*views)` one that XLA can split by itself.
+    """
+
+    def of_call(jaxpr: core.ClosedJaxpr, results: Any, *operands: View | None) -> Callable[..., Any] | None:
+        if not all(x is None or (isinstance(x.size, int) and x.size) for x in operands):
+            return None
+        named = mesh_with(AxisType.Auto, operands)
+        wholes = [
+            (x.problem.op, SHARDS.setdefault(x.problem, Shards()))
+            for x in (named and launches_in(jaxpr)) or ()
+        ]
+
+        def record(traced: core.ClosedJaxpr) -> None:
+            """Pairs the launches of a shard with the whole call's, op by op, for the tuner."""
+            waiting = list(wholes)
+            for launch in launches_in(traced) if wholes else ():
+                if (
+                    i := next((i for i, (op, _) in enumerate(waiting) if op is launch.problem.op), None)
+                ) is not None:
+                    waiting.pop(i)[1][launch] = None
+
+        def on_devices(devices: int | None, *views: View | None) -> Any:
+            if devices is None:
+                return plain(*views)
+            return _partitioned(describe(*views), views, results, devices, named, settings, record)
+
+        return on_devices
+
+    return of_call
+
+
+def _partitioned(
+    call: ShardedCall,
+    operands: Sequence[View | None],
+    results: Any,
+    devices: int,
+    named: AbstractMesh | None,
+    settings: Settings,
+    observe: Callable[[core.ClosedJaxpr], None],
+) -> list[jax.Array]:
+    """Returns the leaves of a call's results, in a program for several `devices`.
+
+    `named` is their mesh, if tracing saw one. `observe` is shown the program of a shard.
+    """
+    from jax.experimental.custom_partitioning import custom_partitioning  # Few programs need it.
+
+    leaves, tree = jax.tree.flatten(map_present(_aligned, operands))
+    wholes = jax.tree.unflatten(tree, [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves])
+    present = [(i, x) for i, x in enumerate(wholes) if x is not None]
+    factors = _Factors(call, wholes)
+
+    def per_leaf[T](of_base: Callable[[View, int], T], of_scalar: T) -> list[T]:
+        scalars = lambda x: [of_scalar] * (len(jax.tree.leaves(x)) - 1)
+        return [value for i, x in present for value in (of_base(x, i), *scalars(x))]
+
+    def partition(_: object, given: Sequence[Any], wanted: Sequence[Any]) -> tuple[Any, ...]:
+        # Where devices share key heads, sums run over a part of a mesh axis.
+        mesh, specs = _decoded([*given, *wanted], devices, None if factors.grouped else named)
+        bases = map_present(lambda x: x.base, jax.tree.unflatten(tree, specs[: len(given)]))
+        asked = jax.tree.unflatten(jax.tree.structure(as_tuple(results)), specs[len(given) :])
+        plan = ShardingPlan.of(call, mesh, wholes, bases, results, asked)
+        for i, x in present:
+            plan = plan if plan.follows(x, i) else plan.without(call.axes.inputs[i])
+
+        def on_shard(*leaves: jax.Array) -> tuple[jax.Array, ...]:
+            with jax.sharding.use_abstract_mesh(NO_MESH), settings.restored():
+                run = lambda *leaves: run_shard(plan, wholes, jax.tree.unflatten(tree, leaves))
+                traced = jax.make_jaxpr(run)(*leaves)
+                observe(traced)
+                return tuple(core.jaxpr_as_fun(traced)(*leaves))
+
+        on_mesh = lambda entries: tuple(NamedSharding(mesh, spec_of(x)) for x in entries)
+        inputs: list[Any] = per_leaf(plan.base_entries, ())
+        return mesh, on_shard, on_mesh(map(plan.result_entries, plan.results)), on_mesh(inputs)
+
+    def base_factors(x: View, i: int) -> str:
+        return factors.of(map_present(call.axes.inputs[i].__getitem__, view_dims(x)), x.base.shape)
+
+    outputs = call.axes.map_outputs(lambda x, names: factors.of(names, x.shape), results)
+    rule = f"{', '.join(per_leaf(base_factors, ''))} -> {', '.join(jax.tree.leaves(outputs))}"
+    # With several devices, JAX reads only the types of this function's results.
+    spread = custom_partitioning(
+        lambda *_: tuple(jnp.empty(x.shape, x.dtype) for x in jax.tree.leaves(results))
+    )
+    spread.def_partition(partition, decode_shardings=False, sharding_rule=rule, **factors.sizes)
+    return list(spread(*leaves))
+
+
+def _aligned(x: View) -> View:
+    """Returns the same view, of a base that has a dimension for each of the view's."""
+    sliced = x.base_slice
+    if sliced is None or x.is_whole:
+        return view(x.materialize())
+    return dataclasses.replace(x, base=x.base.reshape(sliced.storage))
+
+
+class _Factors:
+    """Names dimensions for Shardy, which propagates a sharding between those that share a factor.
+
+    Query heads are the product of two factors: the key heads, and the heads of a group.
+    """
+
+    def __init__(self, call: ShardedCall, operands: Sequence[View | None]) -> None:
+        self.names: dict[object, str] = {}
+        self.sizes: dict[str, int] = {}
+        extents: dict[str, set[int]] = {}
+        for x, names in zip(operands, call.axes.inputs):
+            for name, n in zip(names, () if x is None else x.shape):
+                extents.setdefault(name, set()).update([n] * (n > 1))
+        self.grouped = {name: min(ns) for name, ns in extents.items() if len(ns) > 1 and splittable(name)}
+
+    def of(self, names: Sequence[str | None] | Names, shape: Sequence[int]) -> str:
+        return " ".join(map(self._factor, names, shape))
+
+    def _factor(self, name: str | None, extent: int) -> str:
+        groups = self.grouped.get(name or "", extent)
+        if extent > groups and extent % groups == 0:
+            inner = self._named((name, "within", extent))
+            self.sizes[inner] = extent // groups
+            return f"({self._named((name, groups))} {inner})"
+        return self._named((name, extent) if name and splittable(name) else object())
+
+    def _named(self, key: object) -> str:
+        return self.names.setdefault(key, f"f{len(self.names)}")
+
+
+def _decoded(
+    arrays: Sequence[Any], devices: int, named: AbstractMesh | None
+) -> tuple[AbstractMesh, list[Any]]:
+    """Returns a mesh on which XLA's shardings of these arrays are PartitionSpecs, and those specs.
+
+    XLA may use a part of a mesh axis, and a program may name no mesh. Axes of prime sizes describe both.
+    """
+    primes = (
+        AbstractMesh(sizes, tuple(f"axis{i}" for i in range(len(sizes)))) for sizes in _factorings(devices)
+    )
+    known = [AbstractMesh(named.axis_sizes, named.axis_names)] if named and named.size == devices else []
+    for mesh in itertools.chain(known, primes):
+        specs = [_spec(x, mesh) for x in arrays]
+        if None not in specs:
+            break
+    return mesh, [spec or PartitionSpec() for spec in specs]
+
+
+def _factorings(n: int) -> Iterator[tuple[int, ...]]:
+    """Yields the prime factors of `n` in every order."""
+    if n == 1:
+        yield ()
+    for p in range(2, n + 1):
+        if n % p == 0 and all(p % q for q in range(2, math.isqrt(p) + 1)):
+            yield from ((p, *rest) for rest in _factorings(n // p))
+
+
+def _spec(x: jax.ShapeDtypeStruct, mesh: AbstractMesh) -> PartitionSpec | None:
+    """Reads off which dimension's tile each mesh axis steps through. Returns None if no spec fits."""
+    tiling = x.sharding._to_xla_hlo_sharding(x.ndim)
+    if tiling.is_replicated() or not tiling.is_tiled():
+        return PartitionSpec()
+    tiles = np.unravel_index(
+        np.argsort(tiling.tile_assignment_devices()), tiling.tile_assignment_dimensions()
+    )
+    positions, entries = np.indices(mesh.axis_sizes).reshape(-1, mesh.size), []
+    for tile in tiles[: x.ndim]:
+        steps = [tile[np.argmax(position)] if position.any() else 0 for position in np.minimum(positions, 1)]
+        if (np.dot(steps, positions) != tile).any():
+            return None
+        entries.append(tuple(mesh.axis_names[a] for a in np.argsort(steps)[::-1] if steps[a]))
+    return spec_of(tuple(entries))
