@@ -45,6 +45,16 @@ def block_pointers(x: Tensor, index: tl.tuple, block: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
+def ragged_pointers(
+    x: Tensor, index: tl.tuple, dim: tl.constexpr, start: tl.tensor, stop: tl.tensor
+) -> tl.tuple:
+    """Like `block_pointers`, in the part of a matrix from a run-time `start` to `stop` along `dim`."""
+    pointers, inside = block_pointers(x, index, x.block)
+    offsets = index[dim] * x.block[dim] + tl.arange(0, x.block[dim])
+    return pointers + start * x.strides[dim], inside & tl.expand_dims(offsets < stop - start, 1 - dim)
+
+
+@triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, precision: tl.constexpr) -> tl.tensor:
     """Returns a @ b + total in float32, where `total` may be None.
 

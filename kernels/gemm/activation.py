@@ -20,7 +20,7 @@ from jax.typing import DTypeLike
 
 from pallas_spec import settings
 from pallas_spec.descriptors.view import Operand, view
-from pallas_spec.dtypes import common_dtype
+from pallas_spec.dtypes import common_dtype, wide
 from pallas_spec.kernels.common.tanh import tanh
 from pallas_spec.kernels.gemm.operands import Layout
 
@@ -191,6 +191,15 @@ class ElementwiseProgram:
         results = inline(closed, range(inputs))
         return cls(tuple(steps), tuple(results))
 
+    @property
+    def is_chain(self) -> bool:
+        """Whether no value is used twice, as in relu or tanh. Only then does XLA fuse it into a product."""
+        constants = {i for i, step in enumerate(self.steps, 1) if step[0] == "constant"}
+        used = [i for _, arguments, _ in self.steps for i in arguments if i not in constants]
+        return len(used) == len(set(used)) and all(
+            step[0] not in ("integer_pow", "square") for step in self.steps
+        )
+
     def __call__(self, x: jax.Array, rules: Mapping[str, Callable[..., Any]] = _RULES) -> list[jax.Array]:
         values = [x]
         for operation, arguments, parameter in self.steps:
@@ -222,6 +231,8 @@ class Activation:
     def __call__(self, x: jax.Array, *, slope: bool, fused: bool) -> Sequence[jax.Array]:
         """Returns the value, and with `slope` the derivative. `fused` picks the form for kernels."""
         if fused or self.fn is None:
+            if slope or not self.value.is_chain:  # A conversion would keep XLA from fusing a chain.
+                x = x.astype(wide(x.dtype))
             return (self.value_and_slope if slope else self.value)(x, _RULES if fused else _PLAIN_RULES)
         return with_slope(self.fn, x) if slope else (self.fn(x),)
 

@@ -38,6 +38,12 @@ def resolved_precision(precision: Precision, dtype: DTypeLike) -> str | None:
     return precision if dtype == jnp.float32 else None
 
 
+def product(a: jax.Array, b: jax.Array, precision: str | None, dtype: DTypeLike) -> jax.Array:
+    """Returns a @ b, summed in float32 or wider. It is rounded only if `dtype` is the operands' own."""
+    result = a.dtype if dtype == a.dtype else wide(a.dtype)
+    return jnp.matmul(a, b, precision=precision, preferred_element_type=result)
+
+
 @dataclasses.dataclass(frozen=True)
 class Layout:
     """How `a @ b` is put to an op: [1, *batch, *rows, k] @ [1, *batch, k, n], where extents of 1 broadcast.

@@ -1,23 +1,27 @@
 """The ops of the matrix products: what their kernels compute, and their gradients."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
-from pallas_spec import Context, Op, Problem, View, view
+from pallas_spec import Context, Op, Problem, View, settings, view
 from pallas_spec.descriptors.view import Operand
+from pallas_spec.dispatch.remat import ProductOp
+from pallas_spec.dispatch.selection import choose
 from pallas_spec.dtypes import wide
-from pallas_spec.kernels.gemm import reference
+from pallas_spec.kernels.gemm import ragged_reference, reference
 from pallas_spec.kernels.gemm.across import glu_across, matmul_across, ragged_across
 from pallas_spec.kernels.gemm.mosaic_sm90.heuristics import mosaic_kernel
 from pallas_spec.kernels.gemm.operands import broadcast_dims, is_transposed, unrounded
 from pallas_spec.kernels.gemm.problem import Epilogue, Product
 from pallas_spec.kernels.gemm.reference import Results
-from pallas_spec.kernels.gemm.triton.heuristics import strided_kernel
+from pallas_spec.kernels.gemm.triton.heuristics import ragged_kernel, strided_kernel
 
 type Gradients = Sequence[Operand | None]
 
@@ -26,13 +30,21 @@ type Gradients = Sequence[Operand | None]
 RECOMPUTED_WIDTH = 768
 
 
-def _batched_op(name: str, axes: str, **fields: Any) -> Op:
+def _plain_product(a: Array, b: Array) -> Array:
+    """What remat policies take these ops for. The rows of `a` may still be several dimensions."""
+    batch = b.ndim - 2
+    return a.reshape(*a.shape[:batch], math.prod(a.shape[batch:-1]), a.shape[-1]) @ b
+
+
+def _batched_op(name: str, axes: str, **fields: Any) -> ProductOp:
     """Makes an op in whose `axes` "..." stands for the leading dimensions of `Layout`."""
 
     def named(batch_dims: int, **_: Any) -> str:
         return axes.replace("...", " ".join(f"batch{d}" for d in range(batch_dims + 1)))
 
-    return Op(name=name, axes=named, bucketed=("m",), untuned=("batch_dims",), **fields)
+    return ProductOp(
+        name=name, axes=named, like=_plain_product, bucketed=("m",), untuned=("batch_dims",), **fields
+    )
 
 
 def _summed_to(x: View, op: Op, *operands: View | None, **options: Any) -> Array:
@@ -62,9 +74,9 @@ def _matmul_forward(context: Context, a: View, b: View, bias: View | None, resid
     """Saves the activation's derivative, which is as large as its input and spares the backward the work."""
     wanted = context.wanted
     if context.options["activation"] is None or not (wanted.a or wanted.b or wanted.bias):
-        return context.launch(a, b, bias, residual), (a, b, bias, None)
+        return MATMUL.saveable((a, b), context.launch(a, b, bias, residual)), (a, b, bias, None)
     dtype = jnp.promote_types(a.dtype, bias.dtype) if bias is not None and wanted.bias else a.dtype
-    result, slope = context.launch(a, b, bias, residual, slope=dtype.name)
+    result, slope = MATMUL.saveable((a, b), context.launch(a, b, bias, residual, slope=dtype.name))
     return result, (a, b, bias, slope)
 
 
@@ -104,10 +116,21 @@ def _glu_weights_product(x: View, d_gate: View, d_up: View, **_: Any) -> Product
     return Product(((x, d_gate, d_up),), Epilogue.plain(x.dtype, x.dtype))
 
 
+def _recomputes(context: Context, x: View, w_gate: View, w_up: View) -> bool:
+    """Whether the backward multiplies again. That saves bytes only in a kernel, as XLA stores products."""
+    current = settings.current()
+    if x.shape[-1] > RECOMPUTED_WIDTH or current.device is None:
+        return False
+    batch = jnp.broadcast_shapes(x.shape[:-2], w_gate.shape[:-2])
+    dy = view(jax.ShapeDtypeStruct((*batch, x.shape[-2], w_gate.shape[-1]), x.dtype))
+    problem = Problem.of(GATE_GRADIENTS, (x, w_gate, w_up, dy), context.options, current.device)
+    return choose(problem, None, current).kernel is not None
+
+
 def _glu_forward(context: Context, x: View, w_gate: View, w_up: View, _: None) -> Any:
-    if x.shape[-1] <= RECOMPUTED_WIDTH:
-        return context.launch(x, w_gate, w_up, None), (x, w_gate, w_up, None)
-    result, *slopes = context.launch(x, w_gate, w_up, None, slopes=True)
+    if _recomputes(context, x, w_gate, w_up):
+        return GATED.saveable((x, w_gate), context.launch(x, w_gate, w_up, None)), (x, w_gate, w_up, None)
+    result, *slopes = GATED.saveable((x, w_gate), context.launch(x, w_gate, w_up, None, slopes=True))
     return result, (x, w_gate, w_up, slopes)
 
 
@@ -162,6 +185,10 @@ def _ragged_outer_product(lhs: View, rhs: View, sizes: View, *, out_dtype: str |
     return Product(((lhs.T, rhs),), Epilogue.plain(out_dtype or lhs.dtype), sizes=sizes, ragged="k")
 
 
+def _ragged_forward(context: Context, *operands: View) -> Any:
+    return RAGGED_DOT.saveable(operands, context.launch(*operands)), operands
+
+
 def _ragged_backward(context: Context, saved: tuple[View, View, View], dy: Array) -> Gradients:
     lhs, rhs, sizes = saved
     dy, options = dy.astype(lhs.dtype), {**context.options, "out_dtype": None}
@@ -183,21 +210,24 @@ def _sample(problem: Problem, views: Sequence[View], rng: np.random.Generator) -
     return lhs, rhs, view(jnp.asarray(uneven_sizes(rng, lhs.shape[0], sizes.size), sizes.dtype))
 
 
-RAGGED_DOT = Op(
+RAGGED_DOT = ProductOp(
     name="ragged_dot",
-    reference=reference.ragged_dot,
+    like=lax.ragged_dot,
+    inputs=3,
+    reference=ragged_reference.ragged_dot,
     axes="lhs: @m k, rhs: _groups k n, sizes: _groups -> @m n",
-    kernels=(mosaic_kernel(_ragged_product),),
+    kernels=(mosaic_kernel(_ragged_product), ragged_kernel(_ragged_product)),
     bucketed=("@m",),
+    forward=_ragged_forward,
     backward=_ragged_backward,
     across=ragged_across,
     sample=_sample,
 )
 RAGGED_OUTER = Op(
     name="ragged_dot_weight_gradient",
-    reference=reference.ragged_outer,
+    reference=ragged_reference.ragged_outer,
     axes="lhs: @m k, rhs: @m n, sizes: _groups -> _groups k n",
-    kernels=(mosaic_kernel(_ragged_outer_product),),
+    kernels=(mosaic_kernel(_ragged_outer_product), ragged_kernel(_ragged_outer_product)),
     bucketed=("@m",),
     across=ragged_across,
     sample=_sample,

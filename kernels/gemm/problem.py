@@ -50,7 +50,8 @@ class Epilogue:
 
     `bias` [*batch, n] is added to the first product beforehand. With `add_to`, the only result is added to
     that array in its own buffer. The results are NaN where the scalar `valid` is false. `instructions`
-    is about how many issue slots `results` takes for one element.
+    is about how many issue slots `results` takes for one element. `xla_fuses` says that XLA needs no pass
+    of its own for this epilogue.
     """
 
     results: Callable[..., Sequence[jax.Array]]
@@ -60,17 +61,19 @@ class Epilogue:
     add_to: View | None = None
     valid: jax.Array | None = None
     instructions: int = 0
+    xla_fuses: bool = False
 
     @classmethod
     def plain(cls, *dtypes: Any, add_to: View | None = None) -> "Epilogue":
-        return cls(lambda *products: products, dtypes, add_to=add_to)
+        return cls(lambda *products: products, dtypes, add_to=add_to, xla_fuses=True)
 
     def unfused(self, products: Sequence[jax.Array]) -> list[jax.Array]:
         """The same results from whole products, in plain JAX."""
         first, *others = products
         if self.bias is not None:
             first += self.bias.materialize()[..., None, :]
-        results = self.results(first, *others, *(x.materialize().astype(first.dtype) for x in self.inputs))
+        inputs = (x.materialize().astype(jnp.promote_types(first.dtype, x.dtype)) for x in self.inputs)
+        results = self.results(first, *others, *inputs)
         if self.add_to is not None:
             results = [results[0] + self.add_to.materialize()]
         if self.valid is not None:
@@ -93,6 +96,11 @@ class Product:
     @property
     def batch(self) -> tuple[int, ...]:
         return jnp.broadcast_shapes(*(x.shape[:-2] for x in (*self.terms[0], *self.epilogue.inputs)))
+
+    @property
+    def ragged_extent(self) -> int:
+        """What the sizes may add up to."""
+        return self.terms[0][0].shape[-2 if self.ragged == "rows" else -1]
 
     @property
     def gemm(self) -> Gemm:

@@ -1,28 +1,22 @@
-"""The matrix products in plain JAX, and the epilogues that they share with the kernels."""
+"""The dense products in plain JAX, and the epilogues that they share with the kernels.
 
-from collections.abc import Callable
+A product is rounded to the result's dtype before its epilogue, as in code written with `@`. In float32
+it would take twice the memory, and XLA could not leave a bias or a residual to cuBLAS.
+"""
+
 from typing import Any
 
-import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import DTypeLike
 
 from pallas_spec import view
 from pallas_spec.descriptors.view import Operand
-from pallas_spec.dtypes import wide
 from pallas_spec.kernels.gemm.activation import Activation
-from pallas_spec.kernels.gemm.operands import checked_sizes
+from pallas_spec.kernels.gemm.operands import product
 from pallas_spec.kernels.gemm.problem import Epilogue
 
 type Results = Array | tuple[Array, ...]
-type Bounds = tuple[Array, Array]  # The first row of a group, and its end.
-
-
-def _product(a: Array, b: Array, precision: str | None, dtype: DTypeLike | None = None) -> Array:
-    """Returns a @ b, summed in float32 or wider. Asking for the operands' `dtype` keeps XLA to one kernel."""
-    result = a.dtype if dtype == a.dtype else wide(a.dtype)
-    return jnp.matmul(a, b, precision=precision, preferred_element_type=result)
 
 
 def apply_epilogue(epilogue: Epilogue, *products: Array) -> Results:
@@ -43,13 +37,15 @@ def matmul_epilogue(
 
     dtypes, inputs = (dtype, slope) if slope else (dtype,), () if residual is None else (view(residual),)
     instructions = 0 if activation is None else activation.instructions(slope is not None)
-    return Epilogue(results, dtypes, inputs, None if bias is None else view(bias), instructions=instructions)
+    bias = None if bias is None else view(bias)
+    addends = all(x.dtype == dtype and x.is_whole for x in (bias, *inputs) if x is not None)
+    xla_fuses = addends and (activation is None or (activation.value.is_chain and not slope))
+    return Epilogue(results, dtypes, inputs, bias, instructions=instructions, xla_fuses=xla_fuses)
 
 
 def matmul(a: Array, b: Array, bias: Array | None, residual: Array | None, **options: Any) -> Results:
-    plain = bias is None and residual is None and options["activation"] is None
-    product = _product(a, b, options["precision"], (options["out_dtype"] or a.dtype) if plain else None)
-    return apply_epilogue(matmul_epilogue(a.dtype, bias, residual, **options), product)
+    linear = product(a, b, options["precision"], options["out_dtype"] or a.dtype)
+    return apply_epilogue(matmul_epilogue(a.dtype, bias, residual, **options), linear)
 
 
 def glu_epilogue(
@@ -69,52 +65,14 @@ def glu_epilogue(
 
 
 def glu(x: Array, w_gate: Array, w_up: Array, dy: Array | None, **options: Any) -> Results:
-    gate, up = (_product(x, w, options["precision"]) for w in (w_gate, w_up))
+    gate, up = (product(x, w, options["precision"], x.dtype) for w in (w_gate, w_up))
     return apply_epilogue(glu_epilogue(x.dtype, dy, **options), gate, up)
 
 
 def glu_input_gradient(d_gate: Array, w_gate: Array, d_up: Array, w_up: Array, **options: Any) -> Array:
-    total = _product(d_gate, w_gate, options["precision"]) + _product(d_up, w_up, options["precision"])
-    return total.astype(options["out_dtype"] or d_gate.dtype)
+    dtype, terms = options["out_dtype"] or d_gate.dtype, ((d_gate, w_gate), (d_up, w_up))
+    return jnp.add(*(product(d, w, options["precision"], dtype) for d, w in terms)).astype(dtype)
 
 
 def glu_weight_gradients(x: Array, d_gate: Array, d_up: Array, **options: Any) -> Results:
-    return tuple(_product(x, d, options["precision"], x.dtype) for d in (d_gate, d_up))
-
-
-def _groups(sizes: Array, rows: int) -> tuple[Callable[[Bounds], Array], Bounds, Array]:
-    """Returns a function from a group's bounds to its rows' mask, all bounds, and 1 (NaN for bad sizes)."""
-    sizes, valid = checked_sizes(sizes, rows)
-    row, stops = jnp.arange(rows)[:, None], jnp.cumsum(sizes)
-    inside = lambda bounds: (row >= bounds[0]) & (row < bounds[1])
-    return inside, (stops - sizes, stops), jnp.where(valid, 1, jnp.nan)
-
-
-def ragged_dot(
-    lhs: Array, rhs: Array, sizes: Array, *, out_dtype: str | None, precision: str | None
-) -> Array:
-    """Selects each group's rows and never multiplies by zero, so a NaN stays in its group and gradient."""
-    inside, bounds, scale = _groups(sizes, lhs.shape[0])
-    lhs, dtype = lhs * scale.astype(lhs.dtype), out_dtype or lhs.dtype
-
-    @jax.checkpoint
-    def add_group(out: Array, group: tuple[Array, Bounds]) -> tuple[Array, None]:
-        matrix, mask = group[0] * scale.astype(lhs.dtype), inside(group[1])
-        product = _product(jnp.where(mask, lhs, 0), matrix, precision, dtype)
-        return jnp.where(mask, product.astype(dtype), out), None
-
-    zeros = _product(lhs[:, :0], rhs[:, :0].sum(0), precision) + 0 * scale  # Varies as the result does.
-    return lax.scan(add_group, zeros.astype(dtype), (rhs, bounds))[0]
-
-
-def ragged_outer(
-    lhs: Array, rhs: Array, sizes: Array, *, out_dtype: str | None, precision: str | None
-) -> Array:
-    inside, bounds, scale = _groups(sizes, lhs.shape[0])
-    dtype = out_dtype or lhs.dtype
-
-    def outer(bounds: Bounds) -> Array:
-        left, right = (jnp.where(inside(bounds), x, 0) for x in (lhs, rhs))
-        return (_product(left.T, right, precision, dtype) * scale).astype(dtype)
-
-    return lax.map(outer, bounds)
+    return tuple(product(x, d, options["precision"], x.dtype) for d in (d_gate, d_up))

@@ -1,6 +1,7 @@
 """Every op under scan, remat, donation and export."""
 
 import collections
+import functools
 import re
 
 import jax
@@ -13,10 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 import pallas_spec as ps
 from harness import compiler, run
-from harness.arrays import (
-    assert_close,
-    normal,
-)
+from harness.arrays import assert_close, normal, shaped
 from harness.meshes import make_mesh
 from harness.op_calls import CALLS, TOLERANCE, expected, with_gradients
 from pallas_spec import kernels
@@ -79,6 +77,8 @@ def test_kernels_run_on_stacked_weights_in_a_scan(backend):
 )
 def test_named_residuals_spare_the_second_forward_pass(name):
     fn, args = CALLS[name]
+    if name == "softmax":  # In float16 it saves its input.
+        args = [x.astype(jnp.bfloat16) for x in args]
 
     def launches(fn):
         counts = collections.Counter()
@@ -87,6 +87,99 @@ def test_named_residuals_spare_the_second_forward_pass(name):
         return counts
 
     assert launches(jax.checkpoint(fn, policy=KEEP_NAMED)) == launches(fn) < launches(jax.checkpoint(fn))
+
+
+POLICIES = jax.checkpoint_policies
+
+
+def _mlp(matmul, gated, x, w):
+    """A fused activation, a gate, a batched product, and a product of constants, which has no gradient."""
+    x = gated(matmul(x, w, jnp.tanh), w, w.T)
+    scores = jax.vmap(lambda x: matmul(x, x.T, None))(x)
+    return jnp.sin(matmul(scores, x, None) * matmul(lax.stop_gradient(x), lax.stop_gradient(w), None))
+
+
+OUR_MLP = functools.partial(
+    _mlp, lambda a, b, activation: kernels.matmul(a, b, activation=activation), kernels.gated_linear_unit
+)
+PLAIN_MLP = functools.partial(
+    _mlp,
+    lambda a, b, activation: activation(a @ b) if activation else a @ b,
+    lambda x, w_gate, w_up: jax.nn.silu(x @ w_gate) * (x @ w_up),
+)
+
+
+def repeated_products(fn, policy, *args):
+    """How many more products the compiled gradient has under `jax.checkpoint` than without."""
+
+    def count(fn):
+        step = jax.value_and_grad(lambda *args: fn(*args).astype(jnp.float32).sum(), (0, 1))
+        lowered = jax.jit(step).lower(*args)  # For the CPU, where a kernel is its reference.
+        return lowered.compile().as_text().count(" dot(")
+
+    return count(jax.checkpoint(fn, policy=policy)) - count(fn)
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(
+    ("policy", "repeated"),
+    [
+        (POLICIES.nothing_saveable, 6),
+        (POLICIES.dots_saveable, 0),
+        (POLICIES.dots_with_no_batch_dims_saveable, 2),
+    ],
+    ids=["nothing", "dots", "no batch"],
+)
+def test_policies_treat_our_products_as_jaxs(policy, repeated):
+    args = shaped(2, 64, 64), shaped(64, 64)
+    with ps.assume_device("a100"):
+        assert [repeated_products(fn, policy, *args) for fn in (OUR_MLP, PLAIN_MLP)] == [repeated] * 2
+
+
+def _linear(x, w):
+    from flax import linen  # The lowering tests of this file also run without Flax.
+
+    from pallas_spec.kernels import layers
+
+    dense = linen.Dense(w.shape[1], use_bias=False, dot_general=layers.dot_general)
+    return dense.apply({"params": {"kernel": w}}, x)
+
+
+@pytest.mark.parametrize("name", ["matmul", "gated_linear_unit", "layer"])
+def test_saved_products_spare_a_kernels_second_forward_pass(name):
+    fn, args = (_linear, CALLS["matmul"].args[:2]) if name == "layer" else CALLS[name]
+    used = lambda *args: jnp.sin(fn(*args))
+
+    def launches(fn):
+        with ps.backend("mosaic"):
+            return sum(call.count for call in ps.explain(with_gradients(fn), *args))
+
+    offloaded = POLICIES.offload_dot_with_no_batch_dims("device", "pinned_host")
+    saved = {launches(jax.checkpoint(used, policy=policy)) for policy in (POLICIES.dots_saveable, offloaded)}
+    assert saved == {launches(used)} == {launches(jax.checkpoint(used)) - 1}
+
+
+@pytest.mark.parametrize("ragged_dot", [kernels.ragged_dot, lax.ragged_dot], ids=["ours", "jax"])
+def test_a_policy_is_asked_about_a_ragged_product_as_about_jaxs(ragged_dot):
+    lhs, rhs, sizes = CALLS["ragged_dot"].args
+    policy = lambda primitive, *_, **__: primitive.name == "ragged_dot_general"
+
+    def is_saved(policy):
+        fn = jax.checkpoint(lambda lhs: jnp.sin(ragged_dot(lhs, rhs[..., :8], sizes)), policy=policy)
+        pullback = jax.eval_shape(lambda lhs: jax.vjp(fn, lhs)[1], lhs)
+        return (len(lhs), 8) in [x.shape for x in jax.tree.leaves(pullback)]
+
+    assert is_saved(policy) and not is_saved(POLICIES.dots_saveable)
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Explicit, AxisType.Auto])
+def test_saved_products_in_a_scan_on_a_mesh_give_the_same_gradients(axis_type):
+    (fn, args), mesh = CALLS["matmul"], make_mesh(axis_type)
+    step = with_gradients(scanned(jax.checkpoint(fn, policy=POLICIES.dots_saveable)))
+    with jax.set_mesh(mesh):
+        specs = P("data"), P(None, "model"), P("model")
+        got = jax.jit(step)(*jax.device_put(args, tuple(NamedSharding(mesh, spec) for spec in specs)))
+    assert_close(got, expected("matmul"), TOLERANCE)
 
 
 @pytest.mark.compiling

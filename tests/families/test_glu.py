@@ -10,7 +10,7 @@ import pallas_spec as ps
 from harness import assert_accurate, explained
 from harness.arrays import shaped
 from harness.meshes import collectives, make_mesh
-from harness.products import F32, check, dot, normal, two_sms
+from harness.products import F32, assert_lean, check, dot, normal, two_sms
 from pallas_spec.kernels import gated_linear_unit
 from pallas_spec.kernels.gemm import ops
 
@@ -38,11 +38,22 @@ def test_wide_unit_saves_its_derivatives(monkeypatch):
     check("auto", gated_linear_unit, plain, *operands(2, 8, k=k, n=64), grad=(0, 1, 2))
 
 
-@pytest.mark.parametrize("k, derivatives", [(ops.RECOMPUTED_WIDTH, 0), (ops.RECOMPUTED_WIDTH + 64, 2)])
-def test_narrow_unit_saves_only_its_operands(k, derivatives):
+@pytest.mark.parametrize(
+    "device, k, derivatives",
+    [("h100", ops.RECOMPUTED_WIDTH, 0), ("h100", ops.RECOMPUTED_WIDTH + 64, 2), ("a100", 64, 2)],
+)
+def test_narrow_unit_saves_only_its_operands_where_a_kernel_recomputes(device, k, derivatives):
     args = shaped(4096, k), shaped(k, 2048), shaped(k, 2048)
-    pullback = jax.eval_shape(lambda *args: jax.vjp(gated_linear_unit, *args)[1], *args)
+    with ps.assume_device(device):
+        pullback = jax.eval_shape(lambda *args: jax.vjp(gated_linear_unit, *args)[1], *args)
     assert sum(x.size > args[0].size for x in jax.tree.leaves(pullback)) == derivatives
+
+
+@pytest.mark.compiling
+@pytest.mark.parametrize("backend", ["auto", "xla"])
+def test_xlas_form_is_as_lean_as_plain_jax(backend):
+    obvious = lambda x, w_gate, w_up: jax.nn.silu(x @ w_gate) * (x @ w_up)
+    assert_lean(backend, gated_linear_unit, obvious, shaped(4, 4096, 576), *[shaped(576, 1536)] * 2)
 
 
 @pytest.mark.parametrize(

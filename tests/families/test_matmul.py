@@ -11,7 +11,7 @@ import pallas_spec as ps
 from harness import assert_accurate, compiler, explained, forced, run
 from harness.arrays import shaped
 from harness.meshes import collectives, make_mesh
-from harness.products import BF16, F32, check, dot, normal, two_sms
+from harness.products import BF16, F32, assert_lean, check, dot, footprint, normal, two_sms
 from pallas_spec.kernels import matmul
 from pallas_spec.kernels.gemm.activation import fuse, with_slope
 from pallas_spec.tuning.measure import hlo
@@ -130,7 +130,9 @@ def test_layer_out_of_range_is_nan_even_behind_an_activation_that_drops_nan(back
 
 
 def test_few_rows_split_the_contraction():
-    [call] = explained(functools.partial(matmul, activation=jnp.tanh), shaped(32, 8192), shaped(8192, 2048))
+    [call] = explained(
+        functools.partial(matmul, activation=jax.nn.silu), shaped(32, 8192), shaped(8192, 2048)
+    )
     assert call.config.splits > 1
     fn = lambda a, b, bias: matmul(a, b, bias=bias, activation=jnp.tanh, config=dict(splits=2))
     reference = lambda a, b, bias: jnp.tanh(dot(a, b) + bias).astype(a.dtype)
@@ -141,7 +143,7 @@ def test_float32_residual_accumulates_in_its_own_buffer():
     fn = lambda x, dy, total: matmul(ps.view(x).T, dy, residual=total, out_dtype=F32)
     args = normal(0, (64, 128)), normal(1, (64, 96)), normal(2, (128, 96), F32)
     check("mosaic", fn, lambda x, dy, total: (dot(x.T, dy) + total).astype(F32), *args)
-    assert "output_operand_alias" in compiler.lower(fn, *args).as_text()
+    assert "output_operand_alias" in compiler.lower(forced("mosaic")(fn), *args).as_text()
 
 
 @pytest.mark.compiling
@@ -255,23 +257,63 @@ def test_precision_holds_for_the_backward_pass_too():
 @pytest.mark.parametrize(
     "m, k, n, dtype, reason",
     [
-        (4097, 1024, 1024, BF16, "copy"),
+        (4097, 4096, 1024, BF16, "copy"),
         (64, 768, 50257, BF16, "copy"),
-        (4096, 4096, 4096, BF16, "cuBLAS is as fast"),
-        (32, 2048, 2048, BF16, "cuBLAS is as fast"),
         (4096, 4096, 8, BF16, "empty"),
         (512, 512, 512, F32, "tf32"),
     ],
 )
 def test_xla_serves_what_the_kernel_would_lose(m, k, n, dtype, reason):
-    [call] = explained(matmul, shaped(m, k, dtype=dtype), shaped(k, n, dtype=dtype))
+    fn = functools.partial(matmul, activation=jax.nn.silu)
+    [call] = explained(fn, shaped(m, k, dtype=dtype), shaped(k, n, dtype=dtype))
     assert call.backend == "xla" and reason in call.reason
 
 
-@pytest.mark.parametrize("m, k, n", [(16384, 768, 768), (768, 16384, 768), (4096, 768, 50257)])
-def test_the_kernel_serves_the_bare_products_that_it_wins(m, k, n):
-    [call] = explained(matmul, shaped(m, k), shaped(k, n))
-    assert call.backend == "mosaic"
+@pytest.mark.parametrize(
+    "m, k, n",
+    [(4096, 4096, 4096), (32, 2048, 2048), (16384, 768, 768), (768, 16384, 768), (2160, 2441, 2958)],
+)
+@pytest.mark.parametrize("device", ["h100", "a100"])
+def test_a_bare_product_goes_to_cublas(m, k, n, device):
+    [call] = explained(matmul, shaped(m, k), shaped(k, n), device=device)
+    assert call.backend == "xla"
+
+
+# The keywords of `matmul`, given a bias and a residual, and the part of a stack of weights that it takes.
+TIES = {
+    "bias and residual": (lambda b, r: dict(bias=b, residual=r), 0),
+    "relu and residual": (lambda b, r: dict(activation=jax.nn.relu, residual=r), 1),
+    "a chain": (lambda b, r: dict(bias=b, activation=lambda z: 30 * jnp.tanh(z / 30)), 0),
+}
+SAVINGS = {
+    "gelu": (lambda b, r: dict(activation=jax.nn.gelu), 0),
+    "squared relu": (lambda b, r: dict(activation=lambda z: jnp.square(jax.nn.relu(z))), 0),
+    "columns": (lambda b, r: {}, np.s_[0, :, :512]),
+    "traced layer": (lambda b, r: {}, None),
+}
+
+
+@pytest.mark.compiling
+@pytest.mark.parametrize("name", TIES | SAVINGS)
+def test_the_kernel_serves_where_xla_would_launch_more(name):
+    keywords, part = (TIES | SAVINGS)[name]
+
+    def fn(x, stack, bias, residual, layer):
+        return matmul(x, ps.view(stack)[layer if part is None else part], **keywords(bias, residual))
+
+    args = shaped(2048, 512), shaped(2, 512, 1024), shaped(1024), shaped(2048, 1024), shaped(dtype=jnp.int32)
+    [call] = explained(fn, *args)
+    # On an A100, XLA serves all of these.
+    launches = sum(footprint(fn, *args, device="a100").launches.values())
+    assert (call.backend, launches > 1) == (("xla", False) if name in TIES else ("mosaic", True))
+
+
+@pytest.mark.compiling
+@pytest.mark.parametrize("backend", ["auto", "xla"])
+def test_xlas_form_is_as_lean_as_plain_jax(backend):
+    ours = lambda x, w, bias, r: matmul(x, w, bias=bias, activation=jax.nn.silu, residual=r)
+    plain = lambda x, w, bias, r: jax.nn.silu(x @ w + bias) + r
+    assert_lean(backend, ours, plain, shaped(8192, 512), shaped(512, 2048), shaped(2048), shaped(8192, 2048))
 
 
 def test_a_config_for_a_bare_product_still_goes_to_mosaic():

@@ -10,9 +10,10 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import pallas_spec as ps
-from harness import explained, run
-from harness.arrays import shaped
+from harness import HAS_TRITON, assert_accurate, assert_within_contract, executor, explained, forced, run
+from harness.arrays import assert_close, shaped
 from harness.meshes import collectives, make_mesh
+from harness.op_calls import with_gradients
 from harness.products import BF16, F32, check, dot, normal, two_sms
 from pallas_spec.kernels import ragged_dot
 from pallas_spec.kernels.gemm.mosaic_sm90.scheduler import RaggedRows, Tiling
@@ -30,12 +31,12 @@ def by_slices(sizes):
     return product
 
 
-def test_empty_groups_get_zero_gradients(backend):
+def test_empty_groups_get_zero_gradients(any_backend):
     loss = lambda rhs, lhs, sizes: ragged_dot(lhs, rhs, sizes).astype(F32).sum()
     args = jnp.ones((4, 64, 64), BF16), jnp.ones((16, 64), BF16), jnp.array([8, 0, 8, 0])
     want = np.broadcast_to(np.array([8, 0, 8, 0])[:, None, None], (4, 64, 64))
     with two_sms():
-        np.testing.assert_array_equal(run(backend, jax.grad(loss), *args), want)
+        np.testing.assert_array_equal(run(any_backend, jax.grad(loss), *args), want)
 
 
 @pytest.mark.parametrize(
@@ -44,6 +45,7 @@ def test_empty_groups_get_zero_gradients(backend):
         ("xla", None),
         ("mosaic", dict(block_m=128, block_n=64, consumers="rows", cluster="columns", stages=4)),
         ("mosaic", dict(block_m=128, block_n=128, consumers="tiles", cluster="none", stages=4)),
+        ("triton", dict(block_m=64, block_n=64, block_k=32)),
     ],
 )
 def test_rows_after_the_groups_are_zero_and_nan_stays_in_its_group(backend, config):
@@ -62,6 +64,7 @@ def test_rows_after_the_groups_are_zero_and_nan_stays_in_its_group(backend, conf
         ("xla", None),
         ("mosaic", dict(block_m=128, block_n=64, consumers="rows", cluster="columns", stages=3)),
         ("mosaic", dict(block_m=64, block_n=128, consumers="tiles", cluster="none", stages=3)),
+        ("triton", dict(block_m=64, block_n=64, block_k=32, num_stages=3)),
     ],
 )
 def test_weight_gradient_takes_in_no_row_of_another_group(backend, config):
@@ -73,7 +76,9 @@ def test_weight_gradient_takes_in_no_row_of_another_group(backend, config):
         check(backend, fn, lambda lhs, dy: jnp.stack([lhs[s].T @ dy[s] for s in spans]), lhs, cotangent)
 
 
-@pytest.mark.parametrize("backend, dtype, grad", [("auto", BF16, (0, 1)), ("mosaic", F32, (1,))])
+@pytest.mark.parametrize(
+    "backend, dtype, grad", [("auto", BF16, (0, 1)), ("mosaic", F32, (1,)), ("triton", jnp.float16, (0, 1))]
+)
 def test_odd_shapes_and_transposed_weights(backend, dtype, grad):
     sizes = [35, 1, 9]
     fn = lambda lhs, rhs: ragged_dot(lhs, ps.view(rhs).mT, jnp.array(sizes, jnp.uint8))
@@ -84,11 +89,12 @@ def test_odd_shapes_and_transposed_weights(backend, dtype, grad):
         check(backend, fn, reference, *args, grad=grad)
 
 
-def test_sliced_contraction_leaves_out_its_neighbours():
+@pytest.mark.parametrize("backend", ["mosaic", "triton"])
+def test_sliced_contraction_leaves_out_its_neighbours(backend):
     lhs, rhs = (normal(i, shape, nan=[np.s_[:, 72:]]) for i, shape in enumerate([(24, 128), (2, 128, 64)]))
     fn = lambda lhs, rhs: ragged_dot(ps.view(lhs)[:, :72], ps.view(rhs)[:, :72], jnp.array([9, 15]))
     with two_sms():
-        check("mosaic", fn, lambda lhs, rhs: by_slices([9, 15])(lhs[:, :72], rhs[:, :72]), lhs, rhs)
+        check(backend, fn, lambda lhs, rhs: by_slices([9, 15])(lhs[:, :72], rhs[:, :72]), lhs, rhs)
 
 
 @pytest.mark.parametrize("m, groups", [(0, 2), (4, 0)])
@@ -98,11 +104,84 @@ def test_no_rows_or_no_groups(backend, m, groups):
     assert not any(x.any() for x in jax.tree.leaves(results))
 
 
-def test_sizes_that_do_not_fit_give_nan(backend):
+def test_sizes_that_do_not_fit_give_nan(any_backend):
     sizes = jnp.array([[9, -1, 0], [8, 8, 1], [2**31 - 1, 2**31 - 1, 4]], jnp.int32)
     fn = lambda lhs, rhs: jax.vmap(functools.partial(ragged_dot, lhs, rhs))(sizes)
     with two_sms():
-        assert jnp.isnan(run(backend, fn, normal(0, (16, 64)), normal(1, (3, 64, 64)))).all()
+        assert jnp.isnan(run(any_backend, fn, normal(0, (16, 64)), normal(1, (3, 64, 64)))).all()
+
+
+def test_triton_reads_any_strides_and_gives_nan_for_a_bad_layer_or_size():
+    def fn(lhs, stack, sizes, layer):
+        return ragged_dot(ps.view(lhs)[::2].T, ps.view(stack)[layer, ::-1], sizes, out_dtype=F32)
+
+    lhs, stack, sizes = normal(0, (32, 21)), normal(1, (2, 3, 16, 24)), np.int32([4, 0, 14])
+    step = with_gradients(fn)
+    assert_accurate("triton", step, lhs, stack, sizes, np.int32(1))
+    assert jnp.isnan(run("triton", step, lhs, stack, sizes, np.int32(2))[0]).all()
+    result, (gradients,) = run("triton", step, lhs, stack, sizes + 2, np.int32(1))
+    assert all(jnp.isnan(x).all() for x in (result, gradients[0][::2], gradients[1][1]))
+
+
+def test_triton_keeps_all_of_float32_at_the_highest_precision():
+    lhs, rhs = jnp.full((8, 16), 1 + 2.0**-20), jnp.stack([jnp.eye(16), 2 * jnp.eye(16)])
+    fn = functools.partial(ragged_dot, group_sizes=np.int32([3, 5]), precision="highest")
+    np.testing.assert_array_equal(run("triton", fn, lhs, rhs), lhs.at[3:].multiply(2))
+    assert explained(fn, lhs, rhs)[0].backend == "triton"
+
+
+@pytest.mark.host
+def test_triton_multiplies_each_row_once_however_many_groups_there_are():
+    def flops(groups):
+        fn = with_gradients(functools.partial(ragged_dot, config=dict(block_m=16, block_n=32, block_k=32)))
+        args = normal(0, (128, 32)), normal(1, (groups, 32, 32)), np.int32([64, 64, *[0] * (groups - 2)])
+        with forced("triton"), ps.assume_device("a100"), executor.executing() as reports:
+            jax.block_until_ready(jax.jit(fn)(*args))
+        return [report.tensor_flops for report in reports]
+
+    few, many = flops(2), flops(12)
+    assert few[0] == many[0] == 2 * 128 * 32 * 32
+    assert len(many) == 3 and sum(many) <= 2 * sum(few)  # The gradients' blocks differ.
+
+
+# XLA's form. With this many rows and groups, each gets a capacity of 64 rows.
+
+
+@pytest.mark.parametrize(
+    "sizes", [[64, 0, 65, 1, 0, 20, 130, 9], [0, 0, 0, 0, 0, 0, 0, 300], [0] * 8], ids=str
+)
+def test_xla_takes_groups_past_their_capacity_and_keeps_nan_in_its_group(sizes):
+    hidden = np.r_[129 : 130 if sizes[3] else 129, sum(sizes) : 300]
+    lhs, rhs = normal(0, (300, 16), nan=[hidden]), normal(1, (8, 16, 8), nan=[1, 3])
+    ours = jax.jit(with_gradients(ragged_dot))
+    with ps.backend("xla"):
+        got = ours(lhs, rhs, np.int32(sizes))
+        assert all(jnp.isnan(x).all() for x in jax.tree.leaves(ours(lhs, rhs, np.int32(sizes) - 1)))
+    assert_within_contract(got, with_gradients(by_slices(sizes)), lhs, rhs)
+
+
+@pytest.mark.usefixtures("exact_products")
+def test_xlas_form_has_derivatives_of_higher_order_under_vmap():
+    sizes = np.int32([100, 0, 30, 150, 1, 2, 3, 4])
+    args = normal(0, (2, 300, 4), F32), normal(1, (8, 4, 4), F32)
+
+    def curvature(product):
+        loss = lambda lhs, rhs: jnp.sin(jax.vmap(product, (0, None))(lhs, rhs)).sum()
+        size = lambda *args: sum((x**2).sum() for x in jax.grad(loss, (0, 1))(*args))
+        return lambda *args: (jax.grad(size, (0, 1))(*args), jax.jvp(size, args, args)[1])
+
+    got = run("xla", curvature(lambda lhs, rhs: ragged_dot(lhs, rhs, sizes)), *args)
+    assert_close(got, run("xla", curvature(by_slices(sizes)), *args), 1e-5)
+
+
+def test_xlas_arithmetic_does_not_grow_with_the_groups():
+    def flops(groups):
+        args = shaped(16384, 2048), shaped(groups, 2048, 2048), shaped(groups, dtype=jnp.int32)
+        with ps.backend("xla"):
+            return jax.jit(with_gradients(ragged_dot)).lower(*args).cost_analysis()["flops"]
+
+    dense = 3 * 2 * 16384 * 2048 * 2048
+    assert dense < flops(128) < flops(8) < 2 * dense  # Each loop counts for one trip.
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -124,12 +203,14 @@ def test_strips_own_every_row_once(stops, alignment):
     assert owners == list(enumerate(np.repeat(range(6), [*sizes, 300 - sizes.sum()])))
 
 
-def test_layer_of_stacked_experts_is_read_in_place():
+@pytest.mark.parametrize("device, backend", [("h100", "mosaic"), ("a100", "triton"), ("b200", "triton")])
+def test_layer_of_stacked_experts_is_read_in_place(device, backend):
     loss = lambda lhs, stack, sizes, i: ragged_dot(lhs, ps.view(stack)[i], sizes).astype(F32).sum()
     args = shaped(4096, 512), shaped(3, 8, 512, 1024), shaped(8, dtype=jnp.int32), shaped(dtype=jnp.int32)
-    assert [(call.backend, call.notes) for call in explained(jax.grad(loss, (0, 1)), *args)] == [
-        ("mosaic", ())
-    ] * 3
+    if backend == "triton" and not HAS_TRITON:
+        pytest.skip("jax-triton is not installed")
+    calls = explained(jax.grad(loss, (0, 1)), *args, device=device)
+    assert [(call.backend, call.notes) for call in calls] == [(backend, ())] * 3
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Explicit, AxisType.Auto])

@@ -74,7 +74,7 @@ def test_default_configs_match_float64(source, part):
 
 @pytest.mark.skipif(not HAS_TRITON, reason="jax-triton is not installed")
 @pytest.mark.host
-@pytest.mark.parametrize("source", ["attention", "paged_attention"])
+@pytest.mark.parametrize("source", ["attention", "paged_attention", "ragged_dot"])
 def test_tritons_default_configs_for_an_a100_match_float64(source):
     if local_gpu():
         pytest.skip("the test above covers this GPU's own choices")

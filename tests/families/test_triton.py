@@ -466,6 +466,17 @@ def test_default_configs_compile_and_fit(device):
 
 @needs_triton
 @pytest.mark.compiling
+@pytest.mark.parametrize("device", ["l40s", "b200"])
+def test_ragged_defaults_keep_loads_wide_and_do_not_spill(device):
+    """The least shared memory, and the only tensor cores that the executor lacks."""
+    workload = suites("gemm")["ragged_dot"].board[1]
+    kernels = compiled(device, workload.step(), *jax.eval_shape(workload.inputs))
+    assert_fits(device, kernels, 3)
+    assert all(re.search(r"cp\.async\.cg.*0x10", x.ptx) and not x.spill_bytes for x in kernels)
+
+
+@needs_triton
+@pytest.mark.compiling
 def test_every_option_fits_the_least_shared_memory_past_2_to_the_31_elements():
     def fn(q, k, v, bias, mask, sinks):
         return attention(q, k, v, bias, mask, sinks=sinks, soft_cap=30.0)

@@ -5,7 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import pallas_spec as ps
-from harness import arrays, assert_accurate, small_gpu
+from footprint import Footprint
+from harness import arrays, assert_accurate, compiler, small_gpu
+from harness.op_calls import with_gradients
 from pallas_spec.workload import Workload
 
 BF16, F32 = jnp.bfloat16, jnp.float32
@@ -34,3 +36,17 @@ def check(backend, fn, reference, *args, grad=()):
 
 def dot(a, b):
     return jnp.matmul(a, b, preferred_element_type=jnp.promote_types(a.dtype, F32))
+
+
+def footprint(fn, *args, device):
+    return Footprint.of(compiler.compile_for(fn, *args, device=device))
+
+
+def assert_lean(backend, fn, plain, *args):
+    """With its gradients, on a GPU where XLA serves `fn`, it moves and holds about what `plain` does."""
+    with ps.backend(backend):
+        ours, theirs = (footprint(with_gradients(f), *args, device="a100") for f in (fn, plain))
+    assert "kernel" not in ours.launches
+    assert ours.launches["gemm"] <= theirs.launches["gemm"]
+    assert sum(ours.bytes.values()) <= 1.1 * sum(theirs.bytes.values())
+    assert ours.temporary_bytes <= 1.1 * theirs.temporary_bytes

@@ -70,13 +70,17 @@ def _laid_out_like(x, shape):
 def _product(problem, config, axes):
     *_, rows, columns = axes.outputs[0]
     (contraction,) = {*axes.inputs[0]} - {*axes.outputs[0]}
-    tiling = Tiling(**config)
-    steps = tiling.stages + 1 if tiling.splits == 1 else 3 * tiling.splits + 1
+    if "block_k" in config:  # Triton's.
+        (height, width), depth = (config.block_m, config.block_n), config.block_k * config.num_stages
+    else:
+        tiling = Tiling(**config)
+        steps = tiling.stages + 1 if tiling.splits == 1 else 3 * tiling.splits + 1
+        (height, width), depth = tiling.cluster_tile, 64 * steps
     return {
         "groups": 3,
-        rows: 2 * tiling.cluster_tile[0] + 72,
-        columns: tiling.cluster_tile[1] + 64,
-        contraction: 64 * steps * (3 if "ragged_dot_weight" in problem.op.name else 1),
+        rows: 2 * height + 72,
+        columns: width + 64,
+        contraction: depth * (3 if "ragged_dot_weight" in problem.op.name else 1),
     }
 
 

@@ -17,7 +17,6 @@ from pallas_spec.kernels.gemm.mosaic_sm90 import launch
 from pallas_spec.kernels.gemm.mosaic_sm90.epilogue import EpilogueDescs, Staging, chunked, result_descs
 from pallas_spec.kernels.gemm.mosaic_sm90.kernel import Mainloop, Term
 from pallas_spec.kernels.gemm.mosaic_sm90.scheduler import Tiling
-from pallas_spec.kernels.gemm.operands import is_transposed
 from pallas_spec.kernels.gemm.problem import Gemm, Product
 from pallas_spec.op import Config, Heuristics, Kernel, Problem
 
@@ -37,7 +36,6 @@ _NARROW_STORES = 32  # Columns that each row of a tile's results costs beyond it
 _PARTIAL_SUMS_RATE = 2.7  # Over the memory's bandwidth, as they come from the cache.
 _LONE_MASKING = 1.07  # In ping-pong, one consumer masks the ends of a ragged k by itself.
 _INTERFERENCE = 0.12
-_MISALIGNED_LOSS = 1.5  # Of our time. XLA takes about three times that on rows that TMA cannot address.
 
 
 def mosaic_kernel(describe: Callable[..., Product]) -> Kernel:
@@ -202,10 +200,13 @@ class GemmHeuristics(Heuristics):
         return None
 
     def slower(self) -> str | None:
-        """Compares with cuBLAS and one more pass for the epilogue."""
+        """Compares with cuBLAS and one more pass for the epilogue. A tie goes to cuBLAS."""
         product, gemm = self.product, self.gemm
-        if product.sizes is not None and gemm.batch > 1:  # XLA takes a dense product for each group.
+        if product.sizes is not None and gemm.batch > 1:  # XLA gathers the groups' rows, and pads them.
             return None
+        views = [x for term in product.terms for x in term]
+        if product.epilogue.xla_fuses and len(views) == 2 and not any(map(_is_copied_for_cublas, views)):
+            return "the kernel would save no pass and no copy, so cuBLAS is as fast"
         if gemm.itemsize == 4:
             return "cuBLAS rounds float32 to tf32 as it loads, which takes us a copy of each operand"
         if min(gemm.k, gemm.n) < 64:
@@ -213,39 +214,28 @@ class GemmHeuristics(Heuristics):
         descs = [launch.operand_desc(x, i > 0, 64, 64) for term in product.terms for i, x in enumerate(term)]
         if any(desc.obstacle is None and desc.swizzle == 32 for desc in descs):
             return "an operand's rows allow only the narrowest swizzle"
-        views = [desc.view for desc in descs]
-        misaligned = bool(gemm.n % 8) or any(x.shape[-1 - is_transposed(x)] % 8 for x in views)
-        if why := self._costly_copy(descs, misaligned):
-            return why
-        accumulates = product.epilogue.add_to is not None
-        fused = gemm.instructions or gemm.in_itemsizes or len(views) > 2 or accumulates
-        if misaligned or fused or any(x.size < x.base.size for x in views) or self._beats_cublas():
-            return None
-        return "there is nothing to fuse, and at such a shape cuBLAS is as fast"
+        return self._costly_copy(descs)
 
-    def _costly_copy(self, descs: Sequence[TensorDesc], misaligned: bool) -> str | None:
-        """Why our copies would outweigh what XLA takes longer, or None. Both are counted in bytes moved."""
+    def _costly_copy(self, descs: Sequence[TensorDesc]) -> str | None:
+        """Why our copies would move more bytes than the passes that XLA takes, or None."""
         gemm, device, epilogue = self.gemm, self.problem.device, self.product.epilogue
         blocked = [d for d in (*descs, *(chunked(epilogue, x) for x in epilogue.inputs)) if d.obstacle]
         copies = [desc.view.nbytes for desc in blocked] + ([gemm.result_bytes] if gemm.n % 8 else [])
-        if not copies:
-            return None
-        seconds = self.cost(self.kernel.ranked(self.problem)[0]) - device.launch_seconds
-        spare = (_MISALIGNED_LOSS if misaligned else 0.03) * seconds * device.bandwidth
-        spare += 2 * gemm.result_bytes if gemm.instructions else 0
-        spare += sum(d.view.nbytes for d in descs if d.view.traced)  # XLA may copy a layer out of its stack.
-        if sum(2 * size + device.launch_seconds * device.bandwidth for size in copies) <= spare:
+        saved = 0 if epilogue.xla_fuses else 2 * gemm.result_bytes
+        saved += sum(2 * desc.view.nbytes for desc in descs if _is_copied_for_cublas(desc.view))
+        if not copies or sum(2 * size + device.launch_seconds * device.bandwidth for size in copies) < saved:
             return None
         if blocked:
             return f"it would copy an operand of shape {blocked[0].shape}, because {blocked[0].obstacle}"
         return f"it would pad and copy the result, whose {gemm.n} columns are no multiple of 8"
 
-    def _beats_cublas(self) -> bool:
-        """True for many tiles of a short k, whose stores ping-pong hides, and for few tiles under split-K."""
-        gemm, sms = self.gemm, self.problem.device.sms
-        tiles = gemm.batch * gemm.m * gemm.n / (128 * 192)
-        short, long = gemm.k <= 1024 and tiles >= 2 * sms, gemm.k >= 8192 and tiles <= sms / 3
-        return min(gemm.m, gemm.n) >= 192 and (short or long)
+
+def _is_copied_for_cublas(x: View) -> bool:
+    """XLA hands cuBLAS one contiguous range at a static offset in place, in any order of its dimensions."""
+    if x.traced or not x.is_static or min(x.strides) < 0:
+        return True
+    dims = [(stride, n) for stride, n in zip(x.strides, x.shape) if stride]
+    return 1 + sum(stride * (n - 1) for stride, n in dims) != math.prod(n for _, n in dims)
 
 
 def _overlapped(*times: float) -> float:

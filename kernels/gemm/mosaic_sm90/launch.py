@@ -27,8 +27,7 @@ def run(problem: Problem, tiling: Tiling, depth: int, product: Product, checks: 
     terms = term_descs(product, tiling.block_m, tiling.block_n)
     sizes, batch = None, product.batch
     if product.sizes is not None:
-        total = product.terms[0][0].shape[-2 if product.ragged == "rows" else -1]
-        sizes, valid = checked_sizes(product.sizes.materialize(), total)
+        sizes, valid = checked_sizes(product.sizes.materialize(), product.ragged_extent)
         checks, batch = [*checks, valid], () if product.ragged == "rows" else sizes.shape
     scheduler = _scheduler(product, tiling, terms, sizes)
     shape = (*batch, *scheduler.shape[1:])

@@ -17,7 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_spec.kernels.common.indices import divide
 from pallas_spec.kernels.common.types import Index, Ref
-from pallas_spec.kernels.gemm.operands import sums_before
+from pallas_spec.kernels.gemm.groups import largest_first, strip_table
 
 type KRange = tuple[int, int] | None
 
@@ -156,7 +156,7 @@ class RaggedRows:
     The rows after the last group are one more group, of no steps, which stores zeros.
     """
 
-    table: Array | Ref  # For each strip of tiles: group, first row, the group's start and stop, strip count.
+    table: Array | Ref  # From `strip_table`.
     groups: int
     m: int
     steps: int
@@ -169,20 +169,8 @@ class RaggedRows:
     def of(
         cls, sizes: Array, m: int, steps: int, n: int, alignment: int, tiling: Tiling, owned_k: KRange = None
     ) -> "RaggedRows":
-        """Builds the table. Masked sums stand in for cumsum and gather, so XLA needs only a few fusions."""
-        groups, height = sizes.shape[0], tiling.cluster_tile[0]
-        starts = sums_before(sizes, groups + 1)
-        stops = jnp.append(starts[1:], jnp.int32(m))
-        firsts = starts - starts % alignment
-        counts = jnp.where(stops > starts, (stops - firsts + height - 1) // height, 0)
-        before = sums_before(counts, groups + 1)
-        most = (m + min(groups + 1, m) * (height + alignment - 2)) // height
-        strip = jnp.arange(most, dtype=jnp.int32)[:, None] - before
-        fields = (jnp.arange(groups + 1, dtype=jnp.int32), firsts + strip * height, starts, stops)
-        inside = (strip >= 0) & (strip < counts)
-        columns = [jnp.where(inside, field, 0) for field in fields] + [jnp.broadcast_to(counts, inside.shape)]
-        table = jnp.stack(columns, axis=1).sum(-1, dtype=jnp.int32)
-        return cls(table, groups, m, steps, n, alignment, tiling, owned_k)
+        table = strip_table(sizes, m, tiling.cluster_tile[0], alignment)
+        return cls(table, sizes.shape[0], m, steps, n, alignment, tiling, owned_k)
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -212,7 +200,7 @@ class RaggedK(_Matrices):
     The largest groups go first, so that dealing tiles in turn gives every SM about the same work.
     """
 
-    table: Array | Ref  # Group, start and stop, by decreasing size.
+    table: Array | Ref  # From `largest_first`.
     m: int
     n: int
     block_k: int
@@ -221,12 +209,7 @@ class RaggedK(_Matrices):
 
     @classmethod
     def of(cls, sizes: Array, m: int, n: int, block_k: int, alignment: int, tiling: Tiling) -> "RaggedK":
-        order = jnp.arange(sizes.shape[0], dtype=jnp.int32)
-        starts = sums_before(sizes, sizes.shape[0])
-        ahead = (sizes > sizes[:, None]) | ((sizes == sizes[:, None]) & (order < order[:, None]))
-        placed = ahead.sum(-1, dtype=jnp.int32) == order[:, None, None]
-        table = jnp.where(placed, jnp.stack([order, starts, starts + sizes]), 0).sum(-1, dtype=jnp.int32)
-        return cls(table, m, n, block_k, alignment, tiling)
+        return cls(largest_first(sizes), m, n, block_k, alignment, tiling)
 
     @property
     def shape(self) -> tuple[int, int, int]:

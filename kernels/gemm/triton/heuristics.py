@@ -1,12 +1,10 @@
-"""The any-strides matmul's configs: which are legal, how they rank, and when it beats copying first.
-
-The model's factors are not fitted to timings. A tuning run overrules it.
-"""
+"""The Triton products' configs: which are legal, how they rank, and when reading in place beats a copy."""
 
 import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from jax.experimental.pallas import cdiv
 
@@ -29,17 +27,32 @@ from pallas_spec.triton_bridge import missing
 VECTOR_BYTES, SECTOR_BYTES = 16, 32
 LOAD_RATE = 16  # Loads that an SM's threads make in a cycle.
 STEP_CYCLES = 40
+FMA_FLOPS = 256  # Of an SM in a cycle, without the tensor cores.
 LATENCY_FACTOR, LAUNCH_FACTOR = 1.094, 1.58  # Of the device's load latency and launch time.
 OUR_SHARE, LIBRARY_SHARE = 0.85, 0.8  # Of the tensor cores' peak.
 
 
 def strided_kernel(describe: Callable[..., Product]) -> Kernel:
     """Makes the kernel of an op that is one product, from the same `describe` as its Mosaic kernel."""
+    return _kernel("gemm_triton", StridedHeuristics, launch.run_dense, describe)
+
+
+def ragged_kernel(describe: Callable[..., Product]) -> Kernel:
+    """The same for a product whose rows or contraction are ragged."""
+    return _kernel("ragged_triton", RaggedHeuristics, launch.run_ragged, describe)
+
+
+def _kernel(
+    name: str,
+    heuristics: type["StridedHeuristics"],
+    run: Callable[..., Any],
+    describe: Callable[..., Product],
+) -> Kernel:
     kernel: Kernel = Kernel.of(
-        lambda problem: StridedHeuristics(problem, describe(*problem.operands, **problem.options), kernel),
+        lambda problem: heuristics(problem, describe(*problem.operands, **problem.options), kernel),
         backend="triton",
-        name="gemm_triton",
-        run=lambda problem, config, *views: launch.run(problem, config, describe(*views, **problem.options)),
+        name=name,
+        run=lambda problem, config, *views: run(problem, config, describe(*views, **problem.options)),
         missing=missing,
         poisons=True,
     )
@@ -54,13 +67,18 @@ class _Access:
     waste: float  # Bytes fetched for each that is used.
 
     @classmethod
-    def of(cls, x: View) -> "_Access":
+    def of(cls, x: View, ragged: int | None = None) -> "_Access":
+        """Along the dimension `ragged`, a block starts and ends anywhere."""
         itemsize, steps = x.dtype.itemsize, [s for s, n in zip(x.strides[-2:], x.shape[-2:]) if n > 1]
         if 1 not in steps:  # Nothing is known of a run-time stride. Half the time it runs across the threads.
             nearest = min((abs(s) for s in steps if isinstance(s, int)), default=SECTOR_BYTES // itemsize / 2)
             return cls(itemsize, min(max(nearest, 1), SECTOR_BYTES / itemsize))
         moves = [n if s == 1 else s for s, n in zip(x.strides, x.shape) if n > 1]
-        moves += [x.offset, *(idx.stride for idx in x.traced)]
+        moves += [
+            x.offset,
+            *(idx.stride for idx in x.traced),
+            *([] if ragged is None else [x.strides[ragged]]),
+        ]
         aligned = math.gcd(*(s.multiple_of if isinstance(s, DynamicStride) else s for s in moves))
         return cls(math.gcd(aligned * itemsize, VECTOR_BYTES), 1)
 
@@ -82,7 +100,8 @@ class StridedHeuristics(Heuristics):
     @memoized
     def _operand(self, side: int, *block: int) -> tuple[_Access, TensorDesc]:
         x = self.product.terms[0][side]
-        return _Access.of(x), launch.describe(self.product, x, *block)
+        ragged = {("rows", 0): 0, ("k", 0): 1, ("k", 1): 0}.get((self.product.ragged or "", side))
+        return _Access.of(x, ragged), launch.describe(self.product, x, *block)
 
     def _operands(self, config: Config) -> tuple[tuple[_Access, TensorDesc], ...]:
         """Returns how A and B are read, and their descriptors."""
@@ -95,6 +114,11 @@ class StridedHeuristics(Heuristics):
     @functools.cached_property
     def gemm(self) -> Gemm:
         return self.product.gemm
+
+    @property
+    def ieee(self) -> bool:
+        """Whether the precision rules out the tensor cores."""
+        return dot_precision(self.product.terms[0][0].dtype, self.problem.options["precision"]) == "ieee"
 
     def _smem_bytes(self, config: Config) -> int:
         """Estimates what Triton allocates: the pipeline, or the epilogue's change of layout."""
@@ -127,16 +151,20 @@ class StridedHeuristics(Heuristics):
             return f"it needs {needed} registers in each thread"
         return None
 
+    def _tiles_and_steps(self, config: Config) -> tuple[int, float]:
+        (_, a), (_, b) = self._operands(config)
+        return math.prod(a.grid[:-1]) * b.grid[-1], a.grid[-1]
+
     def cost(self, config: Config) -> float:
         """Estimates seconds: waves of tiles against the traffic to DRAM."""
         device, operands = self.problem.device, self._operands(config)
-        (_, a), (_, b) = operands
-        waves = cdiv(math.prod(a.grid[:-1]) * b.grid[-1], device.sms)
+        tiles, steps = self._tiles_and_steps(config)
+        waves = cdiv(tiles, device.sms)
         occupancy = resident(device, self._smem_bytes(config), config.num_warps, self._registers(config))
         occupancy, latency = min(occupancy, waves), LATENCY_FACTOR * device.load_cycles
 
-        rate = OUR_SHARE * flops_per_cycle(device, config.block_m, a.dtype)
-        tensor = 2 * config.block_m * config.block_n * config.block_k / rate
+        rate = FMA_FLOPS if self.ieee else flops_per_cycle(device, config.block_m, operands[0][1].dtype)
+        tensor = 2 * config.block_m * config.block_n * config.block_k / (OUR_SHARE * rate)
         issuing = sum(x.block_bytes / how.vector for how, x in operands) / LOAD_RATE
         fetching = sum(x.block_bytes * how.waste for how, x in operands) / (TRITON_L2_SHARE * device.l2_rate)
         if all(how.asynchronous for how, _ in operands):
@@ -145,7 +173,7 @@ class StridedHeuristics(Heuristics):
         else:
             step = tensor + max(issuing, fetching)
             waiting = step + latency
-        cycles = waves * (a.grid[-1] * smooth_max(step, waiting / occupancy, power=3) + latency / occupancy)
+        cycles = waves * (steps * smooth_max(step, waiting / occupancy, power=3) + latency / occupancy)
         compute, memory = cycles / device.clock, self._dram_seconds(True)
         return max(compute, memory) + min(compute, memory) / 20 + LAUNCH_FACTOR * device.launch_seconds
 
@@ -161,9 +189,7 @@ class StridedHeuristics(Heuristics):
         device = self.problem.device
         gemm = self.gemm
         copies = list(filter(_needs_copy, self.product.terms[0]))
-        if not copies or self.product.epilogue.add_to is not None:
-            return ""
-        if dot_precision(copies[0].dtype, self.problem.options["precision"]) == "ieee":
+        if not copies or self.product.epilogue.add_to is not None or self.ieee:
             return ""
         copying = sum(_distinct_bytes(x) * _Access.of(x).waste + x.nbytes for x in copies) / device.bandwidth
         launches = (len(copies) + 1) * LAUNCH_FACTOR * device.launch_seconds
@@ -173,6 +199,29 @@ class StridedHeuristics(Heuristics):
             return None
         shape = copies[0].shape
         return f"by its model, copying the operand of shape {shape} costs less than reading it in place"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class RaggedHeuristics(StridedHeuristics):
+    def _registers(self, config: Config) -> int:
+        """float32 spills sooner here. Without the tensor cores, a thread holds whole rows of the operands."""
+        sums = config.block_m * config.block_n // (32 * config.num_warps)
+        return (
+            super()._registers(config) + (16 if self.gemm.itemsize == 4 else 0) + (sums if self.ieee else 0)
+        )
+
+    def _tiles_and_steps(self, config: Config) -> tuple[int, float]:
+        """On average, a group leaves half of its last block empty."""
+        (_, a), (_, b) = self._operands(config)
+        groups, extent = self.gemm.batch, self.product.ragged_extent
+        used = min(groups, extent)
+        blocks = lambda size: max(extent / size + used / 2, used)
+        if self.product.ragged == "rows":
+            return math.ceil(blocks(config.block_m)) * b.grid[-1], a.grid[-1]
+        return groups * a.grid[0] * b.grid[-1], blocks(config.block_k) / groups
+
+    def slower(self) -> str | None:
+        return None if self.gemm.batch > 1 else "one group is a plain product, which cuBLAS does as fast"
 
 
 def _distinct_bytes(x: View) -> int:

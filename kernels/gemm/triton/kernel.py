@@ -1,4 +1,4 @@
-"""A matmul that reads operands of any strides where they lie."""
+"""Matrix products that read operands of any strides where they lie. Each program computes one tile."""
 
 # ruff: noqa: RUF005 (Triton has no * in a tuple)
 
@@ -6,9 +6,26 @@ import triton
 import triton.language as tl
 
 from pallas_spec.triton_bridge.codegen import Tensor
-from pallas_spec.triton_tiles import NAN, dot, load_block, store_block
+from pallas_spec.triton_tiles import NAN, dot, load_block, ragged_pointers, store_block
 
-GROUP = tl.constexpr(8)  # Rows of tiles that advance together, and so share their columns in the L2 cache.
+BAND = tl.constexpr(8)  # Rows of tiles that advance together, and so share their columns in the L2 cache.
+
+
+@triton.jit
+def _banded(tile_rows: tl.constexpr, tile_columns: tl.constexpr) -> tl.tuple:
+    """The tile scheduler. Returns this program's matrix, and its tile's row and column there."""
+    tile, matrix = (
+        tl.program_id(0) % (tile_rows * tile_columns),
+        tl.program_id(0) // (tile_rows * tile_columns),
+    )
+    first_row, tile = tile // (BAND * tile_columns) * BAND, tile % (BAND * tile_columns)
+    height = tl.minimum(tile_rows - first_row, BAND)
+    return matrix, first_row + tile % height, tile // height
+
+
+@triton.constexpr_function
+def _blocks(extent: int, block: int) -> int:
+    return -(-extent // block)
 
 
 @triton.jit
@@ -22,17 +39,11 @@ def strided_matmul(
     precision: tl.constexpr,
 ) -> None:
     """Computes one tile of each output. All tensors are descriptors with the same batch dimensions."""
-    # Tile scheduler.
     rank: tl.constexpr = a.ndim - 2
-    tile_rows: tl.constexpr = (a.shape[rank] + a.block[rank] - 1) // a.block[rank]
-    tile_columns: tl.constexpr = (b.shape[rank + 1] + b.block[rank + 1] - 1) // b.block[rank + 1]
-    tile, rest = tl.program_id(0) % (tile_rows * tile_columns), tl.program_id(0) // (tile_rows * tile_columns)
+    rest, i, j = _banded(_blocks(a.shape[rank], a.block[rank]), _blocks(b.shape[rank + 1], b.block[rank + 1]))
     batch = ()  # type: tuple
     for d in tl.static_range(rank):
         batch, rest = batch + (rest % a.shape[d],), rest // a.shape[d]
-    first_row, tile = tile // (GROUP * tile_columns) * GROUP, tile % (GROUP * tile_columns)
-    height = tl.minimum(tile_rows - first_row, GROUP)
-    i, j = first_row + tile % height, tile // height
 
     # Main loop.
     acc = tl.zeros((a.block[rank], b.block[rank + 1]), tl.float32)
@@ -51,3 +62,42 @@ def strided_matmul(
     results = epilogue(*values)
     for n in tl.static_range(len(outputs)):
         store_block(outputs[n], batch + (i, j), tl.where(valid, results[n], NAN))
+
+
+@triton.jit
+def ragged_rows(
+    a: Tensor, b: Tensor, out: Tensor, strips: Tensor, valid: tl.tensor, precision: tl.constexpr
+) -> None:
+    """[m, k] @ [groups, k, n]. A tile lies in one row of `groups.strip_table`, and so in one group."""
+    _, strip, j = _banded(strips.shape[0], _blocks(b.shape[2], b.block[2]))
+    entry = strips.ptr + strip * strips.strides[0]
+    group, row, stop = tl.load(entry), tl.load(entry + 1), tl.load(entry + 3)
+
+    # Main loop. It has no steps in an unused strip, or after the last group.
+    steps = tl.where((row < stop) & (group < b.shape[0]), _blocks(a.shape[1], a.block[1]), 0)
+    acc = tl.zeros((a.block[0], b.block[2]), tl.float32)
+    for k in range(steps):
+        pointers, inside = ragged_pointers(a, (0, k), 0, row, stop)
+        acc = dot(tl.load(pointers, inside, 0.0), load_block(b, (group, k, j)), acc, precision)
+
+    pointers, inside = ragged_pointers(out, (0, j), 0, row, stop)
+    tl.store(pointers, tl.where(valid, acc, NAN), inside)
+
+
+@triton.jit
+def ragged_k(
+    a: Tensor, b: Tensor, out: Tensor, groups: Tensor, valid: tl.tensor, precision: tl.constexpr
+) -> None:
+    """[m, k] @ [k, n] -> [groups, m, n]. Each row of `groups.largest_first` contracts its own range of k."""
+    place, i, j = _banded(_blocks(a.shape[0], a.block[0]), _blocks(b.shape[1], b.block[1]))
+    entry = groups.ptr + place * groups.strides[0]
+    group, start, stop = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
+
+    # Main loop. Both operands are masked, as zero times the next group's NaN would be NaN.
+    acc = tl.zeros((a.block[0], b.block[1]), tl.float32)
+    for k in range(tl.cdiv(stop - start, a.block[1])):
+        left, in_left = ragged_pointers(a, (i, k), 1, start, stop)
+        right, in_right = ragged_pointers(b, (k, j), 0, start, stop)
+        acc = dot(tl.load(left, in_left, 0.0), tl.load(right, in_right, 0.0), acc, precision)
+
+    store_block(out, (group, i, j), tl.where(valid, acc, NAN))
