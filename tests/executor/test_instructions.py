@@ -1,5 +1,7 @@
 """Hand-written PTX, for what the compiled kernels do not show."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -108,3 +110,27 @@ def test_tensor_maps_that_the_driver_refuses(change):
     TensorMap(**fields)
     with pytest.raises(Fault, match="the driver refuses"):
         TensorMap(**fields | change)
+
+
+def test_a_run_in_batches_gives_what_single_steps_give():
+    """Few registers, so that most instructions overwrite what others read. A guard ends a run."""
+    rng = np.random.default_rng(0)
+    forms = (
+        *(
+            "add.s32 D, A, B;",
+            "xor.b32 D, A, B;",
+            "mad.lo.s32 D, A, 77, B;",
+            "shr.s32 D, A, 3;",
+            "mov.b32 D, A;",
+        ),
+        *("lop3.b32 D, A, B, tid, 0x96;", "lop3.b32 D, A, B, tid, 0x68;", "prmt.b32 D, A, B, 0x5214;"),
+        *("mov.b32 {h0, h1}, A;", "mov.b32 {h2, h3}, A;", "mov.b32 D, {h3, h0};", "mov.b32 D, {h1, h2};"),
+    )
+    lines = [f"mad.lo.s32 r{i}, tid, {rng.integers(2**30)}, {i};" for i in range(24)]
+    lines += [re.sub("[DAB]", lambda _: f"r{rng.integers(24)}", x) for x in rng.choice(forms, 300)]
+    lines += ["mov.b32 result, 0;", *(f"mad.lo.s32 result, result, 31, r{i};" for i in range(24))]
+    start = ".reg .b32 r<24>; .reg .b16 h<4>; setp.lt.u32 p, tid, 64;"
+    (batched, report), (single, stepped) = (run(start + x + x.join(lines), threads=64) for x in (" ", " @p "))
+    assert len(set(single)) == 64
+    np.testing.assert_array_equal(batched, single)
+    assert report.executed == stepped.executed == [2] * len(report.executed)

@@ -48,6 +48,9 @@ def execute(
                 Cluster(launch, code, regions, options, report, index).run()
             except Fault as fault:
                 raise Fault("\nafter ".join(map(str, (fault, *report.hazards.values())))) from None
+    for first, count in report.runs.items():
+        for pc in range(first, code.stops[first]):
+            report.executed[pc] += count
     report.seconds = time.process_time() - start
     for buffer in buffers:
         buffer.flush()

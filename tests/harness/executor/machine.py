@@ -2,8 +2,10 @@
 
 import collections
 import dataclasses
+import functools
 import itertools
 import math
+import operator
 import random
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
@@ -12,6 +14,7 @@ import numpy as np
 
 from .driver import Dim3, Launch
 from .faults import Fault, Unsupported
+from .lanewise import Action, Lanewise, by_value, lane_value, lane_values, scheduled
 from .memory import FIRST_TABLE_REGION, PARAMETER_REGION, RANK_BITS, REGION_BITS, Buffer, Shared, region_base
 from .parse import LANES, UNSIGNED, Instruction
 from .races import Access, Actors, Shadow
@@ -60,6 +63,31 @@ class Code:
 
     steps: Sequence[tuple[int | None, bool, Step]]
     cell: int  # The narrowest access to shared memory.
+    _actions: dict[int, list[tuple[int, Action]]] = dataclasses.field(default_factory=dict)
+
+    @functools.cached_property
+    def stops(self) -> list[int]:
+        """For each instruction, where its run of unguarded `Lanewise` ones stops, or 0."""
+        stops = [0] * (len(self.steps) + 1)
+        for pc, (guard, _, step) in reversed([*enumerate(self.steps)]):
+            if guard is None and isinstance(step, Lanewise):
+                stops[pc] = stops[pc + 1] or pc + 1
+        return stops
+
+    def actions(self, pc: int) -> list[tuple[int, Action]]:
+        if pc not in self._actions:
+            self._actions[pc] = scheduled([step for *_, step in self.steps[pc : self.stops[pc]]], pc)
+        return self._actions[pc]
+
+
+@by_value
+def _filled(value: int, size: int) -> np.ndarray:
+    return np.full(LANES, value).astype(UNSIGNED[size])
+
+
+@by_value
+def _thread_ids(block: Dim3, warp: int, axis: str, size: int) -> np.ndarray:
+    return np.unravel_index(warp * LANES + LANE, block, order="F")["xyz".index(axis)].astype(UNSIGNED[size])
 
 
 class Warp:
@@ -80,40 +108,19 @@ class Warp:
         program = self.cluster.launch.program
         self.regs: list[Any] = list(program.registers)
         for (name, size), slot in program.symbols.items():
-            self.regs[slot] = np.broadcast_to(self._symbol(name), LANES).astype(UNSIGNED[size])
+            self.regs[slot] = self._symbol(name, size)
 
     def __str__(self) -> str:
         return f"warp {self.index} of block {self.block.index}"
 
-    def _symbol(self, name: str) -> Any:
-        launch, block = self.cluster.launch, self.block
-        stem, _, axis = name.partition(".")
-        if axis:
-            extents: dict[str, Any] = {
-                "%tid": np.unravel_index(self.index * LANES + LANE, launch.block, order="F"),
-                "%ntid": launch.block,
-                "%ctaid": block.index,
-                "%nctaid": launch.grid,
-                "%cluster_ctaid": np.mod(block.index, launch.cluster),
-                "%cluster_nctaid": launch.cluster,
-                "%clusterid": np.floor_divide(block.index, launch.cluster),
-                "%nclusterid": np.floor_divide(launch.grid, launch.cluster),
-            }
-            if stem in extents:
-                return extents[stem]["xyz".index(axis)]
-        scalars = {
-            "%laneid": LANE,
-            "%carry": 0,
-            **launch.program.local,
-            **{name: region_base(i) for i, name in enumerate(launch.program.tables, FIRST_TABLE_REGION)},
-            "%cluster_ctarank": block.rank,
-            "%cluster_nctarank": math.prod(launch.cluster),
-            **{p.name: region_base(PARAMETER_REGION) + p.offset for p in launch.program.parameters},
-            **{name: block.rank << RANK_BITS | at for name, at in launch.program.shared.items()},
-        }
-        if name not in scalars:
-            raise Unsupported(f"the name {name}")
-        return scalars[name]
+    def _symbol(self, name: str, size: int) -> np.ndarray:
+        if name in self.block.symbols:
+            return _filled(self.block.symbols[name], size)
+        if name.startswith("%tid."):
+            return _thread_ids(self.cluster.launch.block, self.index, name[-1], size)
+        if name == "%laneid":
+            return LANE.astype(UNSIGNED[size])
+        raise Unsupported(f"the name {name}")
 
     def set(self, slot: int, value: np.ndarray, mask: Mask) -> None:
         if mask is not None:
@@ -123,11 +130,12 @@ class Warp:
 
     def unsigned(self, slot: int, offset: int = 0) -> np.ndarray:
         """A register of any size plus an offset, as int64."""
-        bits = self.cluster.launch.program.registers[slot].dtype
-        value = self.regs[slot].view(bits).astype(np.int64) + offset
-        return value & 0xFFFFFFFF if bits.itemsize == 4 else value
+        return lane_values(self.regs[slot].tobytes(), offset)
 
     def uniform(self, slot: int, mask: Mask, offset: int = 0) -> int:
+        data = self.regs[slot].tobytes()
+        if data == data[: len(data) // LANES] * LANES:
+            return lane_value(data, 0, offset)
         values = self.unsigned(slot, offset)
         distinct = set((values if mask is None else values[mask]).tolist())
         if len(distinct) > 1:
@@ -135,7 +143,7 @@ class Warp:
         return distinct.pop()
 
     def access(self, ins: Instruction) -> Access:
-        return Access(ins, self.clock, self.actor, int(self.clock[self.actor]))
+        return Access(ins, self.clock, self.actor, self.clock.item(self.actor))
 
     def release(self) -> np.ndarray:
         """The clock to publish. Whatever the warp does next is not covered by it."""
@@ -179,12 +187,17 @@ class Warp:
 
     def run(self) -> None:
         """Until it waits, signals or exits."""
-        steps, executed = self.cluster.code.steps, self.cluster.report.executed
-        regs, parked = self.regs, self.parked
+        code, executed, runs = self.cluster.code, self.cluster.report.executed, self.cluster.report.runs
+        steps, stops, regs, parked = code.steps, code.stops, self.regs, self.parked
         while True:
             if parked:
                 self._reconverge()
             pc = self.pc
+            if stops[pc] and self.active is None:
+                runs[pc] += 1
+                for self.pc, act in code.actions(pc):
+                    act(regs)
+                pc = stops[pc]
             guard, negated, step = steps[pc]
             self.pc = pc + 1
             executed[pc] += 1
@@ -214,9 +227,35 @@ class Block:
         self.shared = Shared(launch.program.static_shared_bytes + launch.shared_bytes, shadow)
         self.state: dict[Any, Any] = {}
         self.visitors: dict[int, Access] = {}  # What must be over before the block exits, by actor.
+        self.symbols = self._symbols()
         self.warps = [Warp(self, i) for i in range(self.size)]
 
+    def _symbols(self) -> dict[str, int]:
+        """The names that have one value in all threads."""
+        launch, program = self.cluster.launch, self.cluster.launch.program
+        extents = {
+            "%ntid": launch.block,
+            "%ctaid": self.index,
+            "%nctaid": launch.grid,
+            "%cluster_ctaid": map(operator.mod, self.index, launch.cluster),
+            "%cluster_nctaid": launch.cluster,
+            "%clusterid": map(operator.floordiv, self.index, launch.cluster),
+            "%nclusterid": map(operator.floordiv, launch.grid, launch.cluster),
+        }
+        return {
+            **{f"{stem}.{axis}": n for stem, values in extents.items() for axis, n in zip("xyz", values)},
+            "%carry": 0,
+            **program.local,
+            **{name: region_base(i) for i, name in enumerate(program.tables, FIRST_TABLE_REGION)},
+            "%cluster_ctarank": self.rank,
+            "%cluster_nctarank": math.prod(launch.cluster),
+            **{p.name: region_base(PARAMETER_REGION) + p.offset for p in program.parameters},
+            **{name: self.rank << RANK_BITS | at for name, at in program.shared.items()},
+        }
+
     def check_exit(self) -> None:
+        if not self.visitors:
+            return
         clock = np.max([warp.clock for warp in self.warps], axis=0)
         for access in self.visitors.values():
             if access.epoch > clock[access.actor]:

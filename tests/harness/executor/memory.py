@@ -113,7 +113,7 @@ class Buffer:
     def _check_order(
         self, trace: Trace, access: Access, cluster: int, part: Part, kinds: str, matters: Any
     ) -> None:
-        if not (clusters := part.get(trace.clusters)).any():
+        if not np.count_nonzero(clusters := part.get(trace.clusters)):
             return
         stamps, touched = part.get(trace.stamps), (clusters != 0) & matters
         ours = (clusters == cluster) & (".nc" not in access.ins.opcode)  # That cache sees no write at all.
