@@ -7,8 +7,13 @@ import checkout
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 checkout.choose_platforms()
-if os.environ.get("JAX_PLATFORMS") == "cpu":  # The older emitters compile three times as fast.
-    os.environ.setdefault("XLA_FLAGS", "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters")
+ON_THE_CPU = os.environ.get("JAX_PLATFORMS") == "cpu"
+if ON_THE_CPU:  # The older emitters compile three times as fast, and each part of a module sets LLVM up anew.
+    os.environ.setdefault(
+        "XLA_FLAGS",
+        "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters"
+        " --xla_cpu_parallel_codegen_split_count=1",
+    )
 else:  # Autotuning XLA's own kernels would take most of the time.
     os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false")
 
@@ -16,11 +21,13 @@ import hypothesis
 import jax
 import pytest
 
-from harness import HAS_CUDA_PLUGIN, mosaic_dump
-from pallas_spec import store
+from harness import HAS_CUDA_PLUGIN, mosaic_dump, random_pool
+from pallas_spec import store, workload
 from pallas_spec.device import local_gpu
+from pallas_spec.dispatch.cpython import with_stack_room
 
 TESTS_BETWEEN_CLEARINGS = 100
+LONGEST = "test_two_layers_of_smollm2"
 
 _finished = itertools.count(1)
 _scratch = tempfile.TemporaryDirectory()
@@ -31,6 +38,8 @@ os.environ.setdefault(mosaic_dump.CACHE_VARIABLE, _scratch.name)  # Workers inhe
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 jax.config.update("jax_num_cpu_devices", 8)
+if ON_THE_CPU:
+    workload.normal = random_pool.normal
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -42,6 +51,18 @@ def pytest_addoption(parser):
     )
     parser.addoption("--draws", type=int, default=2, help="random calls of each op on each backend")
     parser.addoption("--seeds", type=int, help="lower only the first so many seed configs of each call")
+
+
+def pytest_collection_modifyitems(items):
+    """Started late, the longest test would leave the other workers idle at the end."""
+    if ON_THE_CPU:
+        items.sort(key=lambda item: item.name != LONGEST)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pyfunc_call(pyfuncitem):
+    pyfuncitem.obj = with_stack_room(pyfuncitem.obj)
+    return (yield)
 
 
 def pytest_runtest_setup(item):

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import pallas_spec as ps
-from harness import toy_op
+from harness import compiler, toy_op
 from llama import targets
 from llama.config import LLAMA3_1B, SMOLLM2_135M
 from pallas_spec import store
@@ -196,7 +196,7 @@ def test_every_shipped_entry_serves_a_call_and_only_its_own_key():
         targets.decoding("", medium, 32, 8192),
         targets.training("", dataclasses.replace(large, tie_word_embeddings=False), 2, 4096),
     ]
-    with ps.assume_device("h100"):
+    with ps.assume_device("h100"), compiler.without_bodies():
         calls = discovery.calls_of(workloads)
         with ps.use_store(None):
             assert not any(call.choice.tuned for call in discovery.calls_of(workloads[3]))

@@ -33,7 +33,19 @@ def test_automatic_choice_matches_float64(workload):
     assert_accurate("auto", workload.step(), *workload.inputs(), tile=workload.tile)
 
 
-_lowered = set()
+_lowered, _compiled = set(), set()
+
+
+@pytest.mark.compiling
+@pytest.mark.parametrize("workload", cases("board"))
+def test_defaults_neither_spill_nor_serialize(workload):
+    calls = [call for call in compiler.kernel_calls(workload) if call.backend == "mosaic"]
+    assert calls
+    for call in calls:
+        if (call.problem, call.config) not in _compiled:
+            kernels = compiler.mosaic_kernels(compiler.launch_of(call), *call.problem.operands)
+            assert {(x.spill_bytes, x.serialized_wgmma) for x in kernels} == {(0, False)}, call
+            _compiled.add((call.problem, call.config))
 
 
 @pytest.mark.lowering
@@ -43,20 +55,10 @@ def test_every_seed_lowers(workload, pytestconfig):
     assert calls, "XLA serves the whole workload"
     for call in calls:
         for config in call.choice.kernel.seeds(call.problem)[: pytestconfig.getoption("seeds")]:
-            if call.backend == "mosaic" and (call.problem, config) not in _lowered:
+            if call.backend == "mosaic" and (call.problem, config) not in _lowered | _compiled:
                 _lowered.add((call.problem, config))
                 lowered = compiler.lower(compiler.launch_of(call, config), *call.problem.operands)
                 assert "mosaic_gpu" in lowered.as_text()
-
-
-@pytest.mark.compiling
-@pytest.mark.parametrize("workload", cases("board"))
-def test_defaults_neither_spill_nor_serialize(workload):
-    calls = [call for call in compiler.kernel_calls(workload) if call.backend == "mosaic"]
-    assert calls
-    for call in calls:
-        kernels = compiler.mosaic_kernels(compiler.launch_of(call), *call.problem.operands)
-        assert {(kernel.spill_bytes, kernel.serialized_wgmma) for kernel in kernels} == {(0, False)}, call
 
 
 @pytest.mark.parametrize("suite", suites().values(), ids=list(suites()))

@@ -16,6 +16,7 @@ from unittest import mock
 import jax
 from jax.experimental import topologies
 from jax.experimental.mosaic.gpu import core, utils
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 import pallas_spec as ps
 from harness import is_left_to_cublas, mosaic_dump
@@ -118,10 +119,22 @@ def mosaic_kernels(fn, *args, device="h100"):
     return [*map(Compiled.read, dumps)]
 
 
+_bodies_are_empty = jax.make_user_context(False)  # In jit's key, so that no such trace is ever lowered.
+
+
+@contextlib.contextmanager
+def without_bodies():
+    """For `explain`, which spends most of its time on the bodies of Mosaic kernels and does not read them."""
+    kernel = plgpu.kernel
+    empty = lambda _, **options: kernel(lambda *_, **__: None, **options)
+    with _bodies_are_empty(True), mock.patch.object(plgpu, "kernel", empty):
+        yield
+
+
 def kernel_calls(workload, device="h100"):
     """The calls of a workload that a kernel serves by default on that device. A lone product's is forced."""
     calls_now = lambda: ps.explain(workload.step(), *jax.eval_shape(workload.inputs))
-    with ps.assume_device(device):
+    with ps.assume_device(device), without_bodies():
         calls = calls_now()
         if all(map(is_left_to_cublas, calls)):
             with ps.backend("mosaic"):
