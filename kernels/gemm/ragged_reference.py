@@ -9,7 +9,7 @@ transposes are these two again, so one primitive gives them derivatives of any o
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -21,7 +21,10 @@ from jax.interpreters import ad, batching, mlir
 from pallas_spec.descriptors.tensor import round_up
 from pallas_spec.dtypes import wide
 from pallas_spec.kernels.gemm.operands import checked_sizes, product, sums_before
+from pallas_spec.settings import standard_promotion
 from pallas_spec.sizes import is_symbolic
+
+type Multiply = Callable[..., Array]
 
 CAPACITY_FACTOR = 1.5  # Over the mean size of a group.
 FEW_ROWS = 256  # Up to about here, a product takes as long as reading its weights.
@@ -54,7 +57,7 @@ def _leading_rows(x: Array, starts: Array, count: int) -> Array:
     return jnp.take(x, starts[..., None] + jnp.arange(count, dtype=jnp.int32), axis=0, mode="clip")
 
 
-def _blocks_past(skipped: int, sizes: Array, capacity: int) -> tuple[Array, Any]:
+def _blocks_past(skipped: int, sizes: Array, capacity: int) -> tuple[Array, Callable[..., Any]]:
     """Cuts the groups that exceed the capacity into blocks of it, and leaves out the first `skipped` of each.
 
     Returns their number, and a function from an index to the block's group and its first row in the group.
@@ -69,7 +72,10 @@ def _blocks_past(skipped: int, sizes: Array, capacity: int) -> tuple[Array, Any]
     return before[-1], block
 
 
-def _dot(lhs: Array, rhs: Array, sizes: Array, fill: Array, capacity: int | None, multiply: Any) -> Array:
+def _dot(
+    lhs: Array, rhs: Array, sizes: Array, fill: Array, capacity: int | None, multiply: Multiply
+) -> Array:
+    """Rows after the last group get `fill`."""
     m, starts = lhs.shape[0], sums_before(sizes, sizes.shape[0])
     row = jnp.arange(m, dtype=jnp.int32)
     owned = (row >= starts[:, None]) & (row < (starts + sizes)[:, None])
@@ -92,7 +98,10 @@ def _dot(lhs: Array, rhs: Array, sizes: Array, fill: Array, capacity: int | None
     return lax.fori_loop(jnp.int32(0), count, overflow, jnp.where((row < sizes.sum())[:, None], out, fill))
 
 
-def _outer(lhs: Array, rhs: Array, sizes: Array, fill: Array, capacity: int | None, multiply: Any) -> Array:
+def _outer(
+    lhs: Array, rhs: Array, sizes: Array, fill: Array, capacity: int | None, multiply: Multiply
+) -> Array:
+    """`fill` stands for the rows that a group lacks, so a NaN there reaches the whole result."""
     starts, length = sums_before(sizes, sizes.shape[0]), capacity or lhs.shape[0]
 
     def outer(first: Array, count: Array, **options: Any) -> Array:
@@ -119,27 +128,37 @@ def _outer(lhs: Array, rhs: Array, sizes: Array, fill: Array, capacity: int | No
     return lax.fori_loop(jnp.int32(0), count, overflow, (out, jnp.zeros_like(out[0], wide(lhs.dtype))))[0]
 
 
+@standard_promotion()  # It is traced when the program is lowered, outside the call.
 def _compute(
-    lhs: Array, rhs: Array, sizes: Array, *, outer: bool, dtype: Any, precision: str | None, whole: bool
+    lhs: Array, rhs: Array, sizes: Array, *, outer: bool, dtype: Any, precision: str | None, all_rows: bool
 ) -> Array:
     """The primitive itself. Leading dimensions, which all operands share, come from vmap."""
     if sizes.ndim > 1:
-        one = functools.partial(_compute, outer=outer, dtype=dtype, precision=precision, whole=whole)
+        one = functools.partial(_compute, outer=outer, dtype=dtype, precision=precision, all_rows=all_rows)
         return jax.vmap(one)(lhs, rhs, sizes)
     sizes, valid = checked_sizes(sizes, lhs.shape[0])  # Bad sizes become zeros, so all rows get the fill.
     fill = jnp.where(valid, 0, jnp.nan).astype(dtype)
     multiply = lambda a, b, dtype=dtype: product(a, b, precision, dtype).astype(dtype)
-    capacity = None if whole else _capacity(lhs.shape[0], sizes.shape[0])
+    capacity = None if all_rows else _capacity(lhs.shape[0], sizes.shape[0])
     return (_outer if outer else _dot)(lhs, rhs, sizes, fill, capacity, multiply)
 
 
 def _bind(outer: bool, lhs: Array, rhs: Array, sizes: Array, dtype: Any, precision: str | None) -> Array:
-    # Where XLA's partitioner may split the rows, it would gather them to fill the groups' capacities.
-    mesh = jax.typeof(lhs).sharding.mesh
-    whole = any(mesh.shape[name] > 1 for name in mesh.axis_names if name not in mesh.manual_axes)
-    return _ragged_p.bind(
-        lhs, rhs, sizes, outer=outer, dtype=jnp.dtype(dtype), precision=precision, whole=whole
-    )
+    return _ragged_p.bind(lhs, rhs, sizes, outer=outer, dtype=jnp.dtype(dtype), precision=precision)
+
+
+def _lower(context: Any, *args: Any, **params: Any) -> Any:
+    """Where XLA's partitioner may split the rows, it would gather them to fill the groups' capacities."""
+    mesh = context.avals_in[0].sharding.mesh
+    devices = getattr(context.module_context.axis_context, "num_devices", 1)  # A shard_map has no such field.
+    split = devices > 1 or any(n > 1 for name, n in mesh.shape.items() if name not in mesh.manual_axes)
+    compute = functools.partial(_compute, **params, all_rows=split)
+    return mlir.lower_fun(compute, multiple_results=False)(context, *args)
+
+
+def _run(*operands: Array, **params: Any) -> Array:
+    with jax.disable_jit(False):
+        return _jitted(*operands, **params)
 
 
 def _result_type(lhs: Any, rhs: Any, sizes: Any, *, outer: bool, dtype: Any, **_: Any) -> Any:
@@ -168,9 +187,12 @@ def _batch(operands: Sequence[Array], dims: Sequence[int | None], **params: Any)
 
 
 _ragged_p = Primitive("ragged_product")
-_ragged_p.def_impl(jax.jit(_compute, static_argnames=("outer", "dtype", "precision", "whole")))
+_jitted = jax.jit(
+    lambda *xs, **params: _ragged_p.bind(*xs, **params), static_argnames=("outer", "dtype", "precision")
+)
+_ragged_p.def_impl(_run)
 _ragged_p.def_abstract_eval(_result_type)
-mlir.register_lowering(_ragged_p, mlir.lower_fun(_compute, multiple_results=False))
+mlir.register_lowering(_ragged_p, _lower)
 ad.defjvp(
     _ragged_p,
     lambda tangent, lhs, rhs, sizes, **params: _ragged_p.bind(tangent, rhs, sizes, **params),

@@ -11,7 +11,6 @@ from jax.experimental.pallas import cdiv
 from pallas_spec.descriptors.tensor import TensorDesc
 from pallas_spec.descriptors.view import DynamicStride, View
 from pallas_spec.kernels.common.cost import (
-    TRITON_L2_SHARE,
     dot_precision,
     flops_per_cycle,
     memoized,
@@ -28,6 +27,9 @@ VECTOR_BYTES, SECTOR_BYTES = 16, 32
 LOAD_RATE = 16  # Loads that an SM's threads make in a cycle.
 STEP_CYCLES = 40
 FMA_FLOPS = 256  # Of an SM in a cycle, without the tensor cores.
+# These two are fitted to the times of Tokamax's Triton kernel. docs/matmul.md gives the method and the error.
+L2_SHARE = 0.89  # Of the peak rate.
+INTERFERENCE = 0.12  # The part of a step's loads that its products do not hide.
 LATENCY_FACTOR, LAUNCH_FACTOR = 1.094, 1.58  # Of the device's load latency and launch time.
 OUR_SHARE, LIBRARY_SHARE = 0.85, 0.8  # Of the tensor cores' peak.
 
@@ -166,9 +168,9 @@ class StridedHeuristics(Heuristics):
         rate = FMA_FLOPS if self.ieee else flops_per_cycle(device, config.block_m, operands[0][1].dtype)
         tensor = 2 * config.block_m * config.block_n * config.block_k / (OUR_SHARE * rate)
         issuing = sum(x.block_bytes / how.vector for how, x in operands) / LOAD_RATE
-        fetching = sum(x.block_bytes * how.waste for how, x in operands) / (TRITON_L2_SHARE * device.l2_rate)
+        fetching = sum(x.block_bytes * how.waste for how, x in operands) / (L2_SHARE * device.l2_rate)
         if all(how.asynchronous for how, _ in operands):
-            step = max(tensor, issuing, fetching) + fetching / 4 + STEP_CYCLES
+            step = max(tensor, issuing, fetching) + INTERFERENCE * fetching + STEP_CYCLES
             waiting = (step + latency) / (config.num_stages - 1)
         else:
             step = tensor + max(issuing, fetching)
