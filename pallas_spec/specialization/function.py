@@ -159,10 +159,10 @@ class Specialized:
         return self._cache.bind(layout, values + last)
 
     def _padded(self, layout: CallLayout, values: list[Any], lengths: Lengths) -> tuple[list[Any], Any]:
-        """Pads and binds a call. One too short to pad is left as it is, with its padded results' shapes."""
+        """Pads and binds a call. One that must run unpadded is left as it is, with its results' shapes."""
         padded = [self._buckets[n].pad(x) if n in self._buckets else x for n, x in zip(layout.names, values)]
         call = self._bind(layout, padded, lengths)
-        shapes = self._checks.too_short(call, lengths)
+        shapes = self._checks.unpadded_shapes(call, lengths)
         return call if shapes is None else self._bind(layout, values, lengths), shapes
 
     def _call_padded(self, layout: CallLayout, values: list[Any]) -> Any:

@@ -16,6 +16,7 @@ pytestmark = pytest.mark.host
 W, TABLE, CAUSAL = normal(1, (8, 8)), normal(2, (16, 8)), np.tri(16, dtype=bool)
 positions = lambda x: jnp.arange(x.shape[1])
 heads = lambda x: x.reshape(2, -1, 2, 4)
+length = lambda x: jnp.linalg.norm(x, axis=-1, keepdims=True)
 labels = lambda x: x.argmax(-1)
 
 
@@ -42,6 +43,18 @@ def convolved(x, padding):
     return lax.conv_general_dilated(
         x + 1, jnp.ones((3, 8, 8)), (1,), padding, dimension_numbers=("NWC", "WIO", "NWC")
     )
+
+
+def causally(x, visible=True):
+    return attend(x, lambda s: jnp.where(lower_triangle(x) & visible, s, -jnp.inf))
+
+
+def transformer(x):
+    x += jnp.take(TABLE, positions(x), 0)
+    for norm in (nn.LayerNorm(), nn.RMSNorm(), nn.LayerNorm(use_fast_variance=False)):
+        x += jax.nn.gelu(causally(norm.init_with_output(jax.random.key(0), x)[0]))
+        x += causally(x / jnp.sqrt(x.var(-1, keepdims=True) + 1e-5) / jnp.maximum(length(x), 1e-6))
+    return jax.nn.softmax(x @ x.mT, where=lower_triangle(x)) @ x
 
 
 def block(x):
@@ -88,6 +101,8 @@ SAFE = {
         *[heads(x)] * 3, is_causal=True, local_window_size=(2, 0)
     ),
     "flax": lambda x: nn.dot_product_attention(*[heads(x)] * 3, mask=nn.make_causal_mask(x[..., 0])),
+    "a transformer": transformer,
+    "a mask of tokens": lambda x: causally(x, x.any(-1)[:, None]),
     "our block": block,
     "our losses": lambda x: kernels.cross_entropy(ps.view(x)[:, :-1], labels(x)[:, 1:]),
     "our embedding": lambda x: kernels.embedding(W, labels(x)),
@@ -127,6 +142,29 @@ UNSAFE = {
 }
 
 
+NAN_IN_THE_PADDING = {
+    "div": lambda x: causally(x / length(x)),
+    "log": lambda x: causally(jnp.log(jnp.abs(x))),
+    "rsqrt": lambda x: causally(
+        lax.map(lambda row: row * lax.rsqrt(row**2), x.swapaxes(0, 1)).swapaxes(0, 1)
+    ),
+    "gather": lambda x: causally(x + jnp.take(TABLE[:6], positions(x), 0)),
+    "embedding": lambda x: causally(x + kernels.embedding(TABLE[:6], positions(x))),
+    "empty": lambda x: causally(causally(x, x.any(-1)[..., None])),
+}
+
+
+@pytest.mark.parametrize("cause", NAN_IN_THE_PADDING)
+def test_a_call_whose_padding_may_be_nan_behind_a_mask_runs_unpadded(cause):
+    fn, x = NAN_IN_THE_PADDING[cause], normal(0, (2, 5, 8))
+    with pytest.warns(UserWarning, match=f"unpadded.*{cause}"):
+        got = ps.specialize(fn, buckets={"x": {1: 8}})(x)
+    np.testing.assert_array_equal(got, jnp.pad(jax.jit(fn)(x), [(0, 0), (0, 3), (0, 0)]))
+    assert np.isfinite(got).all()
+    assert np.isnan(jax.jit(fn)(jnp.pad(x, [(0, 0), (0, 3), (0, 0)]))[:, :5]).any()
+
+
+@pytest.mark.filterwarnings("error:This bucketed call")
 @pytest.mark.parametrize("name", SAFE)
 def test_what_padding_cannot_reach_is_served(name):
     fn = ps.specialize(SAFE[name], buckets={"x": {1: 8}})

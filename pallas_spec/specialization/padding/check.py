@@ -1,12 +1,14 @@
 """Decides at which lengths a bucketed function may run on padded arguments."""
 
 import functools
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 
 from pallas_spec.specialization.padding.buckets import Buckets
+from pallas_spec.specialization.padding.finite import MayBeNaN
 from pallas_spec.specialization.padding.flow import follow
 from pallas_spec.specialization.padding.value import Diverged, Leak, Value
 from pallas_spec.specialization.variant_cache import signature
@@ -28,7 +30,7 @@ class PaddingChecks:
         self._name, self._apply, self._buckets, self._cut = name, apply, buckets, cut
         self._checks: dict[Any, VariantCheck] = {}
 
-    def too_short(self, call: Sequence[Any], lengths: Lengths) -> Any:
+    def unpadded_shapes(self, call: Sequence[Any], lengths: Lengths) -> Any:
         """Returns None if the padded `call` may run, or its results' shapes if it must run unpadded."""
         groups: dict[tuple[int, int], Dims] = {}  # Of one length and size.
         for name, true in lengths.items():
@@ -96,9 +98,10 @@ class VariantCheck:
         if cut is not None:
             self._cuts = jax.tree.leaves(jax.tree.broadcast(cut, self.shapes, is_none), is_none)
         self._verdicts: dict[int, bool] = {}
+        self._warned = False
 
     def allows(self, length: int, call: Callable[[], Any]) -> bool:
-        """Whether `call()`, which has this length, may be padded. If not, it is short and runs unpadded.
+        """Whether `call()`, which has this length, may be padded. If not, it runs unpadded.
 
         Raises `Leak` if the padding or the padded size can reach a result.
         """
@@ -111,6 +114,16 @@ class VariantCheck:
                     why = " near ".join(["code that differs without the padding", *where.args])
                     raise Leak(why) from None
                 self._verdicts[length] = False
+            except MayBeNaN as where:
+                self._verdicts[length] = False
+                if not self._warned:
+                    self._warned = True
+                    warnings.warn(
+                        f"This bucketed call runs unpadded, and so compiles for each length: the padding may "
+                        f"become NaN at {where}, and a causal mask's weight of 0 would not stop that. Rule "
+                        f"the NaN out, as with an epsilon, or use kernels.attention.",
+                        stacklevel=6,
+                    )
         return self._trusted or self._verdicts[length]
 
     def _compare(self, length: int, call: Any) -> None:

@@ -15,6 +15,7 @@ from jax.extend import core, source_info_util
 
 from pallas_spec.descriptors.view import map_present
 from pallas_spec.dispatch.launch import LAUNCHES, Launch
+from pallas_spec.specialization.padding import finite
 from pallas_spec.specialization.padding.masks import Facts
 from pallas_spec.specialization.padding.op_rule import through_op
 from pallas_spec.specialization.padding.rules import RULES, Equation
@@ -175,7 +176,7 @@ def _apply(eqns: Pair, xs: Sequence[Value], where: str, within: str | None) -> l
     try:
         if len(eqns[0].outvars) != len(eqns[1].outvars) or any(len(x) != len(y) for x, y in shapes):
             raise Diverged(where)
-        if name != "associative_scan" and not _launch(eqns[1]) and bodies(eqns[1]):
+        if nested := name != "associative_scan" and not _launch(eqns[1]) and bodies(eqns[1]):
             inner = within or (eqns[1].params["name"] if name == "jit" else None)
             results = _CONTROL.get(name, _call)(eqns, xs, shapes, inner and str(inner), where)
         elif leak:
@@ -196,7 +197,7 @@ def _apply(eqns: Pair, xs: Sequence[Value], where: str, within: str | None) -> l
         for value, shape in zip(results, shapes):
             if not value.leak and (value.shapes != shape or not set(value.runs) <= set(growing(shape))):
                 raise Leak
-        return results
+        return results if nested else finite.followed(name, eqns[1], xs, results, where)
     except Leak as why:
         return [Value(shape, leak=", ".join([where, *why.args])) for shape in shapes]
 
@@ -211,7 +212,8 @@ def _both_bodies(eqns: Pair) -> list[tuple[Pair, Sequence[int]]]:
 def _merged(x: Value, y: Value) -> Value:
     """Returns what holds of an array that may be either of the two."""
     leak = x.leak or y.leak
-    return Value(x.shapes, {} if leak else joined([x.runs, y.runs]), leak=leak)
+    runs, looped = {} if leak else joined([x.runs, y.runs]), x.in_padded_loop or y.in_padded_loop
+    return Value(x.shapes, runs, leak=leak, nan=x.nan or y.nan, in_padded_loop=looped)
 
 
 def _call(
@@ -265,7 +267,13 @@ def _scan(
     if over_padding and not (in_order and all(x.leak or x.run(0).is_plain for x in xs[first:])):
         raise Leak
     slices = [
-        Value((x.shapes[0][1:], x.shapes[1][1:]), {d - 1: run for d, run in x.runs.items() if d}, leak=x.leak)
+        replace(
+            x,
+            shapes=(x.shapes[0][1:], x.shapes[1][1:]),
+            runs={d - 1: run for d, run in x.runs.items() if d},
+            facts=Facts(),
+            in_padded_loop=over_padding or x.in_padded_loop,
+        )
         for x in xs[first:]
     ]
     carry, rows = _fixed_point(closed, xs[: first - count], xs[first - count : first], slices, within)
@@ -273,7 +281,7 @@ def _scan(
         carry = [replace(x, leak=x.leak or f"the last carry of {where}") for x in carry]
     own = {0: Run(steps)} if over_padding else {}
     stacked = [
-        Value(shape, own | {d + 1: run for d, run in x.runs.items()}, leak=x.leak)
+        Value(shape, own | {d + 1: run for d, run in x.runs.items()}, leak=x.leak, nan=x.nan)
         for x, shape in zip(rows, shapes[count:])
     ]
     return [*carry, *stacked]
