@@ -99,16 +99,25 @@ class Problem:
     @functools.cached_property
     def tuning_key(self) -> str:
         """The key in a store. Token counts are rounded up to a power of two; strides give their order."""
+        return self._tuning_key(self.op.untuned)
+
+    @property
+    def tuning_keys(self) -> list[str]:
+        """The keys whose entries apply: its own, then for the op's `special_case` the general call's."""
+        general = self._tuning_key((*self.op.untuned, *self.op.special_case))
+        return list(dict.fromkeys([self.tuning_key, general]))
+
+    def _tuning_key(self, untuned: Sequence[str]) -> str:
         op, inputs = self.op, self.op.axes_for(self.options).inputs
         operands = {
             name: _bucketed(x, dims, op.bucketed)
             for name, x, dims in zip(self.operands._fields, self.operands, inputs)
-            if x is not None and name not in op.untuned
+            if x is not None and name not in untuned
         }
         options = {
             name: value is not None if name in op.switches else value
             for name, value in self.options.items()
-            if name not in op.untuned
+            if name not in untuned
         }
         return self._text(operands, options)
 
@@ -175,7 +184,7 @@ class Kernel:
     """An implementation of an op on one backend.
 
     Attributes:
-      backend: "mosaic" or "triton".
+      backend: "mosaic", "triton" or "cudnn".
       name: Tells it from the op's other kernels, in stores and reports. By default, the backend.
       run: `run(problem, config, *views)` returns what the op's reference does, to the last element.
       space: The values of each config field that are worth trying, in order, so that the tuner can
@@ -304,6 +313,9 @@ class OpDefinition:
       bucketed: The names that count tokens. One tuning serves all extents up to the same power of two.
       untuned: The options and operands that do not affect speed, and are left out of the tuning key.
       switches: The options of which the tuning key holds only whether they are None.
+      special_case: Values of options, with which more kernels can serve a call. Such a call has a tuning
+        key of its own, and until that is tuned takes the entry of the same call without them.
+      essential: Whether the reference is so much slower that a kernel's missing extra deserves a warning.
       forward: `forward(context, *views)` returns the result and the residuals for `backward`.
       backward: `backward(context, residuals, cotangent)` returns a gradient or None for each operand,
         in the shape of its view.
@@ -326,6 +338,8 @@ class OpDefinition:
     bucketed: Sequence[str] = ()
     untuned: Sequence[str] = ()
     switches: Sequence[str] = ()
+    special_case: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    essential: bool = False
     forward: Callable[..., tuple[Any, Any]] = _keep_operands
     backward: Callable[[Context, Any, Any], Sequence[Any]] | None = None
     across: Callable[..., Any] | None = None

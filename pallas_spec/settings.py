@@ -14,7 +14,7 @@ import jax
 from pallas_spec.device import DEVICES, Device, device_named, local_gpu
 from pallas_spec.store import Store, StoreError, default_path, shipped
 
-BACKENDS = ("auto", "mosaic", "triton", "xla")
+BACKENDS = ("auto", "mosaic", "triton", "cudnn", "xla")
 UNTUNED = Store(Path(), {})
 
 _backend = jax.make_user_context("auto")

@@ -139,11 +139,20 @@ def find_tasks(device: Device, subject: Any, *args: Any) -> list[Task]:
     with settings.assume_device(device), settings.backend("auto"):
         calls = calls_of(subject, *args)
     groups: dict[str, list[Task]] = {}
-    for task in (Task(call.problem, call.count) for call in calls if call.source != "config="):
+    tasks = [Task(call.problem, call.count) for call in calls if call.source != "config="]
+    for task in [*tasks, *filter(None, map(_special_case, tasks))]:
         if all(x.size for x in task.operands) and task.space.kernels:
             groups.setdefault(task.key, []).append(task)
     size = lambda task: task.count * sum(x.size for x in task.operands)
     return [Task(max(group, key=size).problem, sum(x.count for x in group)) for group in groups.values()]
+
+
+def _special_case(task: Task) -> Task | None:
+    """The task's entry serves this case too, so it is tuned if it has a kernel that could not compete."""
+    problem = task.problem
+    options = {**problem.options, **problem.op.special_case}
+    special = Task(dataclasses.replace(problem, options=options), task.count)
+    return special if set(special.space.kernels) - set(task.space.kernels) else None
 
 
 def load_target(target: str) -> Callable[[], Any]:

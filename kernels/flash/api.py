@@ -16,7 +16,8 @@ from pallas_spec.descriptors.view import Operand, View, materialize, view
 from pallas_spec.dispatch.entry import entry
 from pallas_spec.dtypes import require_floats, require_integers, wide
 from pallas_spec.kernels.common.tanh import SOFT_CAPS
-from pallas_spec.kernels.flash.operands import Pattern, Scaling, scaled_sinks
+from pallas_spec.kernels.flash.cudnn.heuristics import refusal
+from pallas_spec.kernels.flash.operands import Operands, Pattern, Scaling, scaled_sinks
 from pallas_spec.kernels.flash.ops import attention_forward
 from pallas_spec.notes import after_kernel
 from pallas_spec.sizes import narrowed
@@ -66,7 +67,8 @@ def attention(
       sinks: [N]. One more logit for each head, whose share of the softmax is dropped.
       return_residual: Also return the logsumexp [B, T, N], which is float32 and differentiable.
       deterministic: Sum the gradients in a fixed order, which takes a second pass.
-      implementation: As in `jax.nn`. "xla" forces that backend, and "cudnn" leaves the choice as None does.
+      implementation: As in `jax.nn`. "xla" forces that backend. "cudnn" asks for cuDNN, gradients
+        included, in the calls that it takes.
       config: Values for the forward kernel's config, in place of the tuned ones.
 
     Returns:
@@ -94,13 +96,15 @@ def attention(
             causal=causal is True and q_offset is None,
             scale=scale,
             soft_cap=soft_cap,
+            out_only=not return_residual,
+            asks_for_cudnn=implementation == "cudnn",
             deterministic=deterministic,
             config=config,
         )
     return results if return_residual else results[0]
 
 
-@entry("diagonals", "causal", "scale", "soft_cap", "deterministic", "config")
+@entry("diagonals", "causal", "scale", "soft_cap", "out_only", "asks_for_cudnn", "deterministic", "config")
 def _attention(
     query: Operand,
     key: Operand,
@@ -120,9 +124,11 @@ def _attention(
     causal: bool,
     scale: Any,
     soft_cap: float | None,
+    out_only: bool,
+    asks_for_cudnn: bool,
     deterministic: bool,
     config: Mapping[str, Any] | None,
-) -> tuple[Array, Array]:
+) -> tuple[Array, ...]:
     q, k, v = _heads(query, key, value)
     batch, length, heads, _ = q.shape
     scores = (batch, heads, length, k.shape[1])
@@ -135,7 +141,14 @@ def _attention(
 
     options = logit_options("attention", q, k, scale, soft_cap, sinks)
     scaling = Scaling.of(options, bias is not None)
-    out, lse = attention_forward(
+    options |= {
+        "out_only": out_only,
+        "deterministic": bool(deterministic),
+        "pattern": Pattern(is_causal is not None, window is not None, q_offset is not None),
+        "diagonals": diagonals,
+        "causal": causal,
+    }
+    x = Operands(
         q,
         k,
         v,
@@ -144,19 +157,24 @@ def _attention(
         _bounds(batch, is_causal, q_lengths, kv_lengths, q_offset, window),
         *_segments(segment_ids, scores),
         scaled_sinks(sinks, q, scaling),
-        **options,
-        deterministic=bool(deterministic),
-        pattern=Pattern(is_causal is not None, window is not None, q_offset is not None),
-        diagonals=diagonals,
-        causal=causal,
-        config=config,
     )
-    lse = scaling.logsumexp(lse, sinks)
+    on_cudnn = asks_for_cudnn and _cudnn_takes(x, options)
+    with settings.backend("cudnn") if on_cudnn else contextlib.nullcontext():
+        out, *lse = attention_forward(*x[:9], **options, config=config)
+    results = [out, *(scaling.logsumexp(x, sinks) for x in lse)]
     if checks:  # A factor, so that the gradients are NaN too.
         factor = jnp.where(jnp.stack(checks).all(), 1, jnp.nan)
         poison = after_kernel("NaN for a bad window or index", lambda *xs: [x * factor for x in xs])
-        out, lse = poison(out, lse)
-    return (out, lse) if query.ndim == 4 else (out[0], lse[0])
+        results = poison(*results)
+    return tuple(x if query.ndim == 4 else x[0] for x in results)
+
+
+def _cudnn_takes(x: Operands, options: Mapping[str, Any]) -> bool:
+    """Whether it serves this call and its gradient. A backend that the caller has forced comes first."""
+    now = settings.current()
+    if now.backend != "auto" or now.device is None or now.device.capability[0] < 8:
+        return False
+    return options["out_only"] and not options["deterministic"] and not refusal(x, options, now.device)
 
 
 def _heads(query: Operand, key: Operand, value: Operand) -> tuple[View, View, View]:

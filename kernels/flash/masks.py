@@ -32,6 +32,26 @@ def blocked(x: jax.Array, axis: int, block: int, fill: float = 0) -> jax.Array:
     return x.reshape(*x.shape[:axis], x.shape[axis] // block, block, *x.shape[axis + 1 :])
 
 
+class Block(NamedTuple):
+    """`count` rows from `start`, by `width` columns from `first`. The two positions may be traced."""
+
+    start: Any
+    count: int
+    first: Any
+    width: int
+
+    def rows(self, x: jax.Array, axis: int = 1) -> jax.Array:
+        return lax.dynamic_slice_in_dim(x, self.start, self.count, axis)
+
+    def columns(self, x: jax.Array, axis: int = 1) -> jax.Array:
+        return lax.dynamic_slice_in_dim(x, self.first, self.width, axis)
+
+    def of(self, x: jax.Array) -> jax.Array:
+        """Its part of a mask or bias, whose rows and columns may be broadcast."""
+        x = x if x.shape[2] == 1 else self.rows(x, 2)
+        return x if x.shape[3] == 1 else self.columns(x, 3)
+
+
 class Intervals(NamedTuple):
     """Row i sees no column outside [lo[i], hi[i]). All [batch, rows]; an empty interval is [0, 0)."""
 
@@ -115,19 +135,19 @@ class Mask:
         ids = self.column_ids, self.row_ids
         return Mask(self.batch, self.columns, self.rows, bounds, *ids, mask, self.xp)
 
-    def dense(self, start: jax.Array | int, count: int) -> jax.Array:
-        """The definition, for `count` rows from `start`: bool, broadcastable to [B, N, count, columns]."""
-        visible = jnp.ones((1, 1, 1, 1), bool)
+    def dense(self, block: Block | None = None) -> jax.Array:
+        """The definition, for a block or for all: bool, broadcastable to [B, N, rows, columns]."""
+        block, visible = block or Block(0, self.rows, 0, self.columns), jnp.ones((1, 1, 1, 1), bool)
         if self.bounds is not None:
-            i, j = start + lax.iota(jnp.int32, count)[:, None], lax.iota(jnp.int32, self.columns)[None]
+            i = block.start + lax.broadcasted_iota(jnp.int32, (1, 1, block.count, 1), 2)
+            j = block.first + lax.broadcasted_iota(jnp.int32, (1, 1, 1, block.width), 3)
             row_limit, column_limit, lowest, highest = self.bounds.T[:, :, None, None, None]
-            i, j = i[None, None], j[None, None]
             visible &= (i < row_limit) & (j < column_limit) & (j - i >= lowest) & (j - i <= highest)
         if self.row_ids is not None and self.column_ids is not None:
-            row_ids = lax.dynamic_slice_in_dim(self.row_ids, start, count, axis=1)
-            visible &= row_ids[:, None, :, None] == self.column_ids[:, None, None, :]
+            row_ids, column_ids = block.rows(self.row_ids), block.columns(self.column_ids)
+            visible &= row_ids[:, None, :, None] == column_ids[:, None, None]
         if self.mask is not None:
-            visible &= slice_rows(self.mask, start, count)
+            visible &= block.of(self.mask)
         return visible
 
     def intervals(self) -> Intervals:
@@ -200,11 +220,6 @@ def hull(some: jax.Array, every: jax.Array) -> tuple[jax.Array, jax.Array, jax.A
     column = lax.broadcasted_iota(jnp.int32, some.shape, some.ndim - 1)
     lo, hi = jnp.where(some, column, columns).min(axis=-1), jnp.where(some, column + 1, 0).max(axis=-1)
     return lo, hi, every.sum(axis=-1, dtype=jnp.int32) < hi - lo
-
-
-def slice_rows(x: jax.Array, start: jax.Array | int, count: int) -> jax.Array:
-    """Some rows of a mask or bias, whose rows may be broadcast."""
-    return x if x.shape[2] == 1 else lax.dynamic_slice_in_dim(x, start, count, axis=2)
 
 
 def _segment_spans(row_ids: jax.Array, column_ids: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:

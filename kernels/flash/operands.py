@@ -94,7 +94,7 @@ class Operands(NamedTuple):
     remainder: Any = None  # int32 [B, T, N, words], for a 16-bit output.
     remainder_scale: Any = None  # [B, N, T]
     dout: Any = None
-    dlse: Any = None  # [B, N, T]
+    dlse: Any = None  # [B, N, T], if the caller takes the logsumexp.
     correction: Any = None  # [B, N, T]: the result of `attention_delta`.
 
     @property
@@ -116,7 +116,10 @@ class Operands(NamedTuple):
         delta = remainder.delta(*map(materialize, arrays))
         if self.correction is not None:
             delta += materialize(self.correction).astype(delta.dtype)
-        return delta - materialize(self.dlse)
+        return self.less_dlse(delta)
+
+    def less_dlse(self, rows: Array) -> Array:
+        return rows if self.dlse is None else rows - materialize(self.dlse)
 
 
 def nearest_power_of_two(x: float) -> float:

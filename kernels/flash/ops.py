@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -14,6 +15,7 @@ from pallas_spec import Op, settings
 from pallas_spec.descriptors.view import materialize, view
 from pallas_spec.kernels.common.cost import dot_precision
 from pallas_spec.kernels.flash import reference
+from pallas_spec.kernels.flash.cudnn import heuristics as cudnn
 from pallas_spec.kernels.flash.mosaic_sm90 import few_queries, heuristics
 from pallas_spec.kernels.flash.operands import TYPICAL_SPAN, Operands, is_matrix
 from pallas_spec.kernels.flash.triton import heuristics as triton_heuristics
@@ -43,37 +45,52 @@ _DERIVED = ("out", "lse", "remainder", "remainder_scale", "dlse", "correction")
 
 def _forward(context: Context, *operands: Any) -> tuple[Any, Any]:
     x, wanted = Operands(*operands), context.wanted
+    if settings.current().backend == "cudnn":  # Its backward has statistics of its own.
+        return context.launch(*operands, for_gradient=True), x
     needs_delta = wanted.q or wanted.k or wanted.bias or wanted.sinks
-    changes = {"keep_remainder": True} if needs_delta and x.q.dtype.itemsize == 2 else {}
-    out, lse, *kept = context.launch(*operands, **changes)
+    keep_remainder = needs_delta and x.q.dtype.itemsize == 2
+    out, lse, *kept = context.launch(*operands, out_only=False, keep_remainder=bool(keep_remainder))
     (out, kept), lse = map(checkpoint_name, ((out, kept), lse), RESIDUAL_NAMES)
-    return (out, lse), Operands(*(*operands, out, lse, *kept))
+    return (out,) if context.options["out_only"] else (out, lse), Operands(*(*operands, out, lse, *kept))
 
 
 def _backward(context: Context, x: Operands, cotangent: Any) -> tuple[Any, ...]:
-    wanted, (dout, dlse) = context.wanted, cotangent
-    x = x._replace(dout=dout, dlse=dlse[:, :, 1])  # The first part is only a shift.
+    wanted, (dout, *dlse), options = context.wanted, cotangent, {**context.options, "out_only": False}
+    x = x._replace(dout=dout, dlse=dlse[0][:, :, 1] if dlse else None)  # The first part is only a shift.
     if _needs_exact_delta(x, wanted):
-        x = x._replace(correction=attention_delta(*x, **context.options))
+        x = x._replace(correction=attention_delta(*x, **options))
     dq = dk = dv = dbias = dsinks = None
     if wanted.q or wanted.k or wanted.v:
-        dq, dk, dv = attention_backward(*x, **context.options)
-    if wanted.bias:
-        dbias = attention_bias_backward(*x, **context.options)
+        dq, dk, dv = attention_backward(*x, **options)
+    if wanted.bias and x.bias.shape[3] > 1:
+        dbias = attention_bias_backward(*x, **options)
+    elif wanted.bias:  # It shifts whole rows, so it takes what the sink leaves of the logsumexp's cotangent.
+        rows = -x.less_dlse(_sink_gradient(x, options))
+        rows = jnp.where(x.lse[:, :, 0] == -jnp.inf, 0, rows + 0 * x.delta())
+        dbias = reference.sum_to(rows[..., None], x.bias.shape)
     if wanted.sinks:
-        unit, (top, rest) = x.scaling(context.options).unit, jnp.unstack(x.lse, axis=2)
-        log_share = (materialize(x.sinks)[None, :, None] - top) * unit - rest
-        # A row whose sink takes everything has no output to differentiate, whatever its cotangent.
-        empty = (log_share == 0) & ~x.out.any(axis=3).swapaxes(1, 2)
-        terms = jnp.where(empty, x.dlse, -jnp.exp(log_share) * x.delta())
-        dsinks = jnp.where(top == -jnp.inf, 0, terms).sum(axis=(0, 2)) * unit
+        dsinks = _sink_gradient(x, options).sum(axis=(0, 2)) * x.scaling(options).unit
     return dq, dk, dv, dbias, None, None, None, None, dsinks
+
+
+def _sink_gradient(x: Operands, options: Mapping[str, Any]) -> jax.Array:
+    """Of each row's sink logit: [B, N, T]."""
+    top, rest = jnp.unstack(x.lse, axis=2)
+    if x.sinks is None:
+        return jnp.zeros_like(top)
+    log_share = (materialize(x.sinks)[None, :, None] - top) * x.scaling(options).unit - rest
+    # A row whose sink takes everything has no output to differentiate, whatever its cotangent.
+    empty = (log_share == 0) & ~x.out.any(axis=3).swapaxes(1, 2)
+    delta = jnp.where(empty, x.less_dlse(jnp.zeros_like(top)), x.delta())
+    return jnp.where(top == -jnp.inf, 0, -jnp.exp(log_share) * delta)
 
 
 def _needs_exact_delta(x: Operands, wanted: Operands) -> bool:
     """The weights' rounding is lost in a gradient of their own dtype, but not in a wider one or in a sum."""
     if x.q.dtype == jnp.float64 or dot_precision(x.q.dtype, settings.current().precision) == "ieee":
         return False
+    if wanted.bias and x.bias.shape[3] == 1:
+        return x.sinks is not None
     return wanted.sinks or (wanted.bias and not (is_matrix(x.bias) and x.bias.dtype == x.q.dtype))
 
 
@@ -98,7 +115,9 @@ def _sample(problem: Problem, views: Any, rng: np.random.Generator) -> list[Any]
     operands = [q, k, v, bias, mask, bounds, q_ids, kv_ids, sinks]
     if x.dout is None:
         return operands
-    results = attention_forward(*operands, **problem.options, keep_remainder=x.remainder is not None)
+    if x.lse is None:
+        return list(Operands(*operands, dout=x.dout))
+    results = attention_forward(*operands, **{**problem.options, "keep_remainder": x.remainder is not None})
     correction = None if x.correction is None else view(jnp.zeros(x.correction.shape, x.correction.dtype))
     given = Operands(*operands, *map(view, results))
     return list(given._replace(dout=x.dout, dlse=x.dlse, correction=correction))
@@ -113,7 +132,7 @@ def _op(name: str, axes: Any, **fields: Any) -> Op:
         name=name,
         axes=axes,
         bucketed=("b", "_t", "_s"),
-        untuned=("scale", "diagonals", "causal", "keep_remainder", *_DERIVED),
+        untuned=("scale", "diagonals", "causal", "keep_remainder", "for_gradient", *_DERIVED),
         switches=("soft_cap",),
         sample=_sample,
         **fields,
@@ -130,11 +149,12 @@ def _bias_gradient(*operands: jax.Array | None, **options: Any) -> Any:
 
 def _delta_reference(*operands: jax.Array | None, **options: Any) -> jax.Array:
     x = Operands(*operands)
-    return _narrowed(reference.gradients(*x, **options)[4] - x.dlse - x.delta(), x)
+    return _correction(reference.exact_delta(*x, **options), x)
 
 
-def _narrowed(correction: jax.Array, x: Operands) -> jax.Array:
-    """The correction is a rounding error, so bfloat16 holds enough of it."""
+def _correction(exact: jax.Array, x: Operands) -> jax.Array:
+    """What delta lacks of the exact sum(P * dP). That is a rounding error, so bfloat16 holds enough of it."""
+    correction = x.less_dlse(exact) - x.delta()
     return correction.astype(jnp.bfloat16) if x.q.dtype.itemsize == 2 else correction
 
 
@@ -143,8 +163,8 @@ def _delta_kernel(kernel: Kernel, row_sums: Any) -> Kernel:
 
     def run(problem: Problem, config: Any, *operands: Any) -> jax.Array:
         x = Operands(*operands)
-        exact = row_sums(problem, config, x, jnp.zeros(x.dlse.shape, jnp.float32))
-        return _narrowed(exact - materialize(x.dlse) - x.delta(), x)
+        batch, length, heads, _ = x.q.shape
+        return _correction(row_sums(problem, config, x, jnp.zeros((batch, heads, length), jnp.float32)), x)
 
     return dataclasses.replace(kernel, run=run)
 
@@ -154,19 +174,36 @@ def _unless_tiny(*kernels: Kernel) -> tuple[Kernel, ...]:
         q, k = problem.operands.q, problem.operands.k
         if (scores := math.prod(q.shape[:3]) * k.shape[1]) < FEW_SCORES:
             return f"{scores} scores take less time to compute than to plan"
+        if k.shape[1] == 1:
+            return "one key leaves nothing to fuse"
         return kernel.slower(problem)
 
     return tuple(dataclasses.replace(x, slower=functools.partial(slower, x)) for x in kernels)
 
 
+def _with_out_only(*kernels: Kernel) -> tuple[Kernel, ...]:
+    def run(kernel: Kernel, problem: Problem, *args: Any) -> Any:
+        results = kernel.run(problem, *args)
+        return results[:1] if problem.options["out_only"] else results
+
+    return tuple(dataclasses.replace(x, run=functools.partial(run, x)) for x in kernels)
+
+
+def _forward_axes(out_only: bool, keep_remainder: bool = False, **_: Any) -> str:
+    results = (_OUT, _LSE, _WORDS, _ROWS)[: 1 if out_only else 4 if keep_remainder else 2]
+    return f"{_OPERANDS} -> {', '.join(results)}"
+
+
 attention_forward = _op(
     "attention",
-    lambda keep_remainder=False, **_: (
-        f"{_OPERANDS} -> {_OUT}, {_LSE}" + (f", {_WORDS}, {_ROWS}" if keep_remainder else "")
-    ),
+    _forward_axes,
     checked=lambda results: results[:2],  # The remainder is rounding noise, and differs between kernels.
     reference=reference.forward,
-    kernels=(few_queries.KERNEL, *_unless_tiny(heuristics.FORWARD, triton_heuristics.FORWARD)),
+    kernels=_with_out_only(
+        few_queries.KERNEL, *_unless_tiny(heuristics.FORWARD, cudnn.FORWARD, triton_heuristics.FORWARD)
+    ),
+    essential=True,
+    special_case={"out_only": True, "keep_remainder": False},
     forward=_forward,
     backward=_backward,
     causal=lambda causal, **_: {"_t": "_t", "_s": "_t"} if causal else {"_t": "_t"},
@@ -176,7 +213,8 @@ attention_backward = _op(
     f"{_GRADIENT_OPERANDS} -> {_Q}, {_K}, {_V}",
     reference=_qkv_gradients,
     gradient_tile=_gradient_tile,
-    kernels=_unless_tiny(heuristics.BACKWARD, triton_heuristics.BACKWARD),
+    kernels=(*_unless_tiny(heuristics.BACKWARD, triton_heuristics.BACKWARD), cudnn.BACKWARD),
+    essential=True,
 )
 attention_bias_backward = _op(
     "attention_bias_backward",

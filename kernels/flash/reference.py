@@ -1,11 +1,9 @@
 """Attention in plain JAX: the definition that the kernels are held to, and the xla backend.
 
-Long sequences are taken a few queries at a time, so memory stays linear in their length.
 The functions take the arrays of `Operands`, in order.
 """
 
-import math
-from collections.abc import Callable
+import functools
 from typing import Any
 
 import jax
@@ -13,100 +11,95 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_spec import dtypes
-from pallas_spec.kernels.flash import remainder
-from pallas_spec.kernels.flash.masks import slice_rows
+from pallas_spec.kernels.flash import chunks, products, remainder
+from pallas_spec.kernels.flash.masks import Block
 from pallas_spec.kernels.flash.operands import Operands, Scaling
-from pallas_spec.sizes import floor_power_of_two, is_symbolic
-
-MAX_SCORES = 2**26  # Held at once.
 
 
-def forward(*operands: Array | None, keep_remainder: bool = False, **options: Any) -> tuple[Array, ...]:
-    """Returns `out` and `lse`, and with `keep_remainder` also `remainder` and `remainder_scale`."""
+def forward(*operands: Array | None, **options: Any) -> tuple[Array, ...]:
+    """Returns `out`, then `lse` unless `out_only`, then with `keep_remainder` the remainder and its scale."""
     x = Operands(*operands)
-    q, k, v, bias, sinks = x.q, x.k, x.v, x.bias, x.sinks
-    dtype, wide = q.dtype, dtypes.wide(q.dtype)
-    mask, scaling = x.full_mask(), x.scaling(options)
-    (q, bad_q), (k, bad_k), (v, bad_v) = map(_finite_part, (q, k, v))
-    bad_keys = jnp.repeat(bad_k | bad_v, q.shape[2] // k.shape[2], axis=1)
-    # Widened here and narrowed again per chunk, so that their gradients are summed wide.
-    k, v = k.astype(wide), v.astype(wide)
-    bias = None if bias is None else bias.astype(wide)
+    dtype, wide, keeps = x.q.dtype, dtypes.wide(x.q.dtype), options.get("keep_remainder")
+    mask, scaling, plan = x.full_mask(), x.scaling(options), chunks.plan(x, options)
+    k, v, multiply, average = x.k, x.v, products.scores, products.weighted
+    if mask.hides_anything:
+        # A NaN in V moves to K, where the mask selects. In the gradient, one in dK likewise shows in dV.
+        k, v = k + 0 * jnp.broadcast_to((0 * v).sum(axis=3, keepdims=True), k.shape), products.finite_part(v)
+        multiply, average = products.masked_scores, products.masked_weighted
+    keys, values = (chunks.reader(plan, y) for y in (k, v))
+    bias = x.bias if x.bias is None or x.bias.shape[2] > 1 else x.bias.astype(wide)
+    grouped = functools.partial(products.grouped, kv_heads=x.k.shape[2])
+    sinks = None if x.sinks is None else grouped(x.sinks.astype(wide)[None, :, None, None])
 
-    def chunk(start: Array | int, count: int) -> tuple[tuple[Array, ...], tuple[()]]:
-        visible = mask.dense(start, count)
-        logits = _capped(_scores(_rows(q, start, count), k.astype(dtype)), scaling) * scaling.factor
+    def chunk(block: Block) -> list[Array]:
+        visible = grouped(mask.dense(block))
+        logits = _logits(multiply(block.rows(x.q), keys(block)), scaling)
         if bias is not None:
-            logits += slice_rows(bias, start, count)
-        bad = _rows(bad_q, start, count, axis=2)[..., None] | bad_keys[:, :, None]
-        logits = jnp.where(visible, logits * jnp.where(bad & visible, jnp.nan, 1).astype(wide), -jnp.inf)
-        sink = jnp.full((), -jnp.inf, wide) if sinks is None else sinks.astype(wide)[None, :, None]
-        top = lax.stop_gradient(jnp.maximum(logits.max(axis=3, initial=-jnp.inf), sink))
-        shift = jnp.where(top == -jnp.inf, 0, top)
-        weights = jnp.exp((logits - shift[..., None]) * scaling.unit)
-        total = weights.sum(axis=3) + jnp.exp((sink - shift) * scaling.unit)
-        total = jnp.where(total == 0, 1, total)
-        probs = jnp.where(visible, weights / total[..., None], 0)
-        out = _over_keys(probs.astype(dtype), v.astype(dtype))
-        # Empty and NaN rows take their value from here, which keeps their cotangents out of the matmul.
-        mass = probs.sum(axis=3).swapaxes(1, 2)[..., None]
-        out = jnp.where(mass > 0, out, jnp.where(mass == 0, 0, mass))
-        lse = jnp.stack([top, jnp.log(total)], axis=3)
-        by_token = [out.astype(dtype)]
-        if keep_remainder:  # The rounding of a probability near 1 would show as well.
-            narrow = lax.reduce_precision(probs, 8, jnp.finfo(dtype).nmant)
-            rounded = narrow.sum(axis=3).swapaxes(1, 2)[..., None]
-            exact = out * jnp.where(rounded > 0, mass / rounded, 1)
-            words, scale = remainder.pack(exact.astype(jnp.float32), by_token[0])
-            by_token += [words, scale.swapaxes(1, 2)]
-        return (jnp.moveaxis(lse, 2, 0), *(x.swapaxes(0, 1) for x in by_token)), ()
+            logits += grouped(block.of(bias)).astype(wide)
+            visible &= logits != -jnp.inf
+        # JAX would hoist the broadcast of a constant out of the loop over chunks, and hold it in memory.
+        zero = jnp.asarray(0 * block.start, wide)
+        select = lambda y, fill: jnp.where(visible, y, fill) if mask.hides_anything or bias is not None else y
+        probs, lse = _softmax(select(logits, zero - jnp.inf), sinks, scaling.unit)
+        probs = select(probs, zero)
+        out = average(wide if keeps else dtype, probs.astype(dtype), values(block))
+        results = [out.astype(dtype), products.by_token(lse)]
+        if keeps:  # The rounding of a probability near 1 would show as well.
+            rounded = lax.reduce_precision(probs, 8, jnp.finfo(dtype).nmant).sum(axis=4)
+            exact = out * products.by_token(jnp.where(rounded > 0, probs.sum(axis=4) / rounded, 1)[..., None])
+            words, scale = remainder.pack(exact.astype(jnp.float32), results[0])
+            results += [words, scale.swapaxes(1, 2)]
+        return results
 
-    (lse, out, *kept), _sums = _over_chunks(chunk, q, k)
-    kept = [kept[0].swapaxes(0, 1), jnp.moveaxis(kept[1], 0, 2)] if kept else []
-    return out.swapaxes(0, 1), jnp.moveaxis(lse, 0, 3), *kept
+    out, lse, *kept = chunks.over(plan, chunk)
+    if options.get("out_only"):
+        return (out,)
+    return out, lse.transpose(0, 2, 3, 1), *([kept[0], kept[1].swapaxes(1, 2)] if kept else [])
 
 
-def gradients(*operands: Array | None, **options: Any) -> tuple[Array, Array, Array, Array | None, Array]:
-    """Returns the gradients of q, k, v and the bias, and sum(P * dP) for each query.
+def _logits(scores: Array, scaling: Scaling) -> Array:
+    """In the units of `scaling`, without the bias. An infinite score gives NaN."""
+    capped = scores
+    if scaling.soft_cap is not None:
+        capped = jnp.tanh(products.finite_part(scores) * (scaling.scale / scaling.soft_cap))
+    return capped * scaling.factor + 0 * lax.stop_gradient(scores)
 
-    It holds whole rows of P, so it sums them itself, and reads the output only to find rows that are NaN.
+
+def _softmax(logits: Array, sinks: Array | None, unit: float) -> tuple[Array, Array]:
+    """Returns P, and the logsumexp's two parts in the place of the keys.
+
+    Without sinks P is a bare softmax, which XLA runs in one pass, and so is NaN in an empty row.
     """
+    top = lax.stop_gradient(logits).max(axis=4, keepdims=True, initial=-jnp.inf)
+    sink = jnp.full((), -jnp.inf, top.dtype) if sinks is None else sinks
+    weights_from = lambda x, shift: jnp.exp((x - shift) * unit)
+    bare = weights_from(logits, top)
+    top = jnp.maximum(top, lax.stop_gradient(sink))
+    shift = jnp.where(top == -jnp.inf, 0, top)
+    weights = weights_from(logits, shift)
+    total = weights.sum(axis=4, keepdims=True) + weights_from(sink, shift)
+    total = jnp.where(total == 0, 1, total)
+    probs = bare / bare.sum(axis=4, keepdims=True) if sinks is None else weights / total
+    return probs, jnp.concatenate([top, jnp.log(total)], axis=4)
+
+
+def gradients(*operands: Array | None, **options: Any) -> tuple[Array, Array, Array, Array | None]:
+    """Returns the gradients of q, k, v and the bias. It takes nothing from the forward's results."""
     x = Operands(*operands)
-    bias, dtype, kv_heads = x.bias, x.q.dtype, x.k.shape[2]
-    mask, scaling = x.full_mask(), x.scaling(options)
-    q, k, v, dout = (_finite_part(array)[0] for array in (x.q, x.k, x.v, x.dout))
-    lse = usable_logsumexp(x.lse, x._replace(remainder=None, correction=None).delta())
+    if chunks.plan(x, options).recomputes:  # Or XLA would keep the forward's chunks for it.
+        x = x._replace(**lax.optimization_barrier({"q": x.q, "dout": x.dout}))
+    attend = functools.partial(forward, **{**options, "out_only": x.dlse is None})
+    _, pullback = jax.vjp(lambda *wanted: attend(*wanted, *x[4:9]), *x[:4])
+    return pullback((x.dout,) if x.dlse is None else (x.dout, jnp.stack([x.dlse] * 2, axis=2)))
 
-    def chunk(start: Array | int, count: int) -> tuple[tuple[Array, ...], tuple[Array, ...]]:
-        visible = mask.dense(start, count)
-        my_q, my_dout = _rows(q, start, count), _rows(dout, start, count)
-        capped = _capped(_scores(my_q, k), scaling)
-        logits = capped * scaling.factor
-        if bias is not None:
-            logits += slice_rows(bias, start, count).astype(capped.dtype)
-        top, rest = jnp.unstack(_rows(lse, start, count, axis=3)[..., None], axis=2)
-        probs = jnp.where(visible, jnp.exp((logits - top) * scaling.unit - rest), 0)
-        dprobs = _scores(my_dout, v)
-        delta = jnp.where(visible, probs * dprobs, 0).sum(axis=3)
-        shifted = dprobs - (delta - _rows(x.dlse, start, count, axis=2))[..., None]
-        dlogits = jnp.where(visible, probs * shifted, 0)
-        # Kept wide: each row sums to zero, which cancels whatever the keys have in common.
-        dscores = dlogits if scaling.soft_cap is None else dlogits * (1 - capped * capped)
-        dq = (_over_keys(dscores, k) * scaling.scale).astype(dtype)
-        rows = [dq.swapaxes(0, 1), jnp.moveaxis(delta, 2, 0)]
-        sums = [_over_queries(dscores, my_q, kv_heads), _over_queries(probs.astype(dtype), my_dout, kv_heads)]
-        if bias is not None and bias.shape[2] == 1:
-            sums.append(sum_to(dlogits, bias.shape))
-        elif bias is not None:
-            rows.append(jnp.moveaxis(sum_to(dlogits, bias.shape).astype(bias.dtype), 2, 0))
-        return tuple(rows), tuple(sums)
 
-    (dq, delta, *dbias_rows), (dk, dv, *dbias_sum) = _over_chunks(chunk, q, k)
-    dbias = None
-    if bias is not None:
-        dbias = jnp.moveaxis(dbias_rows[0], 0, 2) if dbias_rows else dbias_sum[0].astype(bias.dtype)
-    dq, dk, dv = dq.swapaxes(0, 1), (dk * scaling.scale).astype(dtype), dv.astype(dtype)
-    return dq, dk, dv, dbias, jnp.moveaxis(delta, 0, 2)
+def exact_delta(*operands: Array | None, **options: Any) -> Array:
+    """Returns sum(P * dP) for each query, with P not rounded: [B, N, T]."""
+    x = Operands(*operands)
+    widened = [y.astype(dtypes.wide(y.dtype)) for y in x[:3]]
+    with jax.default_matmul_precision("highest"):
+        (out,) = forward(*widened, *x[3:9], **{**options, "out_only": True})
+    return remainder.delta(out, None, None, x.dout)
 
 
 def usable_logsumexp(lse: Array, delta: Array) -> Array:
@@ -122,55 +115,3 @@ def non_finite_rows(x: Array) -> Array:
 def sum_to(x: Array, shape: tuple[int, ...]) -> Array:
     """Sums over the dimensions that `shape` broadcasts."""
     return x.sum(axis=tuple(i for i, size in enumerate(shape) if size == 1), keepdims=True)
-
-
-def _finite_part(x: Array) -> tuple[Array, Array]:
-    """Zeroes what is not finite, and marks its rows. A matmul would spread NaN through a mask's zeros."""
-    return jnp.where(jnp.isfinite(x), x, 0), non_finite_rows(x)
-
-
-def _rows(x: Array, start: Array | int, count: int, axis: int = 1) -> Array:
-    return lax.dynamic_slice_in_dim(x, start, count, axis)
-
-
-def _capped(scores: Array, scaling: Scaling) -> Array:
-    return scores if scaling.soft_cap is None else jnp.tanh(scores * (scaling.scale / scaling.soft_cap))
-
-
-def _grouped(x: Array, axis: int, kv_heads: int) -> Array:
-    return x.reshape(*x.shape[:axis], kv_heads, x.shape[axis] // kv_heads, *x.shape[axis + 1 :])
-
-
-def _dot(subscripts: str, a: Array, b: Array) -> Array:
-    return jnp.einsum(subscripts, a, b, preferred_element_type=dtypes.wide(a.dtype))
-
-
-def _scores(q: Array, k: Array) -> Array:
-    return lax.collapse(_dot("btkgh,bskh->bkgts", _grouped(q, 2, k.shape[2]), k), 1, 3)
-
-
-def _over_keys(weights: Array, v: Array) -> Array:
-    return lax.collapse(_dot("bkgts,bskh->btkgh", _grouped(weights, 1, v.shape[2]), v), 2, 4)
-
-
-def _over_queries(weights: Array, q: Array, kv_heads: int) -> Array:
-    return _dot("bkgts,btkgh->bskh", _grouped(weights, 1, kv_heads), _grouped(q, 2, kv_heads))
-
-
-def _over_chunks(chunk: Callable[[Array | int, int], tuple[Any, Any]], q: Array, k: Array) -> tuple[Any, Any]:
-    """Calls `chunk(start, count)` over all queries. Joins its first results on axis 0 and sums its second."""
-    batch, length, heads, _ = q.shape
-    sizes = (batch, heads, k.shape[1], length)
-    if is_symbolic(*sizes) or math.prod(sizes) <= MAX_SCORES:
-        return chunk(0, length)
-    count = floor_power_of_two(MAX_SCORES // math.prod(sizes[:3]))
-    whole, rest = divmod(length, count)
-    chunk = jax.checkpoint(chunk, static_argnums=(1,))
-
-    def step(sums: Any, start: Array) -> tuple[Any, Any]:
-        rows, terms = chunk(start, count)
-        return jax.tree.map(jnp.add, sums, terms), rows
-
-    last_rows, sums = chunk(whole * count, rest)  # Perhaps of no rows, which starts the sums at zero.
-    sums, rows = lax.scan(step, sums, count * lax.iota(jnp.int32, whole))
-    return jax.tree.map(lambda x, y: jnp.concatenate([lax.collapse(x, 0, 2), y]), rows, last_rows), sums

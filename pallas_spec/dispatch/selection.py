@@ -1,12 +1,15 @@
 """Which backend and config serve a call, and why."""
 
 import dataclasses
+import itertools
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 
 from pallas_spec import store
+from pallas_spec.caches import cached
 from pallas_spec.op import Config, Kernel, Problem
 from pallas_spec.settings import Settings
 from pallas_spec.sizes import is_symbolic
@@ -83,8 +86,8 @@ def _stored(
     problem: Problem, kernels: Sequence[Kernel], stores: Sequence[store.Store], forced: bool
 ) -> Choice | None:
     reason = "forced" if forced else "it won the tuning run"
-    for source in stores:
-        if entry := source.entries.get(problem.tuning_key):
+    for source, key in itertools.product(stores, problem.tuning_keys):
+        if entry := source.entries.get(key):
             kernel = kernel_for(entry, problem, kernels)
             if kernel or (entry.backend == "xla" and not forced):
                 return Choice(kernel, reason, entry.config, str(source.path), tuned=True)
@@ -92,23 +95,30 @@ def _stored(
 
 
 def _untuned(problem: Problem, kernels: Sequence[Kernel], own: store.Store, forced: bool) -> Choice:
-    passed = []
+    passed, absent = [], None
     for best in kernels:
         # What is installed is asked last, because that may import a compiler.
         why = best.why_unsupported(problem) or _no_legal_config(best, problem) or best.slower(problem)
-        if why is None and (why := best.missing()) is None:
+        if why is None and (why := (absent := best.missing())) is None:
             break
         passed += [(best, f"not {best.name}: {why}")] if why else []
     else:
         if not forced:
+            if absent and problem.op.essential:
+                _warn_once(absent)
             return Choice(None, "; ".join(why for _, why in passed) or "the op has no kernel for this call")
         best = next(k for k in kernels if obstacle(k, problem) is None)
     reasons = [why for kernel, why in passed if kernel.backend != best.backend]
     reason = "forced" if forced else "; ".join(reasons) or f"first choice on {problem.device.name}"
-    for entry in own.nearest(problem.tuning_key):
+    for entry in itertools.chain(*map(own.nearest, problem.tuning_keys)):
         if kernel_for(entry, problem, [best]):
             return Choice(best, reason, entry.config, f"nearest entry in {own.path}")
     return Choice(best, reason, best.seeds(problem)[0], "first seed")
+
+
+@cached(maxsize=8)
+def _warn_once(missing: str) -> None:
+    warnings.warn(f"Calls that have a far faster kernel fall to XLA, because {missing}.", stacklevel=1)
 
 
 def _explicit(problem: Problem, kernels: Sequence[Kernel], given: Mapping[str, Any]) -> Choice | None:

@@ -13,12 +13,14 @@ import pallas_spec as ps
 from harness import assert_accurate, compiler, exact, run, small_gpu
 from harness.attention_calls import assert_gradients_accurate, qkv, with_gradients
 from harness.meshes import collectives, make_mesh
-from pallas_spec.kernels.flash import RESIDUAL_NAMES, api, attention, reference
+from pallas_spec.kernels.flash import RESIDUAL_NAMES, api, attention, chunks
 from pallas_spec.kernels.flash import masks as plan
 from pallas_spec.kernels.flash.masks import Mask
 from pallas_spec.kernels.flash.mosaic_sm90.masking import TileMask
 from pallas_spec.kernels.flash.mosaic_sm90.scheduler import TileScheduler, longest_first
+from pallas_spec.kernels.flash.operands import Operands
 from pallas_spec.kernels.flash.ops import TILE_TOKENS
+from pallas_spec.tuning.measure.accuracy import mismatch
 from pallas_spec.workload import normal
 
 seeds = st.integers(0, 2**31)
@@ -111,13 +113,35 @@ def test_plain_jax_in_chunks_equals_one_piece(monkeypatch, choice, bias_rows):
     keys = 13 + bias_rows
     args = *qkv(2, 21, keys, 2, 1, 4, dtype=jnp.float32), normal(3, (2, bias_rows, keys), jnp.float32)
     args, masks = (*args, jnp.zeros(2)), random_masks(1, 2, 21, keys)
-    monkeypatch.setattr(reference, "MAX_SCORES", 2 * 2 * keys * 8)
+    monkeypatch.setattr(chunks, "QUERIES", 8)
+    monkeypatch.setattr(chunks, "LEAST_SCORES", 0)
     with jax.default_matmul_precision("highest"):
         got, want = (
             run(choice, WITH_EVERYTHING, *args, masks),
             run("xla", BY_THE_BOOK, *args, visible_pairs(masks)),
         )
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=2e-5), got, want)
+
+
+@pytest.mark.parametrize(
+    "masks", [{"is_causal": True}, {"local_window_size": (9, 3)}, {"local_window_size": (70, 40)}]
+)
+def test_plain_jax_skips_what_a_static_mask_hides(monkeypatch, exact_products, masks):
+    for name, value in dict(QUERIES=16, LEAST_SCORES=0, BAND_SCORES=1, ALIGNMENT=8).items():
+        monkeypatch.setattr(chunks, name, value)  # No other test has these shapes.
+    args = *qkv(1, 139, 131, 2, 1, 4, dtype=jnp.float32), normal(3, (139, 131), jnp.float32)
+    (left, right), distance = (
+        masks.get("local_window_size", (139, 0)),
+        np.arange(131) - np.arange(139)[:, None],
+    )
+    dense = {"mask": (distance >= -left) & (distance <= right)}
+    got, want = (
+        run("auto", with_gradients(functools.partial(attention, **x), 4), *args) for x in (masks, dense)
+    )
+    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=2e-5), got, want)
+    (call,) = ps.explain(functools.partial(attention, **masks), *args)
+    bands = chunks.plan(Operands(*args), call.problem.options).bands
+    assert sum(band.whole.count * band.width for band in bands) < 0.9 * distance.size
 
 
 def test_wide_segment_ids_and_a_traced_scale():
@@ -322,11 +346,13 @@ def test_huge_scores_give_the_output_and_dv_of_plain_jax(choice, queries, config
         assert_accurate(choice, step, v, size * q, size * k)
 
 
-def test_xla_cancels_what_the_keys_share():
-    q, k, v = qkv(1, 32, 32, 2, 2, 32)
-    fn = lambda *args: jax.vjp(attention, *args)[1](args[0])[0]
-    got, want = np.asarray(run("xla", fn, q, k + 30, v), np.float64), np.asarray(exact(fn, q, k + 30, v))
-    assert np.linalg.norm(got - want) < 2**-8 * np.linalg.norm(want)
+@pytest.mark.parametrize("choice", ["mosaic", "triton"])
+@pytest.mark.numbers
+def test_a_component_that_all_keys_share_costs_no_more_than_in_jax_nn(choice):
+    q, k, v = qkv(1, 72, 72, 1, 1, 64)
+    ours, theirs = map(with_gradients, (attention, jax.nn.dot_product_attention))
+    got, plain = run(choice, ours, q, k + 30, v), run("xla", theirs, q, k + 30, v)
+    assert mismatch(got, plain, exact(ours, q, k + 30, v), (0, q.size)) is None
 
 
 def test_the_largest_sink_is_the_logsumexp():
@@ -372,12 +398,24 @@ def test_float32_sinks_and_bias_do_not_inherit_the_outputs_rounding(choice, draw
         assert_gradients_accurate(choice, float32_extras, *args, draw((72, 72), "f"), draw(1, "f"))
 
 
-@pytest.mark.numbers
-def test_a_bias_for_each_query_has_no_gradient_under_tf32():
-    fn = lambda bias, q, k, v: attention(q, k, v, bias).sum()
-    args = normal(3, (1, 2, 48, 1), jnp.float32), *qkv(1, 48, 17, 2, 1, 16, dtype=jnp.float32)
-    with jax.default_matmul_precision("tensorfloat32"):
-        assert jnp.abs(run("triton", jax.grad(fn), *args)).max() < 1e-5
+@pytest.mark.parametrize("has_sinks", [False, True])
+def test_a_bias_for_each_query_has_a_gradient_only_through_sinks_and_the_logsumexp(exact_products, has_sinks):
+    sinks, lengths = jnp.array([0.5, -1]) if has_sinks else None, np.array([9])
+    fn = lambda bias, *qkv: attention(
+        *qkv, bias, sinks=sinks, query_seq_lengths=lengths, return_residual=True
+    )
+    args = normal(3, (1, 2, 12, 1), jnp.float32), *qkv(1, 12, 17, 2, 1, 16, dtype=jnp.float32)
+    got, want = (run(choice, with_gradients(fn, 1), *args)[1][0] for choice in ("auto", "xla"))
+    np.testing.assert_allclose(got, want, atol=1e-5)
+    assert has_sinks or not run("auto", jax.grad(lambda *args: fn(*args)[0].sum()), *args).any()
+
+
+@pytest.mark.parametrize("choice", ["xla", "auto"])
+def test_a_nan_cotangent_reaches_only_what_its_query_sees(choice):
+    fn = functools.partial(attention, is_causal=True)
+    step = with_gradients(fn, cotangent=lambda out: jnp.ones_like(out).at[0, 2, 0, 1].set(jnp.nan))
+    _, gradients = run(choice, step, *qkv(1, 8, 8, 1, 1, 8))
+    assert [np.flatnonzero(np.isnan(x).any(3)).tolist() for x in gradients] == [[2], [0, 1, 2], [0, 1, 2]]
 
 
 def test_only_gradients_that_need_it_pay_for_an_exact_delta():

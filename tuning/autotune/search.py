@@ -22,7 +22,7 @@ class Space:
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
-        self.kernels = [k for k in problem.op.kernels if not obstacle(k, problem)]
+        self.kernels = [k for k in problem.op.kernels if k.serves("auto") and not obstacle(k, problem)]
 
     def kernel(self, entry: Entry) -> Kernel | None:
         """Returns the kernel that a call would pick for this entry."""

@@ -185,8 +185,8 @@ class Tuner:
         for task in (task for task in tasks if task.key not in self.results):
             default, now = (choice_for(task.problem, source) for source in (store.EMPTY, self.store))
             result = self.results[task.key] = KeyResult(task, default.entry)
-            if now.tuned and not self.options.retune:
-                source = self.store if now.source == str(self.path) else store.shipped()
+            source = self.store if now.source == str(self.path) else store.shipped()
+            if now.tuned and task.key in source.entries and not self.options.retune:
                 result.status, result.winner = "already tuned", source.entries[task.key]
             else:
                 saved = self.checkpoint.load(task.problem.key).items()

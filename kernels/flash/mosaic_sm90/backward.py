@@ -48,9 +48,9 @@ def row_sums_pass(config: Config, by_key: bool = False) -> BackwardPass:
 
 
 def bias_pass(x: Operands, config: Config, ordered: bool = False) -> BackwardPass:
-    """The gradient of a bias that is a vector is row sums, with the dimension that it has as the rows."""
+    """The gradient of a bias that is a vector over the keys is the row sums of a pass by key."""
     if not is_matrix(x.bias):
-        return row_sums_pass(config, by_key=x.bias.shape[3] > 1)
+        return row_sums_pass(config, by_key=True)
     return dataclasses.replace(row_sums_pass(config), roles=(Output.DBIAS,), ordered=ordered)
 
 
@@ -120,8 +120,8 @@ def bias_gradient(problem: Problem, config: Config, *operands: View | None) -> A
     (length, heads), shared = x.q.shape[1:3], _shared(x)
     plan = bias_pass(x, config, problem.options["deterministic"] and any(shared))
     if Output.ROW_SUMS in plan.outputs:
-        sums = row_sums(problem, config, x, x.delta(), plan.by_key)
-        return sum_to(jnp.expand_dims(sums, 2 if plan.by_key else 3), x.bias.shape).astype(x.bias.dtype)
+        sums = row_sums(problem, config, x, x.delta(), by_key=True)
+        return sum_to(sums[:, :, None], x.bias.shape).astype(x.bias.dtype)
     order = by_owner(heads, shared) if plan.ordered else longest_first(heads, x.group, 1, problem.device.sms)
     return _run(problem, x, x.delta(), plan, order).dbias[..., :length, : x.k.shape[1]].astype(x.bias.dtype)
 

@@ -32,7 +32,7 @@ def _run(problem: Problem, config: Config, q: View, k: View, v: View, _: None, *
     (batch, queries), keys = q.shape[:2], k.shape[1]
     words = hull = None
     if mask is not None or q_ids is not None:
-        visible = Mask(batch, queries, keys, None, q_ids, kv_ids, mask).dense(0, queries)
+        visible = Mask(batch, queries, keys, None, q_ids, kv_ids, mask).dense()
         visible = jnp.broadcast_to(visible, (*visible.shape[:2], queries, keys))
         words, hull = _words(visible, q.shape[2], k.shape[2], config.block_k), _hull(visible)
 

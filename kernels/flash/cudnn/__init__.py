@@ -1,0 +1,1 @@
+"""Attention on cuDNN, through `jax.nn.dot_product_attention`."""
