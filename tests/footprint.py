@@ -37,7 +37,7 @@ footprint prints what workloads compile to, beside plain JAX. It needs no GPU, a
   python3 run.py footprint --target=examples.llama.targets:train_135m
   python3 run.py footprint --target=my_model.py:sharded_step --devices=8 --device=a100
 """
-OURS = "pallas_spec"
+OURS, XLA_FORM = "pallas_spec", 'backend("xla")'
 COMPILE_SECONDS = 3600
 
 
@@ -127,7 +127,7 @@ def programs(workload):
     return {
         OURS: ("auto", workload.step()),
         **{name: ("auto", workload.step(fn)) for name, fn in forms.items()},
-        'backend("xla")': ("xla", workload.step()),
+        XLA_FORM: ("xla", workload.step()),
         **{name: ("auto", workload.step(fn)) for name, fn in peers.items()},
     }
 
@@ -170,6 +170,19 @@ def placed_inputs(workload, gpus):
     return inputs, mesh
 
 
+def measure(workload, name, gpus, compiler_options=None):
+    """The `Footprint` of one of a workload's `programs`. Call it under `as_on`."""
+    cpu_seconds = lambda: sum(os.times()[:4])  # With ptxas, which is a child process.
+    (forced, fn), (inputs, mesh) = programs(workload)[name], placed_inputs(workload, gpus)
+    where = {} if jax.tree.leaves(inputs) else {"out_shardings": jax.sharding.SingleDeviceSharding(gpus[0])}
+    jax.clear_caches()
+    with ps.backend(forced), jax.set_mesh(mesh):
+        start = cpu_seconds()
+        lowered = jax.jit(fn, donate_argnums=workload.donate, keep_unused=True, **where).lower(*inputs)
+        executable = lowered.compile(compiler_options)
+        return Footprint.of(executable, cpu_seconds() - start)
+
+
 class Compiler:
     """It lives in a process of its own for each program, so that none finds another's work cached."""
 
@@ -199,24 +212,8 @@ class Compiler:
             return RuntimeError(f"the workloads cannot be built: {type(error).__name__}: {error}")
 
     def footprint(self, index, name):
-        cpu_seconds = lambda: sum(os.times()[:4])  # With ptxas, which is a child process.
         with self._rows() as (rows, gpus):
-            workload = rows[index].workload
-            (forced, fn), (inputs, mesh) = programs(workload)[name], placed_inputs(workload, gpus)
-            where = (
-                {}
-                if jax.tree.leaves(inputs)
-                else {"out_shardings": jax.sharding.SingleDeviceSharding(gpus[0])}
-            )
-            jax.clear_caches()
-            with ps.backend(forced), jax.set_mesh(mesh):
-                start = cpu_seconds()
-                executable = (
-                    jax.jit(fn, donate_argnums=workload.donate, keep_unused=True, **where)
-                    .lower(*inputs)
-                    .compile()
-                )
-                return dataclasses.asdict(Footprint.of(executable, cpu_seconds() - start))
+            return dataclasses.asdict(measure(rows[index].workload, name, gpus))
 
 
 def ask(arguments, method, *args):
@@ -253,7 +250,7 @@ def report(values):
     if isinstance(rows := ask(arguments, "contenders"), Exception):
         raise rows
 
-    def measure(index, row, name):
+    def record(index, row, name):
         try:
             found = ask(arguments, "footprint", index, name)
         except Fault as fault:
@@ -264,7 +261,7 @@ def report(values):
     jobs = [(index, row, name) for index, (row, names) in enumerate(rows) for name in names]
     pool = ThreadPoolExecutor(values.jobs)
     try:
-        records = [*pool.map(measure, *zip(*jobs))]
+        records = [*pool.map(record, *zip(*jobs))]
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
     print(f"Compiled for {values.devices} x {device.name} with jax {jax.__version__}. Nothing ran.")

@@ -12,7 +12,14 @@ from jax import Array, lax
 from pallas_spec.descriptors.scatter import ScatterDesc
 from pallas_spec.descriptors.view import poison
 from pallas_spec.dtypes import wide
-from pallas_spec.kernels.indexing.segments import Segments, Writer, atomics_are_faster, write_sorted
+from pallas_spec.kernels.indexing.segments import (
+    Segments,
+    Writer,
+    atomics_beat_sorting_in_xla,
+    last_lanes,
+    may_overlap,
+    write_sorted,
+)
 from pallas_spec.sizes import common_divisor, index_arithmetic, is_symbolic
 
 _READ = lax.GatherDimensionNumbers(offset_dims=(1, 2), collapsed_slice_dims=(), start_index_map=(0,))
@@ -25,8 +32,8 @@ def gather(desc: ScatterDesc, fill: complex = 0, deterministic: bool = False) ->
     """Returns each lane's chunk: `fill` if it is masked, and NaN if it is out of range."""
     if desc.limit == 0 or desc.chunk_size == 0:
         rows = jnp.zeros(desc.shape, desc.dtype)
-    elif deterministic:
-        rows = _read_with_ordered_gradient(desc)
+    elif deterministic or not atomics_beat_sorting_in_xla(desc):
+        rows = _read_with_sorted_gradient(deterministic, desc)
     else:  # XLA fuses the casts away. They make the gradient sum wide.
         rows = _read(_widened(desc)).astype(desc.dtype)
     rows = jnp.where(desc.live[:, None], rows, poison(desc.dtype))
@@ -35,12 +42,16 @@ def gather(desc: ScatterDesc, fill: complex = 0, deterministic: bool = False) ->
 
 def scatter(desc: ScatterDesc, values: Array, mode: str, deterministic: bool = False) -> Array:
     """Returns the array with `values` written or added to the live lanes."""
-    if mode == "set":
+    if desc.limit == 0 or values.size == 0:
+        return desc.x
+    if mode == "set" and may_overlap(desc):
         return _write(_set, desc, values)
-    atomic = _sum_dtype(desc.dtype) == desc.dtype or atomics_are_faster(desc)
-    if deterministic or not atomic or desc.limit == 0:
-        return _write(functools.partial(_add, deterministic), desc, values)
-    return _update(lax.scatter_add, _widened(desc), values).astype(desc.dtype)
+    if mode == "set":
+        with index_arithmetic(desc.x.size):
+            return _overwrite(desc.replace(mask=last_lanes(desc)), values)
+    if deterministic:
+        return _write(functools.partial(_add, True), desc, values)
+    return (_add_atomically if atomics_beat_sorting_in_xla(desc) else _add_sorted)(desc, values)
 
 
 def _sum_dtype(dtype: np.dtype) -> np.dtype:
@@ -74,15 +85,34 @@ def _update(how: Callable[..., Array], desc: ScatterDesc, values: Array) -> Arra
         return how(rows, starts, values.astype(desc.dtype), _WRITE, mode="drop").ravel()
 
 
-_read_with_ordered_gradient = jax.custom_jvp(_read)
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _read_with_sorted_gradient(ordered: bool, desc: ScatterDesc) -> Array:
+    return _read(desc)
 
 
-@_read_with_ordered_gradient.defjvp
-def _read_jvp(primals: tuple[ScatterDesc], tangents: tuple[ScatterDesc]) -> tuple[Array, Array]:
-    """Writes the tangent as the transpose of an ordered sum, so that reverse mode gives that sum."""
-    (desc,), rows = primals, _read_with_ordered_gradient(*primals)
-    add = lambda values: scatter(desc.replace(x=jnp.zeros_like(desc.x)), values, "add", deterministic=True)
+@_read_with_sorted_gradient.defjvp
+def _read_jvp(
+    ordered: bool, primals: tuple[ScatterDesc], tangents: tuple[ScatterDesc]
+) -> tuple[Array, Array]:
+    """Writes the tangent as the transpose of a sorted sum, so that reverse mode gives that sum."""
+    (desc,), rows = primals, _read_with_sorted_gradient(ordered, *primals)
+    add = functools.partial(_write, functools.partial(_add, ordered), desc.replace(x=jnp.zeros_like(desc.x)))
     return rows, jax.vjp(add, jnp.zeros_like(rows))[1](tangents[0].x)[0]
+
+
+def _add_atomically(desc: ScatterDesc, values: Array) -> Array:
+    return _update(lax.scatter_add, _widened(desc), values).astype(desc.dtype)
+
+
+@jax.custom_jvp
+def _add_sorted(desc: ScatterDesc, values: Array) -> Array:
+    return write_sorted(functools.partial(_add, False), desc, values)
+
+
+@_add_sorted.defjvp
+def _add_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """Gives the tangent in the form whose transpose is a bare gather."""
+    return _add_sorted(*primals), _add_atomically(primals[0].replace(x=tangents[0].x), tangents[1])
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

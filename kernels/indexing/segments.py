@@ -1,5 +1,6 @@
 """Sorts the lanes of a scatter into segments of equal offsets, so that no backend needs atomics."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -15,11 +16,26 @@ COUNTED = range(257, 8193)  # The sizes at which XLA sorts in one thread block, 
 SUMMING_BYTES, SORTING_BYTES, SORTING_PLATEAU = 66e6, 12e3, 8192
 
 
-def atomics_are_faster(desc: ScatterDesc) -> bool:
-    """Whether XLA's atomic additions, to a float32 copy of a narrower array, beat sorting the lanes."""
-    lanes, widens = desc.offsets.size, desc.dtype.itemsize < 4 and jnp.issubdtype(desc.dtype, jnp.floating)
-    extra = 4 * lanes * desc.chunk_size + (12 * desc.x.size if widens else 0)
-    return not is_symbolic(extra) and extra < SUMMING_BYTES + SORTING_BYTES * min(lanes, SORTING_PLATEAU)
+def _widens(desc: ScatterDesc) -> bool:
+    return desc.dtype.itemsize < 4 and jnp.issubdtype(desc.dtype, jnp.floating)
+
+
+def _atomics_move_less(desc: ScatterDesc, bytes_per_value: int) -> bool:
+    """Whether the float32 copy that atomic additions need is cheaper than sorting the lanes.
+
+    Args:
+      desc: The lanes.
+      bytes_per_value: How much more the sorted sum moves for each added element.
+    """
+    lanes = desc.offsets.size
+    extra = 12 * desc.x.size - bytes_per_value * lanes * desc.chunk_size
+    if not _widens(desc) or is_symbolic(extra, lanes):
+        return not _widens(desc)
+    return extra < SUMMING_BYTES + SORTING_BYTES * min(lanes, SORTING_PLATEAU)
+
+
+atomics_beat_the_kernel = functools.partial(_atomics_move_less, bytes_per_value=-4)
+atomics_beat_sorting_in_xla = functools.partial(_atomics_move_less, bytes_per_value=20)
 
 
 def _sort(keys: Array) -> Sequence[Array]:
@@ -84,7 +100,7 @@ def write_sorted(write: Writer, desc: ScatterDesc, values: Array, *, transposabl
 
     with index_arithmetic(desc.x.size):
         segments = Segments.of(desc)
-        if not _may_overlap(desc):
+        if not may_overlap(desc):
             return write(segments, values)
         overlap = segments.overlap
         offsets = jnp.where(overlap, desc.limit, segments.desc.offsets)
@@ -94,22 +110,40 @@ def write_sorted(write: Writer, desc: ScatterDesc, values: Array, *, transposabl
         return lax.while_loop(lambda s: s[0], lambda s: (~s[0], write_units(s[1])), (overlap, x))[1]
 
 
+def last_lanes(desc: ScatterDesc) -> Array:
+    """Marks each live lane whose offset no later live lane has."""
+
+    def by_comparing() -> Array:
+        lanes = lax.iota(jnp.int32, desc.offsets.size)
+        hides = (
+            desc.live[None] & (desc.offsets[None] == desc.offsets[:, None]) & (lanes[None] > lanes[:, None])
+        )
+        return desc.live & ~hides.any(axis=1)
+
+    def by_sorting() -> Array:
+        segments = Segments.of(desc)
+        return jnp.zeros_like(segments.ends).at[segments.order].set(segments.ends, unique_indices=True)
+
+    if is_symbolic(desc.offsets.size) or desc.offsets.size >= COUNTED.stop:
+        return by_sorting()
+    if desc.offsets.size < COUNTED.start:
+        return by_comparing()
+    return lax.platform_dependent(cuda=by_comparing, default=by_sorting)
+
+
 def survivors(desc: ScatterDesc) -> Array:
     """Returns bool [lanes, chunk_size]: the values that a scatter in "set" mode leaves in the array."""
 
-    def last_of(segments: Segments) -> Array:
-        won = jnp.zeros_like(segments.ends).at[segments.order].set(segments.ends, unique_indices=True)
-        return jnp.broadcast_to(won[:, None], segments.desc.shape).reshape(desc.shape)
+    def last_of(lanes: ScatterDesc) -> Array:
+        return jnp.broadcast_to(last_lanes(lanes)[:, None], lanes.shape).reshape(desc.shape)
 
     with index_arithmetic(desc.x.size):
-        segments = Segments.of(desc)
-        if not _may_overlap(desc):
-            return last_of(segments)
-        by_unit = lambda: last_of(Segments.of(_units(desc)))
-        return lax.cond(segments.overlap, by_unit, lambda: last_of(segments))
+        if not may_overlap(desc):
+            return last_of(desc)
+        return lax.cond(Segments.of(desc).overlap, lambda: last_of(_units(desc)), lambda: last_of(desc))
 
 
-def _may_overlap(desc: ScatterDesc) -> bool:
+def may_overlap(desc: ScatterDesc) -> bool:
     return not (desc.stride >= desc.chunk_size or desc.offsets.size == 1)
 
 

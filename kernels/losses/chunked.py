@@ -70,7 +70,8 @@ class TokenChunks:
         if self.count == 1:
             state, outputs = step(carry, 0)[0]
         else:
-            state, outputs = lax.scan(step, carry, jnp.arange(self.count), reverse=True)[0]
+            body = jax.checkpoint(step, prevent_cse=False)  # Autodiff then finds each chunk's logits again.
+            state, outputs = lax.scan(body, carry, jnp.arange(self.count), reverse=True)[0]
         return state, jax.tree.map(merged, outputs)
 
 
@@ -81,8 +82,9 @@ class Steps(NamedTuple):
     statistics: Callable[..., Sequence[Array]]
     gradient: Callable[..., Array]
     fused: Callable[..., Sequence[Array]]
-    pad: Callable[[Operand], View]  # Gives `w` the number of columns that the matmuls need.
+    pad: Callable[[Operand, int], View]  # Gives `w` the columns that the matmuls of so many chunks need.
     bind: Callable[..., Callable[..., Array]]  # Fixes `w` as the first argument of a chunk's loss.
+    differentiated: bool = False  # Whether JAX may differentiate the steps themselves.
 
 
 def weighted(losses: Array, weights: Array) -> Array:
@@ -113,10 +115,10 @@ class Projection:
 
     def loss(self) -> Array:
         """Returns each token's weighted loss, or if `summed` their sum."""
-        w = self.steps.pad(self.w)
+        w = self.steps.pad(self.w, self._chunks.count)
 
         def chunk_losses(w: Operand, x: Array, labels: Array, weights: Array) -> Array:
-            _, logits = self._project(x, w, labels, weights)
+            _, labels, logits = self._project(x, w, labels, weights)
             return token_losses(self.objective, self._statistics(logits, labels), labels)
 
         visit = self.steps.bind(chunk_losses, w)
@@ -132,7 +134,7 @@ class Projection:
         and that of `x` is float32 too.
         """
         steps, (x, labels, weights), (wants_dx, wants_dw) = self.steps, self._tokens(), self.wanted
-        w, scaled = steps.pad(self.w), x.dtype == jnp.float16
+        w, scaled = steps.pad(self.w, self._chunks.count), x.dtype == jnp.float16
         dx_dtype = wide(x.dtype) if scaled else x.dtype
         if scaled:
             scale = self._loss_scale(weights)
@@ -140,7 +142,7 @@ class Projection:
 
         def step(dw: Array | None, fresh: Array, x: Array, labels: Array, weights: Array) -> Any:
             labels = jnp.where(fresh, labels, self.objective.ignore_index)
-            x, logits = self._project(x, w, labels, weights)
+            x, labels, logits = self._project(x, w, labels, weights)
             options = {**self._row_options(logits), "dtype": x.dtype.name}
             if self.vocab_axes:  # The shards exchange statistics between the two passes over the logits.
                 statistics = self._statistics(logits, labels)
@@ -169,11 +171,23 @@ class Projection:
     def _tokens(self) -> tuple[Array, Array, Array]:
         return self.x.reshape(self.labels.size, self.x.shape[-1]), self.labels.ravel(), self.weights.ravel()
 
-    def _project(self, x: Array, w: Operand, labels: Array, weights: Array) -> tuple[Array, Array]:
-        """Returns `x` and its logits. Tokens that do not count are zeroed, as in dw 0 * NaN would be NaN."""
-        ignored, weightless = labels == self.objective.ignore_index, weights == 0
-        x = jnp.where(ignored[:, None] | (weightless[:, None] & ~jnp.isfinite(x)), 0, x)
-        return x, self.steps.matmul(x, w, out_dtype=jnp.promote_types(x.dtype, self.logits_dtype))
+    def _project(self, x: Array, w: Operand, labels: Array, weights: Array) -> tuple[Array, Array, Array]:
+        """Returns `x`, the labels and the logits.
+
+        A token of weight 0 that is not finite is ignored. Those are zeroed, as in dw 0 * NaN would be NaN.
+        The logits need none of that, so XLA can share one chunk's between the value and its gradient.
+        """
+        ignore = self.objective.ignore_index
+        labels = jnp.where((weights == 0) & ~jnp.isfinite(x).all(1), ignore, labels)
+        zeroed, dtype = (
+            jnp.where(labels[:, None] == ignore, 0, x),
+            jnp.promote_types(x.dtype, self.logits_dtype),
+        )
+        return (
+            zeroed,
+            labels,
+            self.steps.matmul(zeroed if self.steps.differentiated else x, w, out_dtype=dtype),
+        )
 
     def _row_options(self, logits: Array) -> dict[str, object]:
         return {"objective": self.objective, "padding": logits.shape[1] - self.w.shape[1], "leading": 1}

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
-from pallas_spec import Composite, Config, Context, Problem, View, view
+from pallas_spec import Composite, Config, Context, Problem, View, settings, view
 from pallas_spec.descriptors.tensor import round_up
 from pallas_spec.descriptors.view import Operand, materialize
 from pallas_spec.kernels.gemm import matmul
@@ -75,8 +75,10 @@ FUSED = _loss_op(
 )
 
 
-def _padded(w: Operand) -> View:
+def _padded(w: Operand, chunks: int) -> View:
     """Pads the vocabulary for the matmuls: one copy of `w`, in place of several of each chunk's logits."""
+    if chunks == 1 and settings.current().backend == "auto":  # Those are bare products, which XLA takes.
+        return view(w)
     shape = (w.shape[0], round_up(w.shape[1], CLASS_TILE))
     return view(w) if shape == w.shape else copied(w, f"the vocabulary is no multiple of {CLASS_TILE}", shape)
 

@@ -17,17 +17,22 @@ from pallas_spec.kernels.losses.objective import Capped, Objective, Slopes, Stat
 from pallas_spec.kernels.rows.reference import LOWEST
 
 
-def _capped(logits: Array, labels: Array, objective: Objective) -> Capped:
-    masked = jnp.where(labels[..., None] == objective.ignore_index, 0, logits)
-    return capped(masked.astype(wide(logits.dtype)), objective.soft_cap)
+def _capped(logits: Array, objective: Objective) -> Capped:
+    return capped(logits.astype(wide(logits.dtype)), objective.soft_cap)
 
 
+# In a loop under autodiff, JAX hoists constants as large as the logits, and XLA then stores and reads them.
+# So the columns are one row, and the zeros seem to depend on the labels.
 def _columns(logits: Array) -> Array:
-    return lax.broadcasted_iota(jnp.int32, logits.shape, logits.ndim - 1)
+    return lax.broadcasted_iota(jnp.int32, (*[1] * (logits.ndim - 1), logits.shape[-1]), logits.ndim - 1)
 
 
-def _is_label(logits: Array, labels: Array, class_ids: Array | None) -> Array:
-    return _columns(logits) == (labels if class_ids is None else labels - class_ids[:1].sum())[..., None]
+def _zero_where(condition: Array, values: Array, labels: Array) -> Array:
+    return jnp.where(condition, (0 * labels[..., None]).astype(values.dtype), values)
+
+
+def _label_columns(labels: Array, class_ids: Array | None) -> Array:
+    return labels if class_ids is None else labels - class_ids[:1].sum()
 
 
 def _unpadded(values: Array, padding: int) -> Array:
@@ -38,29 +43,38 @@ def statistics(
     logits: Array, labels: Array, class_ids: Array | None, *, objective: Objective, padding: int, **_: object
 ) -> tuple[Array, ...]:
     """Returns the fields of each token's `Statistics`."""
-    values = _capped(lax.stop_gradient(logits), labels, objective).value
-    top = _unpadded(values, padding).max(-1, initial=LOWEST)
+    ignored, columns = labels == objective.ignore_index, _label_columns(labels, class_ids)
+    classes = logits.shape[-1] - padding
+    largest = _unpadded(lax.stop_gradient(logits), padding).astype(wide(logits.dtype)).max(-1, initial=LOWEST)
+    top = _capped(largest, objective).value
 
     @jax.checkpoint  # Its gradient would otherwise keep a float32 copy of the logits.
-    def sums(logits: Array) -> tuple[Array, Array, Array, Array | None]:
-        values, is_label = _capped(logits, labels, objective).value, _is_label(logits, labels, class_ids)
-        shifted = values - top[..., None]
-        terms = jnp.exp(_unpadded(shifted, padding))
-        others, own = jnp.where(is_label, 0, terms).sum(-1), jnp.where(is_label, terms, 0).sum(-1)
-        picked = jnp.where(is_label, values, 0).sum(-1)
-        plain = shifted[..., : shifted.shape[-1] - padding].sum(-1) if objective.label_smoothing else None
-        return others, own, picked, plain
+    def sums(logits: Array) -> tuple[Array, Array, Array | None]:
+        logits, is_label = (
+            _zero_where(ignored[..., None], logits, labels),
+            _columns(logits) == columns[..., None],
+        )
+        shifted = _capped(logits, objective).value - top[..., None]
+        others = _zero_where(is_label, jnp.exp(_unpadded(shifted, padding)), labels).sum(-1)
+        logit = _zero_where(~is_label, logits.astype(top.dtype), labels).sum(-1)
+        return others, logit, shifted[..., :classes].sum(-1) if objective.label_smoothing else None
 
-    return tuple(Statistics(top, *sums(logits)).unless(labels == objective.ignore_index))
+    others, logit, plain = sums(logits)
+    # The label's term has an exponential of its own: XLA would store those that two sums share.
+    picked = _capped(logit, objective).value
+    own = jnp.exp(jnp.where((columns >= 0) & (columns < classes), picked - top, -jnp.inf))
+    return tuple(Statistics(top, others, own, picked, plain).unless(ignored))
 
 
 def gradient(logits: Array, labels: Array, class_ids: Array | None, *slopes: Array, **options: Any) -> Array:
     """Returns the gradient of the logits, given the fields of each token's `Slopes`."""
     objective, by_column = options["objective"], jax.tree.map(lambda x: x[..., None], Slopes(*slopes))
-    values = _capped(logits, labels, objective)
+    values = _capped(logits, objective)
     terms = jnp.exp(_unpadded(values.value, options["padding"]) - by_column.top)
-    result = by_column.of_logits(values, terms, _is_label(logits, labels, class_ids))
-    return jnp.where(labels[..., None] == objective.ignore_index, 0, result).astype(options["dtype"])
+    result = by_column.of_logits(
+        values, terms, _columns(logits) == _label_columns(labels, class_ids)[..., None]
+    )
+    return _zero_where(labels[..., None] == objective.ignore_index, result, labels).astype(options["dtype"])
 
 
 def fused(logits: Array, labels: Array, weights: Array, **options: Any) -> tuple[Array, ...]:
@@ -84,13 +98,21 @@ def _through(w: Array, wide_w: Array) -> Array:
 _through.defjvp(lambda primals, tangents: (_through(*primals), tangents[1].astype(primals[0].dtype)))
 
 
-def _rematerialized(chunk_losses: Callable[..., Array], w: View) -> Callable[..., Array]:
-    """Binds `w` so that autodiff finds each chunk's logits again, and adds up its gradient in float32."""
+def _with_wide_gradient(chunk_losses: Callable[..., Array], w: View) -> Callable[..., Array]:
+    """Binds `w` so that autodiff adds up its gradient in float32."""
     narrow, wide_w = lax.stop_gradient(w.materialize()), w.materialize().astype(wide(w.dtype))
-    return jax.checkpoint(lambda *chunk: chunk_losses(_through(narrow, wide_w), *chunk))
+    return lambda *chunk: chunk_losses(_through(narrow, wide_w), *chunk)
 
 
-STEPS = Steps(_matmul, statistics, gradient, fused, pad=view, bind=_rematerialized)
+STEPS = Steps(
+    _matmul,
+    statistics,
+    gradient,
+    fused,
+    pad=lambda w, _: view(w),
+    bind=_with_wide_gradient,
+    differentiated=True,
+)
 
 
 def linear_loss(*operands: Array | None, **options: Any) -> Array:

@@ -85,9 +85,9 @@ SUITES = (
     Suite(
         name="append_pages",
         dims="BATCHxCONTEXTxTOKENSxKV_HEADSxSIZExPAGE",
-        example=(32, 8192, 1, 8, 128, 64),
+        example=(32, 8192, 512, 8, 128, 64),
         build=_append,
         small=[_append(2, 32, 3, 2, 64, 16)],
-        board=[_append(32, 1024, 1, 8, 128, 64)],
+        board=[_append(32, 4096, 512, 8, 128, 64)],
     ),
 )

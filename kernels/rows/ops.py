@@ -10,12 +10,13 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import AxisType
 
-from pallas_spec import Context, Op, Problem, View, view
+from pallas_spec import Context, Op, Problem, View, settings, view
 from pallas_spec.descriptors.view import Operand, materialize
 from pallas_spec.dispatch.sharding import mesh_with
 from pallas_spec.kernels.rows import across, reference
 from pallas_spec.kernels.rows.mosaic_sm80 import norm, rope, softmax
 from pallas_spec.kernels.rows.mosaic_sm80.problem import merge_rows
+from pallas_spec.sizes import is_symbolic
 
 RESIDUAL_NAMES = SUM_NAME, RESULT_NAME = "norm_sum", "softmax_result"
 
@@ -77,14 +78,22 @@ def _norm_op(name: str, centred: bool) -> Op:
     )
 
 
-def _softmax_forward(context: Context, x: View) -> tuple[Array, Operand]:
-    """Saves the result, or in float16 the logits: its probabilities lose their digits below 6e-5."""
-    y = checkpoint_name(context.launch(x), RESULT_NAME)
-    return y, x if x.dtype == jnp.float16 else y
+def _softmax_forward(context: Context, x: View) -> tuple[Array, Saved]:
+    """Saves the result or the logits.
+
+    The logits are for float16, whose probabilities lose their digits below 6e-5, and for calls that are
+    left to XLA, which then shares passes between the result and its gradient.
+    """
+    y, now = checkpoint_name(context.launch(x), RESULT_NAME), settings.current()
+    from_logits = x.dtype == jnp.float16
+    if now.backend == "auto" and now.device and not is_symbolic(*x.shape) and x.size:
+        from_logits |= softmax.is_unsuited(Problem.of(SOFTMAX, [x], context.options, now.device))
+    return y, (x, None) if from_logits else (None, y)
 
 
-def _softmax_backward(context: Context, saved: Operand, dy: Array) -> Gradients:
-    return [SOFTMAX_BACKWARD(saved, dy, from_logits=saved.dtype == jnp.float16, **context.options)]
+def _softmax_backward(context: Context, saved: Saved, dy: Array) -> Gradients:
+    x, y = saved
+    return [SOFTMAX_BACKWARD(x if y is None else y, dy, from_logits=y is None, **context.options)]
 
 
 def _sample_probabilities(problem: Problem, views: Sequence[View], rng: object) -> Sequence[View]:

@@ -61,8 +61,9 @@ def mean_beyond_peak(at_peak: Array, weighted: Array, mass: Array) -> Array:
 
 def softmax_backward(y: Array, dy: Array, *, from_logits: bool, **_: object) -> Array:
     """Returns dx. With `from_logits`, `y` is softmax's input and not its result."""
+    if from_logits:
+        return jax.vjp(softmax, y)[1](dy)[0]
     p, dp = y.astype(wide(y.dtype)), dy.astype(wide(y.dtype))
-    p = softmax(p) if from_logits else p
     at_peak, *others = (term.sum(-1, keepdims=True) for term in terms_about_peak(p, dp))
     return (p * (dp - at_peak - mean_beyond_peak(at_peak, *others))).astype(y.dtype)
 

@@ -301,7 +301,8 @@ def test_one_source_lowers_for_every_architecture(device):
         return scatter(desc, gather(desc), "add", config={"lanes": 2}), scatter(desc, gather(desc))
 
     args = Shape((9, 1160), jnp.bfloat16), Shape((3,), jnp.int32), Shape((3,), bool)
-    assert compiler.lower(step, *args, device=device).as_text().count("@mosaic_gpu") >= 3
+    with ps.backend("mosaic"):
+        assert compiler.lower(step, *args, device=device).as_text().count("@mosaic_gpu") >= 3
 
 
 @pytest.mark.lowering
@@ -415,6 +416,46 @@ def test_a_small_tables_gradient_is_left_to_atomics(rows, deterministic, backend
     with ps.assume_device("h100"):
         calls = ps.explain(jax.grad(loss), jax.ShapeDtypeStruct((rows, 768), jnp.bfloat16), np.arange(1000))
     assert calls[-1].backend == backend
+
+
+@pytest.mark.parametrize(
+    ("device", "lanes", "backend"), [("h100", 2**15, "mosaic"), ("h100", 32, "xla"), ("a100", 2**15, "xla")]
+)
+def test_a_copy_kernel_serves_only_where_it_was_timed_faster(device, lanes, backend):
+    with ps.assume_device(device):
+        (call,) = ps.explain(embedding, Shape((50257, 768), jnp.bfloat16), Shape((lanes,), jnp.int32))
+    assert call.backend == backend
+
+
+def test_xla_sums_into_a_large_table_without_a_float32_copy(monkeypatch):
+    """No other test uses this shape, so no trace with the real limits is cached."""
+    monkeypatch.setattr(segments, "SUMMING_BYTES", 0)
+    monkeypatch.setattr(segments, "SORTING_BYTES", 0)
+    x, ids = whole_numbers(0, (37, 2), jnp.bfloat16).at[3].set(0), np.array([3, 5, 3, -1, 3])
+    values = jnp.array([[256, 1], [2, 3], [1, 4], [np.nan, 5], [1, 6]], x.dtype)  # 256 + 1 rounds to 256.
+    rows = lambda x: ScatterDesc(x, ids, 2, stride=2)
+
+    def step(x, values):
+        added, pull = jax.vjp(lambda values: scatter(rows(x), values, "add"), values)
+        return added, pull(x)[0], jax.vjp(lambda x: gather(rows(x)), x)[1](values)[0]
+
+    wanted = (
+        scattered(rows(x), values, "add"),
+        gathered(rows(x), bad=0),
+        scattered(rows(0 * x), values, "add"),
+    )
+    jax.tree.map(assert_equal, run("xla", step, x, values), wanted)
+    with ps.backend("xla"):
+        forward = jax.jit(lambda *args: step(*args)[0]).lower(x, values).as_text()
+    assert "37x2xf32" not in forward
+
+
+@pytest.mark.parametrize("count", [200, 300], ids=["compared", "sorted"])
+def test_the_last_live_lane_of_each_offset_wins(count):
+    rng = np.random.default_rng(0)
+    desc = ScatterDesc(jnp.zeros(40), rng.integers(-2, 42, count), mask=rng.random(count) < 0.7)
+    values = np.arange(count, dtype=np.float32)[:, None]
+    assert_equal(run("xla", scatter, desc, values), scattered(desc, values, "set"))
 
 
 @pytest.mark.parametrize("mode", ["set", "add"])

@@ -78,7 +78,7 @@ def test_softmax_gradient_keeps_its_relative_accuracy_at_a_peak(dtype, height, r
     dy = dy if dtype == F32 else dy.at[:, 7].add(200)  # Rounded probabilities cannot cancel exactly.
     gradient = lambda x, dy: jax.vjp(softmax, x)[1](dy)[0].astype(F32)
     want = np.asarray(exact(gradient, x, dy))
-    for backend in ("mosaic",) if dtype == F32 else ("mosaic", "auto"):
+    for backend in ("mosaic", "auto") if dtype == BF16 else ("mosaic",):  # XLA shares the 16-bit formula.
         error = np.abs(run(backend, gradient, x, dy) - want)
         np.testing.assert_array_less(error.max(1), rtol * np.abs(want).max(1))
 
@@ -141,7 +141,7 @@ def test_views_are_read_in_place_and_hide_their_surroundings(fn, shape):
 
 def test_other_axes_go_to_xla_unless_forced():
     fn, x = functools.partial(softmax, axis=0), normal(0, (6, 5))
-    assert [call.backend for call in calls_of(fn, x)] == ["xla"]
+    assert [call.backend for call in calls_of(jax.grad(summed(fn)), x)] == ["xla", "xla"]
     assert calls_of(fn, x, backend="mosaic")[0].copies
     assert_accurate("mosaic", fn, x)
 
@@ -234,7 +234,10 @@ def test_every_width_has_a_kernel_and_no_copy(device):
     for width in (1, 576, 1001, 50257, 262144):
         fn = jax.grad(summed(lambda x, scale: softmax(layer_norm(x, scale, scale))), (0, 1))
         calls = calls_of(fn, shaped(1001, width), shaped(width), device=device)
-        assert [(call.backend, call.copies) for call in calls] == [("mosaic", ())] * 4
+        assert [call.copies for call in calls] == [()] * 4
+        # Where XLA takes one launch too, only a timing earns the default.
+        ties = {"layer_norm", "softmax", "softmax_backward"} if device != "h100" and width < 50257 else set()
+        assert {call.op for call in calls if call.backend != "mosaic"} == ties
 
 
 def test_blocks_describe_operands_and_results():

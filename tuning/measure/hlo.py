@@ -33,6 +33,10 @@ class Instruction:
     def bytes(self) -> int:
         return sum(map(_bytes, self.arrays))
 
+    @property
+    def size(self) -> int:
+        return sum(math.prod(_extents(array)) for array in self.arrays)
+
     def named(self, attribute: str) -> list[str]:
         """Returns the computations, or the custom call's target, that an attribute names."""
         found = re.search(rf"\b{attribute}=(\{{.*?\}}|[^\s,]+)", self.attributes)
@@ -144,7 +148,7 @@ def _read_by_fusion(body: _Computation) -> int:
     def uses(name: str) -> Iterator[tuple[Instruction, bool]]:
         for user in body.values():
             if name in user.operands:
-                through = user.opcode == "bitcast" and not user.is_root
+                through = user.opcode in ("bitcast", "convert") and not user.is_root
                 yield from uses(user.name) if through else [(user, user.operands[0] == name)]
 
     total = 0
@@ -152,7 +156,8 @@ def _read_by_fusion(body: _Computation) -> int:
         users = dict(uses(parameter.name))
         opcodes = {user.opcode if is_first else "other" for user, is_first in users.items()}
         if opcodes and opcodes <= {"slice", "dynamic-slice", "gather"}:
-            total += min(parameter.bytes, sum(user.bytes for user in users))
+            read = sum(user.size for user in users)
+            total += parameter.bytes * read // parameter.size if read < parameter.size else parameter.bytes
         elif opcodes and opcodes <= {"dynamic-update-slice", "scatter"}:
             user = next(iter(users))
             total += body[user.operands[2 if user.opcode == "scatter" else 1]].bytes - parameter.bytes

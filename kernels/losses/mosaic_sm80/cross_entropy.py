@@ -1,5 +1,6 @@
 """The row program of the losses. It finds the statistics, writes the gradient, or does both."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -45,6 +46,7 @@ def _describe(
         work=(30 if cap else 8) * (2 if precise else 1) * (2.3 if fused else 1),
         # The hardware's tanh is good to 11 bits, which a cap of 30 would turn into an error of 0.01.
         approx_math=not (precise or cap),
+        tie_width=math.inf if "top" in given else 0,  # Given the slopes, the gradient is elementwise.
     )
 
 

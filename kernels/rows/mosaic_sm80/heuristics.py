@@ -16,6 +16,7 @@ from pallas_spec.kernels.common.cost import smooth_max
 from pallas_spec.kernels.rows.mosaic_sm80.layout import ACCESS_BYTES, THREADS, WARP, powers_of_two
 from pallas_spec.kernels.rows.mosaic_sm80.problem import Descs, RowProblem, copy_first, obstacle
 from pallas_spec.kernels.rows.mosaic_sm80.tiling import RESIDENT, RowTiling
+from pallas_spec.kernels.rows.ties import untimed_tie
 from pallas_spec.op import Config, Heuristics
 
 MAX_REGISTERS, BASE_REGISTERS = 255, 32
@@ -57,6 +58,11 @@ class RowHeuristics(Heuristics):
         return operands | results
 
     def slower(self) -> str | None:
+        is_tie = self.rows.width <= self.rows.tie_width
+        return self.unsuited() or (untimed_tie(self.problem.device) if is_tie else None)
+
+    def unsuited(self) -> str | None:
+        """Says why the kernel would lose on any GPU, or returns None."""
         rows, width = math.prod(self.rows.leading), self.rows.width
         if why := copy_first(*map(obstacle, self.rows.inputs.values())):
             return why

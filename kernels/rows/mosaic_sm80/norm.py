@@ -10,6 +10,7 @@ from pallas_spec import View
 from pallas_spec.kernels.rows.mosaic_sm80.kernel import row_kernel
 from pallas_spec.kernels.rows.mosaic_sm80.passes import Arrays, Chunk, RowPasses
 from pallas_spec.kernels.rows.mosaic_sm80.problem import RowProblem, present
+from pallas_spec.kernels.rows.ties import XLA_ROW_WIDTH
 
 type Values = Callable[[Chunk], Array]
 
@@ -52,6 +53,7 @@ def _describe_forward(
         kept=tuple(inputs),
         live=0.75 if offset is None else 1.25,
         work=7 + 3 * len(present(residual=residual, offset=offset)),
+        tie_width=XLA_ROW_WIDTH if residual is None else 0,
     )
 
 

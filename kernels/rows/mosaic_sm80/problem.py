@@ -69,6 +69,7 @@ class RowProblem:
       live: The registers that ptxas takes for each element being worked on, beside its inputs and sums.
       work: The instructions for each element.
       approx_math: Whether the results are coarse enough for the hardware's approximate exponential.
+      tie_width: Up to this width, XLA too makes one launch that reads each input once.
     """
 
     inputs: Mapping[str, View]
@@ -82,6 +83,7 @@ class RowProblem:
     live: float
     work: float
     approx_math: bool = False
+    tie_width: float = 0
 
     def merged(self) -> "RowProblem":
         """Merges the leading dimensions if that takes no copy, so that tiles can span all of them."""

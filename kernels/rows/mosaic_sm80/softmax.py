@@ -1,16 +1,20 @@
 """The programs of `softmax`, and the online softmax that the losses share."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
-from pallas_spec import View
+from pallas_spec import Problem, View
+from pallas_spec.kernels.rows.mosaic_sm80.heuristics import RowHeuristics
 from pallas_spec.kernels.rows.mosaic_sm80.kernel import row_kernel
 from pallas_spec.kernels.rows.mosaic_sm80.passes import Chunk, RowPasses
 from pallas_spec.kernels.rows.mosaic_sm80.problem import RowProblem
 from pallas_spec.kernels.rows.reference import LOWEST, mean_beyond_peak, terms_about_peak
+from pallas_spec.kernels.rows.ties import XLA_ROW_WIDTH
 
 COARSE = 2.0**16  # Adding this rounds a term to a multiple of 1/128, and those add up exactly.
 SLIGHT = 2.0**-10  # Below this, exp(error) is 1 + error. The error of an infinite difference is NaN.
@@ -41,12 +45,19 @@ def partial_sums(chunk: Chunk, terms: Array) -> list[Array]:
     return [chunk.sum(coarse), chunk.sum(terms - coarse)]
 
 
+def _describe(inputs: Mapping[str, View], outputs: Mapping[str, DTypeLike], **costs: Any) -> RowProblem:
+    return RowProblem(inputs=inputs, outputs=outputs, kept=tuple(inputs), tie_width=XLA_ROW_WIDTH, **costs)
+
+
 def _describe_forward(x: View, **_: object) -> RowProblem:
     precise = x.dtype == jnp.float32
     live, work = (1.1, 31) if precise else (0.6, 13)
-    return RowProblem(
-        inputs={"x": x}, outputs={"y": x.dtype}, kept=("x",), live=live, work=work, approx_math=not precise
-    )
+    return _describe({"x": x}, {"y": x.dtype}, live=live, work=work, approx_math=not precise)
+
+
+def is_unsuited(problem: Problem) -> bool:
+    """Whether XLA serves this forward call by default on every GPU."""
+    return RowHeuristics(problem, _describe_forward).unsuited() is not None
 
 
 def _probabilities(rows: RowPasses, logits: str) -> Callable[[Chunk], Array]:
@@ -78,15 +89,9 @@ def _forward(rows: RowPasses, **_: object) -> None:
 
 
 def _describe_backward(y: View, dy: View, from_logits: bool, **_: object) -> RowProblem:
-    inputs, (live, work) = {"y": y, "dy": dy}, (1.25, 26) if from_logits else (0.75, 12)
-    return RowProblem(
-        inputs=inputs,
-        outputs={"dx": y.dtype},
-        kept=tuple(inputs),
-        live=live,
-        work=work,
-        approx_math=from_logits,
-    )
+    live, work = (1.25, 26) if from_logits else (0.75, 12)
+    approx_math = from_logits and y.dtype != jnp.float32
+    return _describe({"y": y, "dy": dy}, {"dx": y.dtype}, live=live, work=work, approx_math=approx_math)
 
 
 def _backward(rows: RowPasses, *, from_logits: bool, **_: object) -> None:
