@@ -1,4 +1,4 @@
-"""Matrix products, on one persistent Hopper kernel and a Triton kernel for any strides."""
+"""Matrix products, on one persistent Hopper kernel and on Triton kernels for any strides and for groups."""
 
 from pallas_spec.kernels.gemm.api import gated_linear_unit, matmul, ragged_dot
 

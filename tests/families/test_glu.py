@@ -50,10 +50,9 @@ def test_narrow_unit_saves_only_its_operands_where_a_kernel_recomputes(device, k
 
 
 @pytest.mark.compiling
-@pytest.mark.parametrize("backend", ["auto", "xla"])
-def test_xlas_form_is_as_lean_as_plain_jax(backend):
+def test_xlas_form_is_as_lean_as_plain_jax():
     obvious = lambda x, w_gate, w_up: jax.nn.silu(x @ w_gate) * (x @ w_up)
-    assert_lean(backend, gated_linear_unit, obvious, shaped(4, 4096, 576), *[shaped(576, 1536)] * 2)
+    assert_lean(["auto", "xla"], gated_linear_unit, obvious, shaped(4, 4096, 576), *[shaped(576, 1536)] * 2)
 
 
 @pytest.mark.parametrize(

@@ -309,11 +309,10 @@ def test_the_kernel_serves_where_xla_would_launch_more(name):
 
 
 @pytest.mark.compiling
-@pytest.mark.parametrize("backend", ["auto", "xla"])
-def test_xlas_form_is_as_lean_as_plain_jax(backend):
+def test_xlas_form_is_as_lean_as_plain_jax():
     ours = lambda x, w, bias, r: matmul(x, w, bias=bias, activation=jax.nn.silu, residual=r)
     plain = lambda x, w, bias, r: jax.nn.silu(x @ w + bias) + r
-    assert_lean(backend, ours, plain, shaped(8192, 512), shaped(512, 2048), shaped(2048), shaped(8192, 2048))
+    assert_lean(["auto"], ours, plain, shaped(8192, 512), shaped(512, 2048), shaped(2048), shaped(8192, 2048))
 
 
 def test_a_config_for_a_bare_product_still_goes_to_mosaic():

@@ -132,16 +132,10 @@ def test_triton_keeps_all_of_float32_at_the_highest_precision():
 
 @pytest.mark.host
 def test_triton_multiplies_each_row_once_however_many_groups_there_are():
-    def flops(groups):
-        fn = with_gradients(functools.partial(ragged_dot, config=dict(block_m=16, block_n=32, block_k=32)))
-        args = normal(0, (128, 32)), normal(1, (groups, 32, 32)), np.int32([64, 64, *[0] * (groups - 2)])
-        with forced("triton"), ps.assume_device("a100"), executor.executing() as reports:
-            jax.block_until_ready(jax.jit(fn)(*args))
-        return [report.tensor_flops for report in reports]
-
-    few, many = flops(2), flops(12)
-    assert few[0] == many[0] == 2 * 128 * 32 * 32
-    assert len(many) == 3 and sum(many) <= 2 * sum(few)  # The gradients' blocks differ.
+    args = normal(0, (256, 32)), normal(1, (40, 32, 32)), np.int32([128, *[0] * 38, 128])
+    with forced("triton"), ps.assume_device("a100"), executor.executing() as reports:
+        jax.block_until_ready(jax.jit(with_gradients(ragged_dot))(*args))
+    assert [report.tensor_flops for report in reports] == [2 * 256 * 32 * 32] * 3
 
 
 # XLA's form. With this many rows and groups, each gets a capacity of 64 rows.

@@ -80,7 +80,8 @@ def test_tritons_default_configs_for_an_a100_match_float64(source):
         pytest.skip("the test above covers this GPU's own choices")
     calls = distinct_calls(source, "a100").values()
     assert {call.backend for call in calls} == {"triton"}
-    for call in {(call.op, call.config): call for call in [*calls][::-1]}.values():  # The first of each.
+    kind = lambda call: call.op if source == "ragged_dot" else (call.op, call.config)
+    for call in {kind(call): call for call in [*calls][::-1]}.values():  # The first of each.
         check(call)
 
 

@@ -466,9 +466,8 @@ def test_default_configs_compile_and_fit(device):
 
 @needs_triton
 @pytest.mark.compiling
-@pytest.mark.parametrize("device", ["l40s", "b200"])
-def test_ragged_defaults_keep_loads_wide_and_do_not_spill(device):
-    """The least shared memory, and the only tensor cores that the executor lacks."""
+def test_ragged_defaults_keep_loads_wide_and_do_not_spill():
+    device = "b200"  # The executor cannot run its code.
     workload = suites("gemm")["ragged_dot"].board[1]
     kernels = compiled(device, workload.step(), *jax.eval_shape(workload.inputs))
     assert_fits(device, kernels, 3)

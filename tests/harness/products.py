@@ -42,11 +42,13 @@ def footprint(fn, *args, device):
     return Footprint.of(compiler.compile_for(fn, *args, device=device))
 
 
-def assert_lean(backend, fn, plain, *args):
+def assert_lean(backends, fn, plain, *args):
     """With its gradients, on a GPU where XLA serves `fn`, it moves and holds about what `plain` does."""
-    with ps.backend(backend):
-        ours, theirs = (footprint(with_gradients(f), *args, device="a100") for f in (fn, plain))
-    assert "kernel" not in ours.launches
-    assert ours.launches["gemm"] <= theirs.launches["gemm"]
-    assert sum(ours.bytes.values()) <= 1.1 * sum(theirs.bytes.values())
-    assert ours.temporary_bytes <= 1.1 * theirs.temporary_bytes
+    theirs = footprint(with_gradients(plain), *args, device="a100")
+    for backend in backends:
+        with ps.backend(backend):
+            ours = footprint(with_gradients(fn), *args, device="a100")
+        assert "kernel" not in ours.launches
+        assert ours.launches["gemm"] <= theirs.launches["gemm"]
+        assert sum(ours.bytes.values()) <= 1.1 * sum(theirs.bytes.values())
+        assert ours.temporary_bytes <= 1.1 * theirs.temporary_bytes
