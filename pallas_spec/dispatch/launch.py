@@ -15,6 +15,7 @@ from jax.interpreters import mlir
 
 from pallas_spec.caches import cached
 from pallas_spec.descriptors.view import View, poison
+from pallas_spec.dispatch.cpython import with_stack_room, without_collections
 from pallas_spec.dispatch.portable import on_cuda_alone
 from pallas_spec.dispatch.selection import Choice
 from pallas_spec.dispatch.sharding import vary, varying_axes
@@ -44,11 +45,16 @@ class Launch:
         name.launch = known
         return name
 
+    @with_stack_room
+    @without_collections
     def _run(self, *operands: View | None) -> Any:
         if self.choice.kernel is None:
             return self._reference(*operands)
         if self.portable:
-            return on_cuda_alone(self._kernel, self._reference, operands)
+            # A user's kernel is held to its reference's types at once. The tests do that for ours.
+            reference = getattr(self.problem.op.reference, "func", self.problem.op.reference)
+            built_in = getattr(reference, "__module__", "").startswith("pallas_spec.kernels.")
+            return on_cuda_alone(self._kernel, self._reference, operands, lazy=built_in)
         return self._kernel(*operands)
 
     def _reference(self, *operands: View | None) -> Any:

@@ -198,7 +198,7 @@ def test_symbolic_shapes_use_xla():
 def test_a_forced_backend_without_a_kernel_raises():
     with ps.backend("triton"), pytest.raises(ValueError, match="no kernel"):
         scale(X, W)
-    with pytest.raises(ValueError, match="auto, mosaic, triton, xla"):
+    with pytest.raises(ValueError, match="auto, mosaic, triton, cudnn, xla"):
         ps.backend("cuda")
 
 

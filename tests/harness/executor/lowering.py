@@ -27,7 +27,7 @@ def as_for_a_gpu() -> Iterator[None]:
     rules = {
         mpmd.mpmd_map_p: mpmd._mpmd_map_mgpu_lowering,
         portable._choose_p: lambda ctx, *args, kernel, **_: portable._lower(
-            ctx, *args, kernel=kernel, reference=kernel
+            ctx, *args, kernel=kernel, reference=lambda: kernel
         ),
         lax.dot_general_p: _dot_in_tf32,
     }
