@@ -15,6 +15,7 @@ from pallas_spec import Op, settings
 from pallas_spec.descriptors.view import materialize, view
 from pallas_spec.kernels.common.cost import dot_precision
 from pallas_spec.kernels.flash import reference
+from pallas_spec.kernels.flash.across import attention_across
 from pallas_spec.kernels.flash.cudnn import heuristics as cudnn
 from pallas_spec.kernels.flash.mosaic_sm90 import few_queries, heuristics
 from pallas_spec.kernels.flash.operands import TYPICAL_SPAN, Operands, is_matrix
@@ -135,6 +136,7 @@ def _op(name: str, axes: Any, **fields: Any) -> Op:
         untuned=("scale", "diagonals", "causal", "keep_remainder", "for_gradient", *_DERIVED),
         switches=("soft_cap",),
         sample=_sample,
+        across=attention_across,
         **fields,
     )
 

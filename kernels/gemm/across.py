@@ -41,7 +41,7 @@ def _matmul(
     return _finish(reference.matmul_epilogue(a.dtype, bias, residual, **options), total)
 
 
-matmul_across = Across(_matmul, addends=("bias", "residual"), shardwise=True)
+matmul_across = Across(_matmul, addends=("bias", "residual"), shardwise=True, results_first=True)
 
 
 def glu_across(matmul: Launch) -> Across:
@@ -54,12 +54,14 @@ def glu_across(matmul: Launch) -> Across:
         terms = (matmul(x, w, None, None, out_dtype=None, **_BARE, **shared) for w in (w_gate, w_up))
         return _finish(reference.glu_epilogue(x.dtype, dy, **options), *map(mesh.total, terms))
 
-    return Across(run, names=lambda *_, **__: {"_k": "@k"}, shardwise=True)
+    # A backward that saved no derivatives multiplies again, for which it needs the whole contraction.
+    backward_names = lambda saved: {} if saved[-1] is None else {"_k": "k"}
+    return Across(
+        run, lambda *_, **__: {"_k": "@k"}, shardwise=True, backward_names=backward_names, results_first=True
+    )
 
 
-def ragged_across(
-    launch: Launch, mesh: MeshAxes, lhs: View, rhs: View, sizes: Operand, **options: Any
-) -> Array:
+def _ragged(launch: Launch, mesh: MeshAxes, lhs: View, rhs: View, sizes: Operand, **options: Any) -> Array:
     """Gives a shard of the rows its part of each group."""
     if over := mesh.get("@m"):
         rows = lhs.shape[0]
@@ -67,3 +69,6 @@ def ragged_across(
         stops = jnp.clip(jnp.cumsum(whole) - lax.axis_index(over) * rows, 0, rows)
         sizes = jnp.where(valid, jnp.diff(stops, prepend=0), -1)
     return mesh.total(launch(lhs, rhs, sizes, **options))
+
+
+ragged_across = Across(_ragged)

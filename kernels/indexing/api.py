@@ -18,12 +18,13 @@ from pallas_spec.notes import reshaped
 from pallas_spec.sizes import index_arithmetic
 
 
-@entry("fill", "deterministic", "config")
+@entry("fill", "deterministic", "out_sharding", "config")
 def gather(
     desc: ScatterDesc,
     fill: float = 0,
     *,
     deterministic: bool = False,
+    out_sharding: Any = None,
     config: Mapping[str, Any] | None = None,
 ) -> Array:
     """Reads each lane's chunk: [*lanes, chunk_size].
@@ -34,14 +35,15 @@ def gather(
       desc: The lanes.
       fill: What masked lanes read.
       deterministic: Sum the gradient in a fixed order on every backend. The kernel always does.
+      out_sharding: The result's, on explicit mesh axes.
       config: Values for the kernel's config, in place of the tuned ones.
     """
     _require_desc("gather", desc)
     _require_representable(fill, desc.dtype)
     with _on_base(desc) as base:
         options = {"chunk": base.chunk_size, "stride": base.stride, "deterministic": bool(deterministic)}
-        rows = gather_op(base.x, base.offsets, base.mask, fill=fill, config=config, **options)
-    return rows.reshape(desc.shape)
+        lookup = gather_op.placed(desc.shape, out_sharding)
+        return lookup(base.x, base.offsets, base.mask, fill=fill, config=config, **options)
 
 
 @entry("mode", "deterministic", "config")

@@ -7,16 +7,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from pallas_spec.descriptors.scatter import as_array
 from pallas_spec.descriptors.view import Operand, View, view
 from pallas_spec.dispatch.entry import entry
+from pallas_spec.dispatch.sharding import is_split, mesh_of, mesh_with
 from pallas_spec.dtypes import cast, require_floats, require_integers
 from pallas_spec.kernels.flash.api import logit_options, require_shape
 from pallas_spec.kernels.paged.ops import append_op, paged_attention_op
 from pallas_spec.kernels.paged.reference import Placement
-from pallas_spec.sizes import INT32_MAX, narrowed
+from pallas_spec.sizes import INT32_MAX, is_symbolic, narrowed
 
 _FAR = 2**30  # Past any sequence.
 
@@ -135,9 +138,40 @@ def _append_pages(
             f"{key.shape} and {value.shape}. Pass them before any repeat for grouped heads."
         )
     sequences = _as_int32(name, new_k.shape[0], k.shape[1], sequences)
+    sequences = _needed_entries(sequences, new_k.shape[1], k.shape[1])
     keys = _append(k, new_k, sequences, config)
     values = _append(dataclasses.replace(v, base=keys) if shared else v, new_v, sequences, config)
     return values if shared else keys, values
+
+
+def _needed_entries(sequences: Sequences, tokens: int, page_size: int) -> Sequences:
+    """On a mesh, every device writes every sequence. It gets only the table entries of the new tokens."""
+    table, lengths, counts = sequences
+    auto = mesh_with(AxisType.Auto, [table])
+    if (
+        not (auto or is_split([view(table)]))
+        or is_symbolic(tokens, *table.shape)
+        or not table.size * page_size
+    ):
+        return sequences
+    needed = pl.cdiv(tokens - 1, page_size) + 1
+    if not 0 < needed < table.shape[1]:
+        return sequences
+
+    def placed(arrays: Any, *batch: Any) -> Any:
+        place: Any = lax.with_sharding_constraint if auto else jax.sharding.reshard
+        return place(arrays, NamedSharding(mesh_of([table]), PartitionSpec(*batch)))
+
+    def first_column(lengths: Array, counts: Array | None) -> Array:
+        return jnp.maximum(lengths - (tokens if counts is None else counts), 0)[:, None] // page_size
+
+    if not auto:
+        table, lengths, counts = placed(sequences, jax.typeof(table).sharding.spec[0])
+    columns = first_column(lengths, counts) + jnp.arange(needed)
+    entries = jnp.take_along_axis(table, columns, 1, mode="clip")
+    entries, lengths, counts = placed((entries, lengths, counts))
+    columns = jnp.arange(table.shape[1]) - first_column(lengths, counts)
+    return jnp.take_along_axis(entries, jnp.maximum(columns, 0), 1, mode="clip"), lengths, counts
 
 
 def _append(pages: View, new: View, sequences: Sequences, config: Any) -> Array:

@@ -1,5 +1,6 @@
 """The records of the paged attention and append ops. `reference` lists their operands."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -7,11 +8,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from pallas_spec import Op
 from pallas_spec.descriptors.scatter import ScatterDesc
 from pallas_spec.descriptors.view import materialize, view
+from pallas_spec.dispatch.across import Across, MeshAxes
 from pallas_spec.kernels.indexing.mosaic_sm80.copy import scatter_set
 from pallas_spec.kernels.indexing.mosaic_sm80.heuristics import CopyHeuristics
 from pallas_spec.kernels.indexing.ops import Views, filled
@@ -75,6 +77,20 @@ def _append_axes(placement: reference.Placement, head_axis: int | None) -> str:
     return f"base: {base}, indices: _indices, new: {new}, table: _b _m, lengths: _b, counts: _b -> {base}"
 
 
+def _page_names(*_: Any, placement: reference.Placement, **__: Any) -> dict[str, str]:
+    axis, storage = placement.base_slice.axes[0], placement.base_slice.storage
+    return {f"_{axis}": "@pages"} if axis is not None and storage[axis] == placement.pages else {}
+
+
+def _append_across(launch: Callable[..., Array], mesh: MeshAxes, *operands: Any, **options: Any) -> Array:
+    """Writes this device's pages. The others' are out of range here, and so are left alone."""
+    base, indices, new, table, *lengths = operands
+    pages = options["placement"].pages // lax.axis_size(mesh["@pages"])
+    options["placement"] = dataclasses.replace(options["placement"], pages=pages)
+    own = table.materialize() - lax.axis_index(mesh["@pages"]) * pages
+    return launch(base, indices, new, own, *lengths, **options)
+
+
 def _run_append(problem: Problem, config: Config, desc: ScatterDesc, operands: Any) -> Array:
     new = operands.new.materialize().reshape(desc.shape)
     return write_sorted(functools.partial(scatter_set, **config), desc, new).reshape(operands.base.shape)
@@ -92,5 +108,6 @@ append_op = Op(
     kernels=(CopyHeuristics.kernel(reference.slots, _run_append),),
     bucketed=("_b", "_t", "_m"),
     backward=functools.partial(_xla_gradient, reference.append),
+    across=Across(_append_across, _page_names, shardwise=True),
     sample=_sample_append,
 )

@@ -22,12 +22,17 @@ class Across:
       addends: The operands that are used only after the sum. They are split as the summed result is.
       shardwise: Whether `backward` may run as a whole on each shard, with its gradients summed after it.
         `forward` may then save only its operands and results of `launch`, and must not compute on those.
+      backward_names: For a shardwise backward, `names` as a function of what `forward` saved.
+      results_first: Whether the results' names yield a mesh axis only to a contraction that is split already.
+        That is XLA's rule for products, under which those that share an operand share its gather too.
     """
 
     run: Callable[..., Any] | None = None
     names: Callable[..., Mapping[str, str]] = lambda *_, **__: {}
     addends: tuple[str, ...] = ()
     shardwise: bool = False
+    backward_names: Callable[[Any], Mapping[str, str]] = lambda _: {}
+    results_first: bool = False
 
     @classmethod
     def of(cls, across: Callable[..., Any] | None) -> "Across":

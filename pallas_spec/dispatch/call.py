@@ -33,6 +33,7 @@ from pallas_spec.dispatch import sharding
 from pallas_spec.dispatch.across import Across
 from pallas_spec.dispatch.autodiff import with_gradient, without_gradient
 from pallas_spec.dispatch.batching import foldable
+from pallas_spec.dispatch.deferred import Spread, deferred
 from pallas_spec.dispatch.entry import require_no_wraparound
 from pallas_spec.dispatch.launch import Launch
 from pallas_spec.dispatch.partitioning import NO_MESH, spread
@@ -75,7 +76,8 @@ class Op(OpDefinition):
     ) -> Callable[..., jax.Array]:
         """Returns this op as a function whose result is reshaped to `shape`, and has that `out_sharding`.
 
-        `shape` may differ from that of the op's result in dimensions of 1. See `Placement` for `sum_dtype`.
+        `shape` may differ from that of the op's result in dimensions of 1, and by merging its last ones.
+        See `Placement` for `sum_dtype`.
         """
         wanted = sharding.requested_sharding(self.name, out_sharding, shape)
         entries = wanted and tuple(x for x, n in zip(entries_of(wanted.spec, len(shape)), shape) if n != 1)
@@ -128,12 +130,7 @@ class _Wrappers:
             results = jax.eval_shape(
                 lambda *views: self.op.axes_for(options).merging(reference, views), *whole
             )
-        rest = iter(entries or ())
-        wanted = (
-            None
-            if entries is None
-            else tuple(() if n == 1 else next(rest) for n in as_tuple(results)[0].shape)
-        )
+        wanted = None if entries is None else _matched(entries, as_tuple(results)[0].shape)
         return sharding.per_shard(self.sharded(run, views, options), views, results, wanted)
 
     def sharded(
@@ -148,7 +145,9 @@ class _Wrappers:
     def differentiable(self, /, *operands: Operand | None, **options: Any) -> Any:
         views, axes = vary(map_present(view, operands), varying_axes(operands)), self.op.axes_for(options)
         if self.settings.backend == "xla":
-            return self.on_device(*views, **options)
+            whole = functools.partial(self.on_device, **options)
+            on_mesh = sharding.mesh_with(AxisType.Auto, views)
+            return deferred(whole, views, spread=self.spread(options)) if on_mesh else whole(*views)
         if self.op.backward is None:
             return self.primal(*views, **options)
         op = with_shardwise_backward(self.op, self.settings) if is_shardwise(self.op) else self.op
@@ -162,13 +161,7 @@ class _Wrappers:
         axes = self.op.axes_for(options)
 
         def call(*views: View | None) -> Any:
-            describe = lambda *views: self.sharded(self.on_device, views, options)
-            return _foldable(axes, whole, separately, views, spread(describe, self.settings, plain))
-
-        @self.settings.restored()
-        def plain(*views: View | None) -> Any:
-            reason = "XLA would gather a kernel's operands" if self.settings.backend == "auto" else None
-            return self.launch(views, options, reason)
+            return _foldable(axes, whole, separately, views, self.spread(options))
 
         @self.settings.restored()
         def whole(*views: View | None) -> Any:
@@ -190,6 +183,14 @@ class _Wrappers:
             return jax.vmap(lambda slices: self.launch(one(slices), options, reason))(stacks)
 
         return without_gradient(self.op, call)(*map_present(view, operands))
+
+    def spread(self, options: Mapping[str, Any]) -> Spread:
+        @self.settings.restored()
+        def plain(*views: View | None) -> Any:
+            reason = "XLA would gather a kernel's operands" if self.settings.backend == "auto" else None
+            return self.launch(views, options, reason)
+
+        return spread(lambda *views: self.sharded(self.on_device, views, options), self.settings, plain)
 
     def on_device(self, /, *operands: Operand | None, **options: Any) -> Any:
         with self.settings.restored():
@@ -216,6 +217,12 @@ class _Wrappers:
         problem = Problem.of(self.op, views, options, self.settings.device or DEVICES["h100"])
         choice = choose(problem, self.config, self.settings)
         return Launch(problem, choice, portable=self.settings.backend == "auto")
+
+
+def _matched(entries: Entries, shape: Sequence[int]) -> Entries:
+    """Gives `Placement.entries` to the dimensions of `shape` in order, passing over those of 1."""
+    rest = iter(entries)
+    return tuple(() if n == 1 else next(rest, ()) for n in shape)
 
 
 def _foldable(axes: Axes, call: Callable[..., Any], separately: Any, views: Any, spread: Any = None) -> Any:

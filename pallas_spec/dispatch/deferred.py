@@ -49,14 +49,14 @@ def _run(*leaves: Any, jaxpr: core.ClosedJaxpr, **_: Any) -> Any:
 def _lower(context: Any, *args: Any, jaxpr: core.ClosedJaxpr, rules: _Rules) -> Any:
     """Only here is the number of devices known: `in_shardings=` leaves no trace in the operands' types."""
     module = context.module_context
-    devices = getattr(module.axis_context, "num_devices", 1)  # Under a shard_map there is no such field.
-    if rules.on_devices is None or devices == 1:
+    devices = module.axis_context.num_devices if isinstance(module.axis_context, mlir.ShardingContext) else 1
+    if rules.on_devices is None or devices == 1:  # Under a shard_map, the call is on a shard already.
         return mlir.lower_fun(functools.partial(_run, jaxpr=jaxpr))(context, *args)
     if module.lowering_parameters.for_export or not jax.config.jax_use_shardy_partitioner:
         return mlir.lower_fun(functools.partial(rules.on_devices, None))(context, *args)
     # custom_partitioning asks for the devices, which JAX keeps from lowering unless it sees that primitive
     # in the trace. It needs only their number.
-    counted = type(module.axis_context)(devices, (jax.local_devices()[0],) * devices)
+    counted = mlir.ShardingContext(devices, (jax.local_devices()[0],) * devices)
     context = context.replace(module_context=module.replace(axis_context=counted))
     return mlir.lower_fun(functools.partial(rules.on_devices, devices))(context, *args)
 

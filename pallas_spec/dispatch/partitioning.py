@@ -16,7 +16,7 @@ from pallas_spec.axes import Names, splittable
 from pallas_spec.descriptors.view import View, map_present, view
 from pallas_spec.dispatch.deferred import Spread
 from pallas_spec.dispatch.launch import SHARDS, Shards
-from pallas_spec.dispatch.plan import ShardedCall, ShardingPlan, as_tuple, spec_of, view_dims
+from pallas_spec.dispatch.plan import ShardedCall, ShardingPlan, as_tuple, spans, spec_of, view_dims
 from pallas_spec.dispatch.shard import run_shard
 from pallas_spec.dispatch.sharding import mesh_with
 from pallas_spec.explanation import launches_in
@@ -117,17 +117,23 @@ def _partitioned(
 
 
 def _aligned(x: View) -> View:
-    """Returns the same view, of a base that has a dimension for each of the view's."""
+    """Returns the same view, of a base that has a dimension for each of the view's.
+
+    A base that has them already is left as it is, because XLA shares a gather only between uses of one array.
+    """
     sliced = x.base_slice
-    if sliced is None or x.is_whole:
+    if sliced is None:
         return view(x.materialize())
+    if {1, *spans(x.base.shape)} >= set(spans(sliced.storage)):
+        return x
     return dataclasses.replace(x, base=x.base.reshape(sliced.storage))
 
 
 class _Factors:
     """Names dimensions for Shardy, which propagates a sharding between those that share a factor.
 
-    Query heads are the product of two factors: the key heads, and the heads of a group.
+    Query heads are the product of two factors: the key heads, and the heads of a group. So is a dimension
+    of a view that merges several of its base's.
     """
 
     def __init__(self, call: ShardedCall, operands: Sequence[View | None]) -> None:
@@ -135,8 +141,10 @@ class _Factors:
         self.sizes: dict[str, int] = {}
         extents: dict[str, set[int]] = {}
         for x, names in zip(operands, call.axes.inputs):
-            for name, n in zip(names, () if x is None else x.shape):
-                extents.setdefault(name, set()).update([n] * (n > 1))
+            if x is not None:
+                outer = [(names[d], n) for d, n in zip(view_dims(x), x.base.shape) if d is not None]
+                for name, n in (*zip(names, x.shape), *outer):
+                    extents.setdefault(name, set()).update([n] * (n > 1))
         self.grouped = {name: min(ns) for name, ns in extents.items() if len(ns) > 1 and splittable(name)}
 
     def of(self, names: Sequence[str | None] | Names, shape: Sequence[int]) -> str:

@@ -72,9 +72,9 @@ class ShardingPlan:
     ) -> "ShardingPlan":
         """Plans a call on views whose bases have these `specs`. `wanted` has a spec for each result.
 
-        A mesh axis goes to the first name that is split over it: in the wanted results, then in the results'
-        order, then in the operands'. So FSDP gathers weights, and not activations. Where XLA's partitioner
-        has a choice for the same product, the plan that moves fewer bytes wins.
+        A mesh axis is offered to the first name that is split over it: in the wanted results, then in the
+        results' order, then in the operands'. Another plan wins if it moves fewer bytes. Without `wanted`,
+        results are sharded as that first offer has them, so that their types do not depend on sizes.
         """
         operands = {
             i: Array(x.shape, _stored_bytes(x), names, _view_entries(x, spec))
@@ -193,19 +193,17 @@ class ShardingPlan:
         return any(name not in (*x.names, *self.call.copies.get(i, ())) for i, x in self.results.items())
 
     def _alternatives(self) -> Iterable["ShardingPlan"]:
-        """Yields this plan, and those that leave a mesh axis to a split contraction, or unused."""
+        """Yields this plan, and those that give a mesh axis to another name on it, or to none."""
         every = dict.fromkeys(name for x in self.operands.values() for name in x.names)
         wanted = {a for x in self.results.values() for entry in x.entries for a in entry}
         groups: dict[tuple[str | None, ...], Entry] = {}
         for owner, axes in self.split.items():
             for a in axes:
-                agreed = [
-                    name
-                    for name in filter(self._is_summed, every)
-                    if {a in x.axes_of(name) for x in self._holders(name)} == {True}
-                ]
-                needless = a not in wanted and (not agreed or owner in self.call.opened)
-                choices = tuple(dict.fromkeys((owner, *agreed, *[None] * needless)))
+                holds = {name: [a in x.axes_of(name) for x in self._holders(name)] for name in every}
+                agreed = [name for name in every if self._is_summed(name) and set(holds[name]) == {True}]
+                rivals = agreed if self.call.across.results_first else [n for n in every if any(holds[n])]
+                may_idle = not agreed or (owner in self.call.opened and not positional(owner))
+                choices = tuple(dict.fromkeys((owner, *rivals, *[None] * (may_idle and a not in wanted))))
                 groups[choices] = (*groups.get(choices, ()), a)
         yield self
         for owners in itertools.islice(itertools.product(*groups), 1, None):

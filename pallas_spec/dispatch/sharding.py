@@ -63,7 +63,8 @@ def per_shard(
         placed[i] = dataclasses.replace(x, base=_noted(plan, i, reshard, x.base, outside))
 
     def gathered(shard: View, i: int) -> View:
-        base = shard.base
+        # The gradient is then reduce-scattered first, and only its part is summed over the other axes.
+        base = vary(shard.base, frozenset(sum(plan.split.values(), ()))) if any(gathers[i]) else shard.base
         for d, axes in enumerate(gathers[i]):
             if axes:
                 gather = lambda x, d=d, axes=axes: lax.all_gather(x, axes, axis=d, tiled=True)

@@ -29,6 +29,7 @@ def is_shardwise(op: OpDefinition) -> bool:
 
 def with_shardwise_backward(op: OpDefinition, settings: Settings) -> OpDefinition:
     """Returns `op` with its `forward` and `backward` wrapped. The wrappers take `*names` unmerged."""
+    across = Across.of(op.across)
 
     def forward(context: Context, *operands: View | None) -> tuple[Any, Any]:
         axes = op.axes_for(context.options)
@@ -65,8 +66,9 @@ def with_shardwise_backward(op: OpDefinition, settings: Settings) -> OpDefinitio
         expanded = axes.expanded(views)
         whole = {name: f"_{name}" for names in expanded.inputs for name in names if positional(name)}
         contracted = frozenset(sum(expanded.inputs, ())) - set(sum(expanded.inputs[len(names) :], ()))
-        copies = {described.operand_names.index(name): contracted for name in Across.of(op.across).addends}
-        call = ShardedCall(expanded.renamed(whole), run, {}, copies=copies)
+        copies = {described.operand_names.index(name): contracted for name in across.addends}
+        renamed = expanded.renamed({**whole, **across.backward_names(jax.tree.unflatten(tree, saved))})
+        call = ShardedCall(renamed, run, {}, Across(results_first=across.results_first), copies=copies)
         return deferred(run, views, spread=spread(lambda *_: call, settings, run))
 
     return dataclasses.replace(op, forward=forward, backward=backward)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jax import lax
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -13,6 +14,7 @@ from jax.sharding import PartitionSpec as P
 import pallas_spec as ps
 from harness.arrays import normal
 from pallas_spec import kernels
+from pallas_spec.kernels import layers
 
 D, M = "data", "model"
 MESH = 2, 4
@@ -20,7 +22,7 @@ MESH = 2, 4
 # blocks, and `time` the same within one.
 SIZES = dict(
     batch=8, seq=16, time=16, width=64, embed=64, hidden=128, vocab=96, heads=8, kv=2, size=16, groups=4,
-    tokens=128, pages=16, slot=8, table=2,
+    tokens=128, pages=32, slot=4, table=4,
 )  # fmt: skip
 _DATA = dict(batch=D, tokens=D)
 _TENSOR = dict(_DATA, hidden=M, vocab=M, heads=M)
@@ -72,7 +74,7 @@ def compiled(case, layout, mode, gradients=True, devices=None):
         if mode != "explicit":
             return (case.plain if mode == "plain" else case.ours)(*args)
         placed = {"out_sharding": shardings[-1].spec} if case.placed else {}
-        return jax.sharding.reshard(case.ours(*args, **placed), shardings[-1])
+        return jax.sharding.reshard(case.ours(*args, **placed), shardings[-1].spec)
 
     def step(*args):
         of_floats = lambda xs: fn(*(xs.get(i, x) for i, x in enumerate(args[:-1])))
@@ -88,7 +90,7 @@ def compiled(case, layout, mode, gradients=True, devices=None):
         for x, s in zip(args, shardings)
     ]
     with contextlib.nullcontext() if hidden else jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        return jitted.lower(*types).compile()
+        return jitted.trace(*types).lower(lowering_platforms=devices and ("cuda",)).compile()
 
 
 def _wide(x):
@@ -130,7 +132,7 @@ def _paged_attention(q, k, v, table, lengths):
 
 def _own_pages(table):
     """A page table in which no two sequences share a page."""
-    return jnp.arange(0, table.size, 2)[:, None] + table % 2
+    return np.arange(0, table.size, table.shape[1])[:, None] + table % table.shape[1]
 
 
 def _append(pages, new, table, lengths):
@@ -140,6 +142,32 @@ def _append(pages, new, table, lengths):
 
 def _rows(x, ids):
     return ps.ScatterDesc(x, ids, chunk_size=x.shape[1], stride=x.shape[1])
+
+
+def _einsum(signature, ours):
+    dot = {"_dot_general": layers.dot_general} if ours else {}
+    return lambda x, w, **placed: jnp.einsum(signature, x, w, **dot, **placed)
+
+
+def _projection(dims, signature):
+    return Case(dims, _einsum(signature, True), _einsum(signature, False), placed=True)
+
+
+def _embed(module):
+    """Flax's usual set-up: a float32 table, and activations of 16 bits."""
+
+    def call(table, ids, **placed):
+        layer = nnx.eval_shape(lambda: module(*table.shape, dtype=jnp.float16, rngs=nnx.Rngs(0)))
+        layer.embedding = nnx.Param(_wide(table))
+        return layer(ids, **placed)
+
+    return call
+
+
+def _gated_mlp(x, *weights, **placed):
+    layer = nnx.eval_shape(lambda: layers.GatedMLP(*weights[0].shape, rngs=nnx.Rngs(0)))
+    layer.gate_proj.kernel, layer.up_proj.kernel, layer.down_proj.kernel = map(nnx.Param, weights)
+    return layer(x, residual=x, **placed)
 
 
 _SIZES = np.int32([40, 0, 70, 18])
@@ -155,8 +183,8 @@ CASES = {
     ),
     "matmul, down": Case(
         f"{_H}, hidden embed, embed, {_X} -> {_X}",
-        lambda x, w, b, r, **kw: kernels.matmul(x, w, bias=b, activation=jnp.tanh, residual=r, **kw),
-        lambda x, w, b, r: jnp.tanh(x @ w + b) + r,
+        lambda x, w, b, r, **kw: kernels.matmul(x, w, bias=b, residual=r, **kw),
+        lambda x, w, b, r: x @ w + b + r,
         placed=True,
     ),
     "gated_linear_unit": Case(
@@ -210,7 +238,10 @@ CASES = {
     ),
     "embedding": Case(f"vocab embed, {_IDS} -> {_X}", kernels.embedding, lambda x, ids: x[ids], placed=True),
     "gather": Case(
-        f"vocab embed, {_IDS} -> {_X}", lambda x, ids: kernels.gather(_rows(x, ids)), lambda x, ids: x[ids]
+        f"vocab embed, {_IDS} -> {_X}",
+        lambda x, ids, **placed: kernels.gather(_rows(x, ids), **placed),
+        lambda x, ids: x[ids],
+        placed=True,
     ),
     "scatter, add": Case(
         f"vocab embed, {_IDS}, {_X} -> vocab embed",
@@ -221,5 +252,20 @@ CASES = {
         "vocab embed, batch <groups, batch width -> vocab embed",
         lambda x, ids, rows: kernels.scatter(_rows(x, ids + np.arange(0, 96, 12)), rows),
         lambda x, ids, rows: x.at[ids + np.arange(0, 96, 12)].set(rows),
+    ),
+    "layers.dot_general, heads": _projection(f"{_X}, embed heads size -> {_Q}", "btd,dnh->btnh"),
+    "layers.dot_general, fused": _projection(
+        f"{_X}, embed table heads size -> batch time table heads size", "btd,dcnh->btcnh"
+    ),
+    "layers.dot_general, out": _projection(f"{_Q}, heads size embed -> {_X}", "btnh,nhd->btd"),
+    "layers.dot_general, tied": _projection(f"{_X}, vocab embed -> batch time vocab", "btd,vd->btv"),
+    "layers.Embed": Case(
+        f"vocab embed, {_IDS} -> {_X}", _embed(layers.Embed), _embed(nnx.Embed), placed=True
+    ),
+    "layers.GatedMLP": Case(
+        f"{_X}, embed hidden, embed hidden, hidden embed -> {_X}",
+        _gated_mlp,
+        lambda x, gate, up, down: x + (jax.nn.silu(x @ gate) * (x @ up)) @ down,
+        placed=True,
     ),
 }
