@@ -28,6 +28,7 @@ type Multiply = Callable[..., Array]
 
 CAPACITY_FACTOR = 1.5  # Over the mean size of a group.
 FEW_ROWS = 256  # Up to about here, a product takes as long as reading its weights.
+LITTLE_WORK = 2**32  # Multiply-adds that take about as long as the dozen launches around a batched product.
 
 
 def ragged_dot(
@@ -44,9 +45,9 @@ def ragged_outer(
     return _bind(True, lhs, rhs, sizes, out_dtype or lhs.dtype, precision)
 
 
-def _capacity(m: Any, groups: Any) -> int | None:
+def _capacity(m: Any, groups: Any, matrix: Any) -> int | None:
     """Returns the rows for each group, or None if it costs no more to give every group all rows."""
-    if is_symbolic(m, groups) or not groups or m <= FEW_ROWS:
+    if is_symbolic(m, groups, matrix) or m <= FEW_ROWS or groups * m * matrix <= LITTLE_WORK:
         return None
     capacity = round_up(math.ceil(CAPACITY_FACTOR * m / groups), 16)
     return capacity if groups * capacity + 2 * m <= groups * m else None  # The loops take at most 2m rows.
@@ -139,7 +140,7 @@ def _compute(
     sizes, valid = checked_sizes(sizes, lhs.shape[0])  # Bad sizes become zeros, so all rows get the fill.
     fill = jnp.where(valid, 0, jnp.nan).astype(dtype)
     multiply = lambda a, b, dtype=dtype: product(a, b, precision, dtype).astype(dtype)
-    capacity = None if all_rows else _capacity(lhs.shape[0], sizes.shape[0])
+    capacity = None if all_rows else _capacity(lhs.shape[0], sizes.shape[0], lhs.shape[1] * rhs.shape[-1])
     return (_outer if outer else _dot)(lhs, rhs, sizes, fill, capacity, multiply)
 
 
@@ -182,8 +183,8 @@ def _transpose(dy: Any, lhs: Any, rhs: Any, sizes: Array, *, outer: bool, dtype:
 
 
 def _batch(operands: Sequence[Array], dims: Sequence[int | None], **params: Any) -> tuple[Array, int]:
-    size = next(x.shape[d] for x, d in zip(operands, dims) if d is not None)
-    return _ragged_p.bind(*(batching.bdim_at_front(x, d, size) for x, d in zip(operands, dims)), **params), 0
+    stacks = jax.vmap(lambda *xs: xs, tuple(dims))(*operands)  # Broadcasts, with the mapped axis's sharding.
+    return _ragged_p.bind(*stacks, **params), 0
 
 
 _ragged_p = Primitive("ragged_product")

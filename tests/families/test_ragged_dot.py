@@ -16,6 +16,7 @@ from harness.meshes import collectives, make_mesh
 from harness.op_calls import with_gradients
 from harness.products import BF16, F32, check, dot, normal, two_sms
 from pallas_spec.kernels import ragged_dot
+from pallas_spec.kernels.gemm import ragged_reference
 from pallas_spec.kernels.gemm.mosaic_sm90.scheduler import RaggedRows, Tiling
 from pallas_spec.kernels.gemm.ops import RAGGED_OUTER
 
@@ -138,9 +139,13 @@ def test_triton_multiplies_each_row_once_however_many_groups_there_are():
     assert [report.tensor_flops for report in reports] == [2 * 256 * 32 * 32] * 3
 
 
-# XLA's form. With this many rows and groups, each gets a capacity of 64 rows.
+@pytest.fixture
+def capacities(monkeypatch):
+    """XLA's form then gives each of 8 groups 64 of 300 rows, however narrow they are."""
+    monkeypatch.setattr(ragged_reference, "LITTLE_WORK", 0)
 
 
+@pytest.mark.usefixtures("capacities")
 @pytest.mark.parametrize(
     "sizes", [[64, 0, 65, 1, 0, 20, 130, 9], [0, 0, 0, 0, 0, 0, 0, 300], [0] * 8], ids=str
 )
@@ -154,7 +159,7 @@ def test_xla_takes_groups_past_their_capacity_and_keeps_nan_in_its_group(sizes):
     assert_within_contract(got, with_gradients(by_slices(sizes)), lhs, rhs)
 
 
-@pytest.mark.usefixtures("exact_products")
+@pytest.mark.usefixtures("exact_products", "capacities")
 def test_xlas_form_has_derivatives_of_higher_order_under_vmap():
     sizes = np.int32([100, 0, 30, 150, 1, 2, 3, 4])
     args = normal(0, (2, 300, 4), F32), normal(1, (8, 4, 4), F32)
