@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 import pallas_spec as ps
 from harness import assert_within_contract, checked, forced, run, small_gpu
@@ -141,6 +142,18 @@ def appended(pages):
     return kernels.append_pages(pair[0], pair[1], *new, last_pages(pages), LENGTHS)[0]
 
 
+def written_at_both_ends(shape, tail):
+    """Starts with zeros and ends in `tail`. XLA would also write the gigabytes between them."""
+    rows, total = tail.size // 128, math.prod(shape) // 128
+
+    def body(source, out):
+        out[:rows] = jnp.zeros(source.shape, source.dtype)
+        out[total - rows :] = source[...]
+
+    kernel = plgpu.kernel(body, out_type=jax.ShapeDtypeStruct((total, 128), tail.dtype))
+    return kernel(tail.reshape(rows, 128)).reshape(shape)
+
+
 @pytest.mark.parametrize(
     ("update", "tail"),
     [
@@ -154,7 +167,7 @@ def test_writes_reach_the_end_and_nothing_else(update, tail):
     shape = (2**31 // tail[0].size + len(tail), *tail.shape[1:])
 
     def step(tail):
-        whole = update(jnp.zeros(shape, tail.dtype).at[-len(tail) :].set(tail))
+        whole = update(written_at_both_ends(shape, tail))
         return whole[-len(tail) :], whole[: len(tail)]
 
     end, start = run("mosaic", step, tail)
@@ -190,6 +203,7 @@ EVERY_ROW = {
     [*((name, "mosaic") for name in EVERY_ROW), ("attention", "triton"), ("matmul", "triton")],
 )
 def test_the_last_rows_of_a_huge_result(name, backend):
+    jax.config.update("jax_disable_most_optimizations", False)  # XLA's own passes over the operand are long.
     fn, shape = EVERY_ROW[name]
     tail = normal(7, shape, BF16)
     # With an SM for each tile, the last blocks of a persistent kernel have the last tiles and no others.

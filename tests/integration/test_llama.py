@@ -21,7 +21,7 @@ from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import pallas_spec as ps
-from harness import is_left_to_cublas
+from harness import compiler, is_left_to_cublas
 from harness.arrays import (
     assert_close,
     normal,
@@ -177,7 +177,7 @@ def test_generation_stops_at_an_end_token_and_compiles_once_a_bucket():
 @pytest.mark.parametrize("target", [targets.train_135m, targets.train_1b, targets.decode_1b])
 def test_real_shapes_run_on_kernels_with_no_copies(target):
     workload = target()
-    with ps.assume_device("h100"), jax.default_matmul_precision("default"):
+    with ps.assume_device("h100"), jax.default_matmul_precision("default"), compiler.without_bodies():
         calls = ps.explain(workload.fn, *jax.eval_shape(workload.args))
     assert len(calls) > 10
     served = lambda call: call.backend in ("mosaic", "composite") or is_left_to_cublas(call)

@@ -20,7 +20,8 @@ from .machine import Options
 from .parse import POISON
 from .report import Report
 
-POISONED_BYTES = 2**30  # Of a larger result only the end is poisoned, so that the rest takes no memory.
+# Of a huge result only the end is poisoned, so that the rest takes no memory.
+HUGE_BYTES, POISONED_END = 2**30, 2**24
 _TARGET = "ptx_executor"
 
 
@@ -44,7 +45,7 @@ class Call:
                 if i in self.zeroed:
                     data.fill(0)
                 else:
-                    data[-POISONED_BYTES:] = POISON
+                    data[-POISONED_END if len(data) > HUGE_BYTES else 0 :] = POISON
         if not session.errors:
             written = [*self.aliases, *range(len(operands), len(arrays))]
             session.reports.append(execute(self.launch, arrays, written, session.options))
