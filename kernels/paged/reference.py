@@ -12,6 +12,7 @@ The last three may be None. It returns out [B, T, N, V] and lse [B, T, N].
 import dataclasses
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -20,7 +21,7 @@ from pallas_spec.descriptors.slicing import BaseSlice
 from pallas_spec.descriptors.view import DynamicIndex, Operand, View, contiguous_strides, materialize
 from pallas_spec.dtypes import wide
 from pallas_spec.kernels.flash import reference as dense
-from pallas_spec.kernels.flash.operands import Operands, Scaling, scaled_sinks
+from pallas_spec.kernels.flash.operands import Operands, scaled_sinks
 from pallas_spec.kernels.flash.split_kv import causal_bounds
 from pallas_spec.kernels.indexing.reference import scatter
 from pallas_spec.sizes import index_arithmetic
@@ -31,20 +32,29 @@ def attend(q: Array, k: Array, v: Array, table: Array, *rest: Any, **options: An
     lengths, counts, window, sinks = rest
     capacity = table.shape[1] * k.shape[1]
     bounds, valid = causal_bounds(lengths, counts, window, max_queries=q.shape[1], capacity=capacity)
-    k, v = _gathered(k, table), _gathered(v, table)
-    scaling = Scaling.of(options)
-    operands = Operands(q, k, v, bounds=jnp.stack(bounds[:4], axis=1), sinks=scaled_sinks(sinks, q, scaling))
-    out, lse = dense.forward(*operands, **options)
+    x = Operands(q, _gathered(k, table), _gathered(v, table), bounds=jnp.stack(bounds[:4], axis=1))
+    x = _with_hidden_slots_zeroed(x) if q.shape[1] == 1 else x
+    scaling = x.scaling(options)
+    out, lse = dense.forward(*x._replace(sinks=scaled_sinks(sinks, q, scaling)), **options)
     valid, lse = valid[:, None, None], scaling.logsumexp(lse, sinks)
     return jnp.where(valid[..., None], out, jnp.nan), jnp.where(valid, lse, jnp.nan)
+
+
+def _with_hidden_slots_zeroed(x: Operands) -> Operands:
+    """Turns the mask of a lone query into a bias. The zeros fuse with the gather, and hide any NaN."""
+    visible = x.full_mask().dense()
+    k, v = (jnp.where(visible[:, 0, 0, :, None, None], y, 0) for y in (x.k, x.v))
+    return Operands(x.q, k, v, bias=jnp.where(visible, 0, -jnp.inf).astype(wide(x.q.dtype)))
 
 
 def _gathered(pages: Array, table: Array) -> Array:
     """Reads pages, and NaN for those that do not exist. The casts fuse away, and widen the gradient's sum."""
     if pages.shape[0] == 0:
         pages = jnp.full((1, *pages.shape[1:]), jnp.nan, pages.dtype)
-    found = pages.astype(wide(pages.dtype)).at[table].get(mode="fill", wrap_negative_indices=False)
-    return lax.collapse(found.astype(pages.dtype), 1, 3)
+    of_head = lambda pages: pages.at[table].get(mode="fill", wrap_negative_indices=False)
+    # Heads first, as the products want them. After a transpose, the search for NaN would be one more pass.
+    found = jax.vmap(of_head, 2, 1)(pages.astype(wide(pages.dtype)))
+    return lax.collapse(found.astype(pages.dtype), 2, 4).swapaxes(1, 2)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import re
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +16,7 @@ from harness import assert_accurate, compiler, run
 from harness.meshes import collectives, make_mesh
 from pallas_spec.kernels import append_pages, attention, paged_attention
 from pallas_spec.kernels.flash import split_kv
+from pallas_spec.tuning.measure import hlo
 
 GARBAGE = (-1, 2**31 - 1, -(2**31), 10**6)
 Shape = jax.ShapeDtypeStruct
@@ -362,9 +362,10 @@ def test_a_loop_over_layers_never_copies_the_cache():
         return jax.lax.fori_loop(0, 20, layer, (-cache, new))
 
     cache, new = Shape((20, 2, 1024, 64, 8, 128), jnp.bfloat16), Shape((8, 8, 128), jnp.bfloat16)  # Past 2³¹.
-    text = compiler.compile_for(step, cache, new, Shape((8, 16), jnp.int32), Shape((8,), jnp.int32)).as_text()
-    made = re.findall(r"= bf16\[([\d,]+)\]\S* (?:copy|fusion)\(", text)
-    assert sum(np.prod(list(map(int, shape.split(",")))) > 2**20 for shape in made) == 1  # The minus.
+    executable = compiler.compile_for(step, cache, new, Shape((8, 16), jnp.int32), Shape((8,), jnp.int32))
+    large = [step for step in hlo.steps(executable.as_text()) if step.kind == "xla" and step.bytes > 2**21]
+    assert len(large) == 1  # The minus.
+    assert executable.memory_analysis().temp_size_in_bytes < 2**21
 
 
 @pytest.mark.lowering
