@@ -30,13 +30,13 @@ def _array_names(x: View, chunk: int, stride: int) -> dict[str, str]:
 
 
 def _own_lanes(
-    mesh: MeshAxes, shape: tuple[int, ...], offsets: View, mask: Any, stride: int
+    mesh: MeshAxes, shape: tuple[int, ...], lanes: View, mask: Any, stride: int
 ) -> tuple[Any, ...]:
     """Returns the offsets into this device's part of the array, the lanes that lie there, and all live lanes.
 
     `shape` and `stride` are those of the part.
     """
-    offsets, mask = offsets.materialize(), materialize(mask)
+    offsets, mask = lanes.materialize(), materialize(mask)
     split = [d for d in range(len(shape)) if f"@x{d}" in mesh]
     total = math.prod(shape) // stride * math.prod(lax.axis_size(mesh[f"@x{d}"]) for d in split)
     live = (offsets >= 0) & (offsets <= min(total - 1, jnp.iinfo(offsets.dtype).max))

@@ -80,7 +80,9 @@ class Op(OpDefinition):
         See `Placement` for `sum_dtype`.
         """
         wanted = sharding.requested_sharding(self.name, out_sharding, shape)
-        entries = wanted and tuple(x for x, n in zip(entries_of(wanted.spec, len(shape)), shape) if n != 1)
+        entries = None
+        if wanted is not None:
+            entries = tuple(x for x, n in zip(entries_of(wanted.spec, len(shape)), shape) if n != 1)
 
         def call(*operands: Operand | None, config: Explicit = None, **options: Any) -> jax.Array:
             result = self._call(operands, (options, config, Placement(entries, sum_dtype))).reshape(shape)

@@ -32,7 +32,9 @@ def deferred(
 
     form = spread and spread(jaxpr, shapes, *operands)
     on_devices = form and (lambda devices, *xs: jax.tree.leaves(form(devices, *jax.tree.unflatten(tree, xs))))
-    rules = _Rules(batched and functools.partial(batched, results=shapes), on_devices)
+    rules = _Rules(
+        batched and (lambda size, leaves, mapped: batched(size, leaves, mapped, shapes)), on_devices
+    )
     return jax.tree.unflatten(jax.tree.structure(results), _call_p.bind(*leaves, jaxpr=jaxpr, rules=rules))
 
 

@@ -47,9 +47,8 @@ def per_shard(
     """
     mesh = mesh_with(AxisType.Explicit, operands)
     specs = map_present(lambda x: jax.typeof(x.base).sharding.spec, operands)
-    plan = ShardingPlan.of(
-        call, mesh, operands, specs, results, wanted and [spec_of(wanted)] * len(as_tuple(results))
-    )
+    asked = None if wanted is None else [spec_of(wanted)] * len(as_tuple(results))
+    plan = ShardingPlan.of(call, mesh, operands, specs, results, asked)
     reshard = lambda x, entries: jax.sharding.reshard(x, NamedSharding(mesh, spec_of(entries)))
     placed, gathers = list(operands), {}
     for i, x in enumerate(operands):
@@ -115,9 +114,10 @@ def requested_sharding(op: str, out_sharding: Any, shape: Sequence[int]) -> Name
         raise TypeError(
             f"{op}: `out_sharding` is a PartitionSpec or a NamedSharding, but got {out_sharding!r}."
         )
-    named = isinstance(out_sharding, NamedSharding)
-    mesh = out_sharding.mesh.abstract_mesh if named else jax.sharding.get_abstract_mesh()
-    spec = out_sharding.spec if named else out_sharding
+    if isinstance(out_sharding, NamedSharding):
+        mesh, spec = out_sharding.mesh.abstract_mesh, out_sharding.spec
+    else:
+        mesh, spec = jax.sharding.get_abstract_mesh(), out_sharding
     entries = entries_of(spec.partitions, len(shape))
     if mesh.empty or not set(sum(entries, ())) <= set(mesh.explicit_axes) or spec.unreduced or spec.reduced:
         raise ValueError(

@@ -1,5 +1,8 @@
 """The core's per-shard launch, on 8 CPU devices, read from the collectives in the compiled program."""
 
+import functools
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +13,7 @@ from jax.sharding import PartitionSpec as P
 import pallas_spec as ps
 from harness.meshes import collectives, make_mesh
 from harness.toy_op import scale
+from pallas_spec import kernels
 
 pytestmark = pytest.mark.host
 X, W = jnp.arange(8 * 4 * 16.0).reshape(8, 4, 16) / 500, jnp.arange(16.0) / 16
@@ -39,8 +43,7 @@ def test_no_operand_is_gathered(mesh, specs):
     assert set(check(mesh, scale, jnp.multiply, specs)) == {"all-reduce"}
 
 
-def test_batch_and_sequence_may_both_be_sharded():
-    mesh = make_mesh(AxisType.Explicit)
+def test_batch_and_sequence_may_both_be_sharded(mesh):
     assert set(check(mesh, scale, jnp.multiply, (P("data", "model"), P()))) == {"all-reduce"}
 
 
@@ -69,7 +72,7 @@ def test_a_slice_across_shards_is_still_right(mesh):
 
 
 def test_vmap_over_a_sharded_axis(mesh):
-    found = check(mesh, jax.vmap(scale, (0, None)), jnp.multiply, (P("data"), P()))
+    found = check(mesh, jax.vmap(scale, (0, None)), jnp.multiply, (P("data", "model"), P()))
     assert set(found) == {"all-reduce"}
 
 
@@ -100,3 +103,64 @@ def test_explain_gives_per_shard_shapes():
         x = jax.ShapeDtypeStruct(X.shape, X.dtype, sharding=NamedSharding(mesh, P("data", None, "model")))
         [call] = ps.explain(scale, x, np.asarray(W))
     assert call.problem.operands[0].shape == (8, 8)
+
+
+def test_explain_lists_a_gather_once():
+    with jax.set_mesh(make_mesh(AxisType.Explicit)):
+        calls = ps.explain(step(scale), *jax.device_put((np.asarray(X), np.asarray(W)), P("data")))
+    assert [call.notes for call in calls] == [("between devices: `x1` is gathered over data",), ()]
+
+
+@pytest.mark.parametrize("shape", [(4, 2), (2, 3)], ids=str)
+def test_a_mesh_that_only_in_shardings_names(shape):
+    mesh = jax.sharding.Mesh(np.reshape(jax.devices("cpu")[: math.prod(shape)], shape), ("data", "model"))
+    args = np.asarray(X).reshape(4, 8, 16)[:, :6], np.asarray(W)
+    shardings = NamedSharding(mesh, P("data", "model")), NamedSharding(mesh, P())
+    with ps.assume_device("h100"):
+        compiled = jax.jit(step(scale), in_shardings=shardings).lower(*args).compile()
+        alone = step(scale).lower(*args).as_text()
+    jax.tree.map(
+        functools.partial(np.testing.assert_allclose, rtol=1e-5), compiled(*args), step(jnp.multiply)(*args)
+    )
+    assert set(collectives(compiled)) == {"all-reduce"}
+    assert "CustomSPMDPartitioning" not in alone
+
+
+def test_an_export_on_auto_axes_holds_the_reference():
+    mesh = make_mesh(AxisType.Auto)
+    with jax.set_mesh(mesh), ps.assume_device("h100"):
+        args = jax.device_put((np.asarray(X), np.asarray(W)), (P("data"), P()))
+        got = jax.export.export(jax.jit(scale))(*args).call(*args)
+    np.testing.assert_array_equal(got, X * W)
+
+
+@pytest.mark.parametrize(
+    "kind, wanted, error, text",
+    [
+        (AxisType.Explicit, "data", TypeError, "is a PartitionSpec or a NamedSharding"),
+        (
+            AxisType.Explicit,
+            P(None, ("data", "model")),
+            ValueError,
+            r"split the result's shape \(8, 4, 16\) evenly",
+        ),
+        (AxisType.Auto, P("data"), ValueError, "with_sharding_constraint"),
+    ],
+)
+def test_a_bad_out_sharding_is_refused(kind, wanted, error, text):
+    with jax.set_mesh(make_mesh(kind)), pytest.raises(error, match=text):
+        kernels.matmul(np.asarray(X), np.eye(16, dtype=np.float32), out_sharding=wanted)
+
+
+def test_masked_and_stray_lanes_of_a_split_array(mesh):
+    """Each is answered by one device, though all hold a part of the array."""
+    x, offsets = np.arange(8 * 4 * 4, dtype=np.int32).reshape(8, 4, 4), np.int32([31, -1, 6, 32, 9, 17])
+    desc = lambda x: ps.ScatterDesc(x, offsets, 2, offsets != 9, stride=4)
+    both = jax.jit(
+        lambda x: (kernels.gather(desc(x), fill=7), kernels.scatter(desc(x), np.ones((6, 2), np.int32)))
+    )
+    want = both(x)
+    with jax.set_mesh(mesh):
+        compiled = both.lower(placed := jax.device_put(x, P("data", "model"))).compile()
+    jax.tree.map(np.testing.assert_array_equal, compiled(placed), jax.device_get(want))
+    assert collectives(compiled) == {"all-reduce": ["s32[6,2]"]}

@@ -4,6 +4,7 @@ An H100 is assumed, and each device executes the kernels that its shard would ge
 """
 
 import contextlib
+import functools
 import math
 import re
 
@@ -32,34 +33,34 @@ pytestmark = [pytest.mark.host, pytest.mark.usefixtures("exact_products")]
 D, M, WHOLE = "data", "model", P()
 ROWS, HEADS, KV_HEADS = P(D), P(D, None, M), P(None, None, M)
 
-# The op, how its arguments are sharded, and the sizes of what may be gathered: only ever weights.
+# The op, how its arguments are sharded, and the kinds of axes on which its kernels are executed. A shard gets
+# the same kernels on both, so each layout has one. test_traffic.py covers both, with XLA serving the shards.
+EXPLICIT, AUTO = AxisType.Explicit, AxisType.Auto
 LAYOUTS = {
-    "matmul, column-parallel": ("matmul", (ROWS, P(None, M), P(M))),
-    "matmul, row-parallel and FSDP": ("matmul", (HEADS, P(M, D), WHOLE), 64 * 256),
-    "gated_linear_unit, columns and FSDP": ("gated_linear_unit", (ROWS, P(D, M), P(D, M)), 128 * 128),
-    "ragged_dot, rows and columns": ("ragged_dot", (ROWS, P(None, None, M), WHOLE)),
-    "ragged_dot, contraction and experts": ("ragged_dot", (P(D, M), P(D, M), WHOLE), 4 * 64 * 128),
-    "attention": ("attention", (HEADS, HEADS, HEADS, ROWS)),
-    "paged_attention": ("paged_attention", (P(D, M), KV_HEADS, KV_HEADS, ROWS, ROWS)),
-    "append_pages": ("append_pages", (KV_HEADS, KV_HEADS, P(None, M), P(None, M), WHOLE, WHOLE)),
-    "rms_norm, FSDP": ("rms_norm", (ROWS, ROWS, P(D)), 128),
-    "layer_norm, batch and sequence": ("layer_norm", (P(D, M), WHOLE, WHOLE)),
-    "softmax": ("softmax", (ROWS,)),
-    "rope": ("rope", (HEADS, ROWS)),
-    "cross_entropy": ("cross_entropy", (HEADS, ROWS)),
-    "linear_cross_entropy, vocabulary and FSDP": ("linear_cross_entropy", (ROWS, P(D, M), ROWS), 128 * 128),
-    "embedding, vocabulary and FSDP": ("embedding", (P(M, D), ROWS), 128 * 128),
-    # A whole array that is written to needs every lane: in the gradient of a gather, and in a scatter.
-    "gather": ("gather", (WHOLE, ROWS), 32, 32 * 128),
-    "scatter": ("scatter", (WHOLE, ROWS, ROWS), 32, 32 * 128),
+    "matmul, column-parallel": ("matmul", (ROWS, P(None, M), P(M)), AUTO),
+    "matmul, row-parallel and FSDP": ("matmul", (HEADS, P(M, D), WHOLE), EXPLICIT),
+    "gated_linear_unit, columns and FSDP": ("gated_linear_unit", (ROWS, P(D, M), P(D, M)), AUTO),
+    "ragged_dot, rows and columns": ("ragged_dot", (ROWS, P(None, None, M), WHOLE), EXPLICIT),
+    "ragged_dot, contraction and experts": ("ragged_dot", (P(D, M), P(D, M), WHOLE), AUTO),
+    "attention": ("attention", (HEADS, HEADS, HEADS, ROWS), EXPLICIT),
+    "attention, queries and shared key heads": ("attention", (P(None, M, D), WHOLE, WHOLE, WHOLE), AUTO),
+    "paged_attention": ("paged_attention", (P(D, M), KV_HEADS, KV_HEADS, ROWS, ROWS), AUTO),
+    "paged_attention, shared key heads": ("paged_attention", (P(M, D), WHOLE, WHOLE, P(M), P(M)), EXPLICIT),
+    "append_pages": ("append_pages", (KV_HEADS, KV_HEADS, P(None, M), P(None, M), WHOLE, WHOLE), AUTO),
+    "append_pages, pages and batch": ("append_pages", (ROWS,) * 6, EXPLICIT),
+    "rms_norm, FSDP": ("rms_norm", (ROWS, ROWS, P(D)), EXPLICIT),
+    "layer_norm, batch and sequence": ("layer_norm", (P(D, M), WHOLE, WHOLE), AUTO),
+    "softmax": ("softmax", (ROWS,), EXPLICIT),
+    "rope": ("rope", (HEADS, ROWS), AUTO),
+    "cross_entropy": ("cross_entropy", (HEADS, ROWS), AUTO),
+    "linear_cross_entropy, vocabulary and FSDP": ("linear_cross_entropy", (ROWS, P(D, M), ROWS), EXPLICIT),
+    "embedding, vocabulary and tokens": ("embedding", (P(M), ROWS), AUTO),
+    "gather": ("gather", (P(M), ROWS), EXPLICIT),
+    "scatter": ("scatter", (P(M), ROWS, ROWS), AUTO),
 }
-# Where the tokens and a weight's columns both lie on "data", XLA would follow whichever array is larger.
-RESULTS = {
-    "matmul, row-parallel and FSDP": ROWS,
-    "gated_linear_unit, columns and FSDP": HEADS,
-    "embedding, vocabulary and FSDP": ROWS,
-}
-SILENT = {"attention", "append_pages", "softmax", "rope"}  # These need no collective at all.
+# By default XLA would serve shards as small as these.
+SMALL = {"attention, queries and shared key heads", "append_pages, pages and batch", "gather", "scatter"}
+SILENT = {"attention", "append_pages", "softmax", "rope"}  # These layouts need no collective at all.
 
 
 @pytest.fixture(params=[AxisType.Explicit, AxisType.Auto], ids=lambda kind: kind.name)
@@ -79,39 +80,21 @@ def sharded(mesh, fn, args, specs, kernel_path=True):
         return compiled(*placed), collectives(compiled)
 
 
-def assert_gathers_only(found, sizes):
-    """Sums are the only other traffic."""
-    assert set(found) <= {"all-reduce", "reduce-scatter", "all-gather"}, found
-    size = lambda text: math.prod(map(int, re.findall(r"(?<=[\[,])\d+", text)))
-    assert set(map(size, found.get("all-gather", ()))) <= set(sizes), found
+def assert_only_sums(found):
+    assert set(found) <= {"all-reduce", "reduce-scatter"}, found
 
 
 def test_every_op_is_here():
     assert set(suites()) == set(CALLS) == {name for name, *_ in LAYOUTS.values()} == set(MANUAL)
 
 
-def check_layout(mesh, layout, kernel_path):
-    """Auto axes are pinned as a model pins them: the result's rows, and gradients like their arguments."""
-    name, specs, *weights = LAYOUTS[layout]
-    fn, args = CALLS[name]
-    pin = lax.with_sharding_constraint if mesh.auto_axes else lambda x, _: x
-    pinned = lambda *args: pin(fn(*args), RESULTS[layout]) if layout in RESULTS else fn(*args)
-
-    def step(*args):
-        result, (gradients,) = with_gradients(pinned)(*args)
-        return result, {i: pin(gradient, specs[i]) for i, gradient in gradients.items()}
-
-    got, found = sharded(mesh, step, args, specs, kernel_path)
-    assert_close(got, expected(name), TOLERANCE)
-    if name == "append_pages" and mesh.auto_axes:  # Its gradient is XLA's own, which gathers the cache.
-        _, found = sharded(mesh, fn, args, specs, kernel_path)
-    assert_gathers_only(found, weights)
-    assert not (found and name in SILENT), found
-
-
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_ops_run_on_their_shards(mesh, layout):
-    check_layout(mesh, layout, kernel_path=True)
+def test_ops_run_on_their_shards(layout):
+    name, specs, kind = LAYOUTS[layout]
+    with ps.backend("mosaic" if layout in SMALL else "auto"):
+        got, found = sharded(make_mesh(kind), with_gradients(CALLS[name].fn), CALLS[name].args, specs)
+    assert_close(got, expected(name), TOLERANCE)
+    assert not (found and layout in SILENT), found
 
 
 @pytest.mark.gpus(2)
@@ -126,9 +109,23 @@ def test_ops_run_on_two_gpus(kind, layout):
     assert_close(got, expected(name), TOLERANCE)
 
 
-@pytest.mark.parametrize("layout", ["append_pages", "embedding, vocabulary and FSDP"])
-def test_xla_serves_shards_too_where_its_own_partitioner_would_gather(layout):
-    check_layout(make_mesh(AxisType.Auto), layout, kernel_path=False)
+@pytest.mark.parametrize("name", ["append_pages", "embedding"])
+def test_the_xla_backend_serves_shards_where_its_own_partitioner_would_gather(name):
+    specs = {"embedding": (P(None, M), ROWS)}.get(name) or LAYOUTS[name][1]
+    with ps.backend("xla"):
+        got, found = sharded(make_mesh(AUTO), *CALLS[name], specs, kernel_path=False)
+    assert_close(got, expected(name)[0], TOLERANCE)
+    assert not found
+
+
+def test_kernels_run_on_shards_of_a_mesh_that_only_in_shardings_names():
+    mesh, (fn, args) = make_mesh(AUTO), CALLS["layer_norm"]
+    shardings = [NamedSharding(mesh, spec) for spec in LAYOUTS["layer_norm, batch and sequence"][1]]
+    with ps.assume_device("h100"), executor.executing() as reports:
+        compiled = jax.jit(with_gradients(fn), in_shardings=shardings).lower(*args).compile()
+        assert_close(compiled(*args), expected("layer_norm"), TOLERANCE)
+    assert len(reports) >= 2 * mesh.size
+    assert_only_sums(collectives(compiled))
 
 
 def _mean_over_shards(x, w, labels):
@@ -162,7 +159,7 @@ def test_ops_inside_a_callers_shard_map(name):
     fn = jax.shard_map(*own or [CALLS[name].fn], mesh=mesh, in_specs=specs, out_specs=out_specs)
     got, found = sharded(mesh, with_gradients(fn), CALLS[name].args, specs)
     assert_close(got, expected(name), TOLERANCE)
-    assert_gathers_only(found, ())
+    assert_only_sums(found)
 
 
 def test_a_label_at_the_start_of_the_second_shard(mesh):
@@ -215,9 +212,26 @@ def test_flax_layers_with_tensor_parallelism(mesh):
     model, ids = random_like(nnx.eval_shape(Decoder), 0.1), np.arange(128, dtype=np.int32).reshape(4, 32)
     rows = ROWS if mesh.explicit_axes else None
     specs = jax.tree.map_with_path(spec, model), ROWS
-    got, found = sharded(mesh, lambda *args: step(*args, rows), (model, ids), specs)
+    got, found = sharded(mesh, lambda *args: step(*args, rows), (model, ids), specs, kernel_path=bool(rows))
     assert_close(got, jax.jit(step)(model, ids), TOLERANCE)
-    assert_gathers_only(found, ())
+    assert_only_sums(found)
+
+
+def test_an_einsum_over_heads_copies_nothing_and_sums_once():
+    mesh, args = (
+        make_mesh(EXPLICIT),
+        (normal(0, (4, 8, 4, 16), np.float16), normal(1, (4, 16, 32), np.float16)),
+    )
+    sums = {ROWS: {"all-reduce": ["f16[1,1,8,32]"]}, P(D, M): {"reduce-scatter": ["f16[1,1,4,32]"]}}
+    for wanted, collective in sums.items():
+        dot = functools.partial(
+            layers.dot_general, dimension_numbers=(((3, 2), (1, 0)), ((), ())), out_sharding=wanted
+        )
+        got, found = sharded(mesh, dot, args, (HEADS, P(M)), kernel_path=False)
+        assert_close(got, np.tensordot(*args, 2), TOLERANCE)
+        assert found == collective
+    with ps.assume_device("h100"), ps.backend("mosaic"):
+        assert not ps.explain(functools.partial(dot, out_sharding=None), *args)[0].copies
 
 
 def test_dot_general_gives_the_sharding_that_is_asked_for():
@@ -242,7 +256,7 @@ def test_the_kernel_itself_compiles_on_shards_of_gpus(kind):
     )
     args = spec((4, 16, 4, 64), jnp.float16, None, None, M), spec((4, 4, 64), jnp.float16, None, M)
     append = lambda pages, new: kernels.append_pages(pages, pages, new, new, TABLE // 2, LENGTHS)[0]
-    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh), compiler.target("h100"):
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh), compiler.target("h100"), ps.backend("mosaic"):
         compiled = jax.jit(append).trace(*args).lower(lowering_platforms=("cuda",)).compile()
     assert "mosaic_gpu" in compiled.as_text()
     assert not collectives(compiled)

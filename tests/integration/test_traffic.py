@@ -1,0 +1,73 @@
+"""The bytes that each op moves between devices, and its values, beside plain JAX's on 8 CPU devices.
+
+XLA serves the shards here. test_model_sharding.py executes their kernels.
+"""
+
+import itertools
+import random
+
+import jax
+import pytest
+
+from harness import traffic
+from harness.arrays import assert_close
+from harness.meshes import received_bytes
+from harness.op_calls import TOLERANCE
+from harness.traffic import CASES, LAYOUTS, MODES
+from pallas_spec import kernels
+from pallas_spec.kernels import suites
+
+pytestmark = pytest.mark.host
+SCALARS = 16  # A mean's denominator, and the scale of a float16 sum.
+
+
+def allowance(name, layout, mode):
+    """The factor on plain JAX's bytes. Each that is not 1 is under "More than plain JAX" in sharding.md."""
+    axes = LAYOUTS[layout]
+    excesses = [
+        (1.5, "attention" in name and mode == "explicit" and "heads" in axes),
+        (5 / 3, name in ("rms_norm", "layer_norm", "softmax") and mode != "explicit" and "width" in axes),
+        (4 / 3, name == "cross_entropy" and "vocab" in axes),
+        (1.05, name == "linear_cross_entropy" and "vocab" in axes),
+        (1.03, name == "scatter, add" and mode != "explicit" and layout == "fsdp"),
+        (2, name == "layers.Embed" and mode == "in_shardings"),
+        (6, name == "layers.dot_general, fused" and mode == "in_shardings" and "heads" in axes),
+    ]
+    return max([1, *(factor for factor, applies in excesses if applies)])
+
+
+def test_every_op_is_here():
+    assert set(suites()) <= {name.partition(",")[0] for name in CASES}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_no_more_bytes_than_plain_jax(name, request):
+    """The layout "sequence" has FSDP and tensor parallelism too. `--draws=15` adds all the others."""
+    case, others = CASES[name], [x for x in itertools.product(LAYOUTS, MODES) if x[0] != "sequence"]
+    drawn = random.Random(name).sample(others, min(request.config.getoption("draws"), len(others)))
+    chosen = sorted([*(("sequence", mode) for mode in MODES), *drawn])
+    for layout, group in itertools.groupby(chosen, lambda x: x[0]):
+        plain = traffic.compiled(case, layout, "plain")
+        want = jax.device_get(plain(*case.args()))
+        for _, mode in group:
+            ours = traffic.compiled(case, layout, mode)
+            assert_close(ours(*case.args()), want, TOLERANCE)
+            limit = allowance(name, layout, mode) * received_bytes(plain) + SCALARS
+            assert received_bytes(ours) <= limit, (layout, mode)
+
+
+@pytest.mark.parametrize("name", ["attention", "paged_attention"])
+def test_devices_that_share_a_key_head_need_no_collective(name):
+    for mode in MODES[:2]:
+        assert received_bytes(traffic.compiled(CASES[name], "tensor", mode, gradients=False)) == 0
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_weights_are_gathered_once_and_sums_are_scattered(mode):
+    """For a GPU, XLA makes these reduce-scatters for plain JAX too. For a CPU it all-reduces."""
+    tokens, width, hidden = 4 * 16, 64, 128 // 4  # Of one device, once gathered.
+    rows, weights = 2 * tokens * width * 3 / 4, 2 * width * hidden / 2
+    down = traffic.Case(
+        "batch time hidden, hidden embed -> batch seq width", kernels.matmul, None, placed=True
+    )
+    assert received_bytes(traffic.compiled(down, "sequence", mode)) == 2 * (rows + weights)
