@@ -19,7 +19,7 @@ from pallas_spec.sizes import is_symbolic
 
 QUERIES = 512  # In a chunk, as long as its scores stay between the next two.
 LEAST_SCORES, MOST_SCORES = 2**24, 2**27
-BANDS = 4  # Each is compiled by itself. Four visit 5/8 of a causal call's scores.
+BANDS = 4  # Each is compiled by itself. Four visit 5/8 of a causal call's scores, and two 3/4.
 BAND_SCORES = 2**20  # Fewer take less time to compute than a band's launches.
 ALIGNMENT = 64
 
@@ -60,7 +60,8 @@ def _bands(x: Operands, lowest: int, highest: int) -> Iterator[Band]:
     (batch, length, heads, _), keys = x.q.shape, x.k.shape[1]
     # A chunk passes over its keys and their gradients, which its scores should outweigh.
     scores = min(max(QUERIES * batch * heads * keys, LEAST_SCORES), max(MOST_SCORES, 2 * x.k.size))
-    bands = min(BANDS, cdiv(batch * heads * length * keys, BAND_SCORES), cdiv(length, ALIGNMENT))
+    every = batch * heads * length * keys
+    bands = BANDS if every > LEAST_SCORES else 2 if every > BAND_SCORES else 1
 
     def queries(total: int, width: int) -> int:
         count = cdiv(total, cdiv(total * batch * heads * width, scores))

@@ -33,6 +33,8 @@ def forward(*operands: Array | None, **options: Any) -> tuple[Array, ...]:
 
     def chunk(block: Block) -> list[Array]:
         visible = grouped(mask.dense(block))
+        if mask.hides_anything:  # Fused into the softmax, its arithmetic takes XLA seconds to tile.
+            visible = lax.optimization_barrier(visible)
         logits = _logits(multiply(block.rows(x.q), keys(block)), scaling)
         if bias is not None:
             logits += grouped(block.of(bias)).astype(wide)

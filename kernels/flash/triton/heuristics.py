@@ -1,7 +1,7 @@
 """The configs of the Triton attention kernels: which are legal, and how they rank.
 
 Triton allocates registers and shared memory itself, so both are estimates, fitted to what it and ptxas
-report. The cost model only ranks configs, and its factors are not fitted to timings.
+report. The cost model only ranks configs. Its scale is fitted to published timings.
 """
 
 import functools
@@ -38,7 +38,7 @@ LATENCY_SHARE = 0.9375  # Of a load from busy DRAM.
 class TritonAttention(Heuristics):
     """The forward kernel's heuristics. Subclasses change what differs for the other kernels."""
 
-    forward = True
+    forward, scale = True, 0.71
     stages: tuple[int, ...] = (2, 3, 4)
     stages_per_block = 1
 
@@ -193,11 +193,12 @@ class TritonAttention(Heuristics):
         if prefetched < 2:  # Its loads pause while it computes.
             streaming *= 1.1
         reduction = 8 * self.x.q.size * splits / dram_rate + 3 * latency if splits > 1 else 0
-        return (max(busy, streaming, longest) + longest / 2 + busy / 10 + reduction) / device.clock
+        cycles = max(busy, streaming, longest) + longest / 2 + busy / 10 + reduction
+        return self.scale * cycles / device.clock
 
 
 class TritonGradients(TritonAttention):
-    forward = False
+    forward, scale = False, 0.95
 
     def accumulators(self, config: Config) -> int:
         """Returns the float32 values for each row: dK, dV, S and dP."""
