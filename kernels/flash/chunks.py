@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental.pallas import align_to, cdiv
+from jax.experimental.pallas import align_to, cdiv, next_power_of_2
 
 from pallas_spec.dtypes import wide
 from pallas_spec.kernels.flash.masks import Block
@@ -64,7 +64,8 @@ def _bands(x: Operands, lowest: int, highest: int) -> Iterator[Band]:
     bands = BANDS if every > LEAST_SCORES else 2 if every > BAND_SCORES else 1
 
     def queries(total: int, width: int) -> int:
-        count = cdiv(total, cdiv(total * batch * heads * width, scores))
+        """A power of two of chunks mostly leaves no last one of another size, which is compiled apart."""
+        count = cdiv(total, next_power_of_2(cdiv(total * batch * heads * width, scores)))
         return min(align_to(count, 8) if count > ALIGNMENT else count, total)
 
     count = max(align_to(highest - lowest + 1, ALIGNMENT), QUERIES // 2)
