@@ -54,4 +54,6 @@ def _dot_in_tf32(ctx: Any, *args: Any, precision: Any, **params: Any) -> Any:
     rounded = precision is None or precision in [(p, p) for p in (lax.Precision.DEFAULT, lax.Precision.HIGH)]
     if rounded and all(x.dtype == jnp.float32 for x in ctx.avals_in):
         args = tuple(mlir.hlo.reduce_precision(x, mlir.i32_attr(8), mlir.i32_attr(10)) for x in args)
+    if precision == lax.DotAlgorithmPreset.BF16_BF16_F32:  # The CPU leaves a float32 operand as it is.
+        args = tuple(mlir.hlo.reduce_precision(x, mlir.i32_attr(8), mlir.i32_attr(7)) for x in args)
     return _cpu_dot(ctx, *args, precision=precision, **params)
