@@ -28,7 +28,7 @@ class Band(NamedTuple):
     """Queries whose chunks have one shape. If they are narrower than `whole`, they follow the window."""
 
     whole: Block
-    count: int
+    height: int
     width: int
     lowest: int = 0
 
@@ -45,7 +45,7 @@ class Plan(NamedTuple):
 
     @property
     def is_one_chunk(self) -> bool:
-        return len(self.bands) == 1 and self.bands[0].count == self.bands[0].whole.count
+        return len(self.bands) == 1 and self.bands[0].height == self.bands[0].whole.height
 
 
 def plan(x: Operands, options: Mapping[str, Any]) -> Plan:
@@ -92,10 +92,10 @@ def over(plan: Plan, compute: Callable[[Block], Any]) -> Any:
     parts = []
     for band in plan.bands:
         start, count, *_ = band.whole
-        loops, rest = (0, count) if count == band.count else divmod(count, band.count)
+        loops, rest = (0, count) if count == band.height else divmod(count, band.height)
         if loops:
-            starts = start + band.count * lax.iota(jnp.int32, loops)
-            rows = lax.map(functools.partial(one, band, band.count), starts)
+            starts = start + band.height * lax.iota(jnp.int32, loops)
+            rows = lax.map(functools.partial(one, band, band.height), starts)
             parts.append(jax.tree.map(lambda x: lax.collapse(x.swapaxes(0, 1), 1, 3), rows))
         if not loops or rest:
             parts.append(one(band, rest, start + count - rest))

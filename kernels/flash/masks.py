@@ -33,15 +33,15 @@ def blocked(x: jax.Array, axis: int, block: int, fill: float = 0) -> jax.Array:
 
 
 class Block(NamedTuple):
-    """`count` rows from `start`, by `width` columns from `first`. The two positions may be traced."""
+    """`height` rows from `start`, by `width` columns from `first`. The two positions may be traced."""
 
     start: Any
-    count: int
+    height: int
     first: Any
     width: int
 
     def rows(self, x: jax.Array, axis: int = 1) -> jax.Array:
-        return lax.dynamic_slice_in_dim(x, self.start, self.count, axis)
+        return lax.dynamic_slice_in_dim(x, self.start, self.height, axis)
 
     def columns(self, x: jax.Array, axis: int = 1) -> jax.Array:
         return lax.dynamic_slice_in_dim(x, self.first, self.width, axis)
@@ -139,7 +139,7 @@ class Mask:
         """The definition, for a block or for all: bool, broadcastable to [B, N, rows, columns]."""
         block, visible = block or Block(0, self.rows, 0, self.columns), jnp.ones((1, 1, 1, 1), bool)
         if self.bounds is not None:
-            i = block.start + lax.broadcasted_iota(jnp.int32, (1, 1, block.count, 1), 2)
+            i = block.start + lax.broadcasted_iota(jnp.int32, (1, 1, block.height, 1), 2)
             j = block.first + lax.broadcasted_iota(jnp.int32, (1, 1, 1, block.width), 3)
             row_limit, column_limit, lowest, highest = self.bounds.T[:, :, None, None, None]
             visible &= (i < row_limit) & (j < column_limit) & (j - i >= lowest) & (j - i <= highest)

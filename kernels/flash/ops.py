@@ -117,7 +117,7 @@ def _sample(problem: Problem, views: Any, rng: np.random.Generator) -> list[Any]
     if x.dout is None:
         return operands
     if x.lse is None:
-        return list(Operands(*operands, dout=x.dout))
+        return list(Operands(*operands)._replace(dout=x.dout))
     results = attention_forward(*operands, **{**problem.options, "keep_remainder": x.remainder is not None})
     correction = None if x.correction is None else view(jnp.zeros(x.correction.shape, x.correction.dtype))
     given = Operands(*operands, *map(view, results))

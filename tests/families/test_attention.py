@@ -141,7 +141,7 @@ def test_plain_jax_skips_what_a_static_mask_hides(monkeypatch, exact_products, m
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=2e-5), got, want)
     (call,) = ps.explain(functools.partial(attention, **masks), *args)
     bands = chunks.plan(Operands(*args), call.problem.options).bands
-    assert sum(band.whole.count * band.width for band in bands) < 0.9 * distance.size
+    assert sum(band.whole.height * band.width for band in bands) < 0.9 * distance.size
 
 
 def test_wide_segment_ids_and_a_traced_scale():

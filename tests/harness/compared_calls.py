@@ -11,6 +11,8 @@ import pallas_spec as ps
 from harness import plain_jax
 from harness.random_calls import ACTIVATIONS, Draw
 from pallas_spec import kernels
+from pallas_spec.kernels.flash import chunks
+from pallas_spec.kernels.flash.operands import Operands
 from pallas_spec.kernels.losses.api import CHUNK_BYTES
 from pallas_spec.kernels.losses.chunked import TokenChunks
 from pallas_spec.tuning.discovery import random_workloads
@@ -26,7 +28,7 @@ class Call:
       donate: The operands that a forward call updates in place.
       launches: Further launches, for what the contract promises and plain JAX does not.
       bytes, flops: Factors on plain JAX's. Products may be padded to the tensor cores' tiles.
-      more_bytes: Further bytes.
+      more_bytes, more_memory: Further bytes, moved and temporary.
       memory: A bound on temporary memory, in place of plain JAX's.
       rows: The bytes of the rows that it moves, where kernels touch only those of a larger array.
     """
@@ -39,6 +41,7 @@ class Call:
     bytes: float = 1.1
     flops: float = 1.05
     more_bytes: int = 0
+    more_memory: int = 0
     memory: int | None = None
     rows: int | None = None
 
@@ -96,7 +99,14 @@ def _attention(d, q, k, v):
     options = d.pick({}, {}, {"local_window_size": (255, 0)}, {"key_value_seq_lengths": lengths})
     # Linear memory takes the scores again in the backward pass: 7 products for 6.
     bounds = {"bytes": 1.0 if causal else 1.5, "flops": 1.2, "memory": 8 * nbytes(q, k, v) + 2**31}
-    return Call((q, k, v), {"is_causal": causal, **options}, launches=12, **bounds)
+    bands = chunks.plan(Operands(q, k, v), {"causal": causal or "local_window_size" in options}).bands
+    return Call((q, k, v), {"is_causal": causal, **options}, launches=12 + 20 * (len(bands) - 1), **bounds)
+
+
+def _ragged_dot(d, lhs, rhs, sizes):
+    """To keep a NaN in its group, XLA's form stores each tile's product before it picks the rows."""
+    result = nbytes(lhs) // lhs.shape[1] * rhs.shape[2]
+    return Call((lhs, rhs, sizes), launches=36, more_bytes=3 * result, more_memory=3 * result)
 
 
 def _paged_attention(d, q, k, v, *sequences):
@@ -157,7 +167,7 @@ def _scatter(d, table, ids, values):
 CALLS = {
     "matmul": _matmul,
     "gated_linear_unit": lambda d, *x: Call(x, {"activation": d.pick(*ACTIVATIONS)}),
-    "ragged_dot": lambda d, *x: Call(x),
+    "ragged_dot": _ragged_dot,
     "attention": _attention,
     "paged_attention": _paged_attention,
     "append_pages": _append_pages,

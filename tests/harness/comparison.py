@@ -47,7 +47,8 @@ class Work:
 def excesses(ours, plain, call, slack, timed):
     """Names what `ours` takes more of than `call` allows. `timed` says that the GPU's kernels were timed."""
     most_bytes = call.bytes * plain.bytes + call.more_bytes + slack
-    most_memory = (call.memory or LEAN * plain.memory) + max(slack, PARTIAL_SUMS if ours.kernels else 0)
+    most_memory = (call.memory or LEAN * plain.memory) + call.more_memory
+    most_memory += max(slack, PARTIAL_SUMS if ours.kernels else 0)
     more_launches = ours.launches - plain.launches - call.launches
     less_work = ours.launches < plain.launches or ours.bytes < 0.99 * plain.bytes or ours.flops < plain.flops
     # Of two programs with the very same launches, the order that XLA gives them decides the memory.
