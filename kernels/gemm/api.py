@@ -51,14 +51,13 @@ def matmul(
     except NotFusable as reason:
         dtype = common_dtype(a, b)
         out_dtype = result_dtype("matmul", out_dtype, dtype)
-        linear = _matmul(
-            a, b, bias, None, None, wide(dtype), precision, config, out_sharding, out_dtype or dtype.name
-        )
+        linear = _matmul(a, b, bias, None, None, out_dtype, precision, config, out_sharding)
         _check_residual(residual, linear.shape)
 
         def finish(x: jax.Array) -> jax.Array:
             assert activation is not None
-            x = poisoned(activation(x), (a, b, bias))  # The activation may drop NaN.
+            x = activation(x.astype(wide(dtype)))
+            x = poisoned(x, (a, b, bias))  # The activation may drop NaN.
             with standard_promotion():
                 return (x if residual is None else x + materialize(residual)).astype(out_dtype or dtype)
 
@@ -66,7 +65,7 @@ def matmul(
     return _matmul(a, b, bias, residual, fused, out_dtype, precision, config, out_sharding)
 
 
-@entry("activation", "out_dtype", "precision", "config", "out_sharding", "sum_dtype")
+@entry("activation", "out_dtype", "precision", "config", "out_sharding")
 def _matmul(
     a: Operand,
     b: Operand,
@@ -77,7 +76,6 @@ def _matmul(
     precision: Precision,
     config: Fields,
     out_sharding: Sharding,
-    sum_dtype: str | None = None,
 ) -> jax.Array:
     a, b = promoted("matmul", a=a, b=b)
     require_floats("matmul", bias=bias)
@@ -93,7 +91,7 @@ def _matmul(
     residual = None if residual is None else layout.like_result(view(residual))
     options = {"activation": activation, "out_dtype": out_dtype, "slope": None, "precision": precision}
     operands = layout.left(a), layout.right(b), bias, residual
-    product = MATMUL.placed(layout.shape, out_sharding, sum_dtype)
+    product = MATMUL.placed(layout.shape, out_sharding)
     return product(*operands, batch_dims=len(layout.batch), config=config, **options)
 
 
@@ -139,10 +137,13 @@ def gated_linear_unit(
     except NotFusable as reason:
         x, w_gate, w_up = promoted("gated_linear_unit", x=x, w_gate=w_gate, w_up=w_up)
         gate, up = (
-            _matmul(x, w, None, None, None, wide(x.dtype), precision, config, out_sharding, x.dtype.name)
-            for w in (w_gate, w_up)
+            _matmul(x, w, None, None, None, None, precision, config, out_sharding) for w in (w_gate, w_up)
         )
-        finish = lambda gate, up: (poisoned(activation(gate), [w_gate]) * up).astype(x.dtype)
+
+        def finish(gate: jax.Array, up: jax.Array) -> jax.Array:
+            gate, up = (y.astype(wide(x.dtype)) for y in (gate, up))
+            return (poisoned(activation(gate), [w_gate]) * up).astype(x.dtype)
+
         return after_kernel(f"the activation, because {reason}", finish)(gate, up)
     return _gated_linear_unit(x, w_gate, w_up, fused, precision, config, out_sharding)
 

@@ -218,6 +218,7 @@ RAGGED_DOT = ProductOp(
     axes="lhs: @m k, rhs: _groups k n, sizes: _groups -> @m n",
     kernels=(mosaic_kernel(_ragged_product), ragged_kernel(_ragged_product)),
     bucketed=("@m",),
+    essential=True,
     forward=_ragged_forward,
     backward=_ragged_backward,
     across=ragged_across,

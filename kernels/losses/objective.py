@@ -79,7 +79,8 @@ class Statistics(NamedTuple):
         top = lax.pmax(local, axes)
         decay = jnp.exp(local - top)
         plain = None if self.plain is None else self.plain + classes * (local - top)
-        return Statistics(top, *lax.psum((self.others * decay, self.own * decay, self.picked, plain), axes))
+        others, picked, plain = lax.psum((self.others * decay, self.picked, plain), axes)
+        return Statistics(top, others, jnp.exp(lax.stop_gradient(picked) - top), picked, plain)
 
     def unless(self, ignored: Array) -> "Statistics":
         """Gives ignored tokens those of a certain label, whatever their logits hold."""

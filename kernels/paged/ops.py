@@ -65,6 +65,7 @@ paged_attention_op = Op(
     bucketed=("b", "_pages", "_m"),
     untuned=("scale",),
     switches=("soft_cap",),
+    essential=True,
     backward=functools.partial(_xla_gradient, reference.attend),
     sample=_sample,
 )

@@ -54,21 +54,20 @@ class Sum(NamedTuple):
 class MeshAxes(dict[str, Entry]):
     """Maps each split name to its mesh axes. The dimensions under a `*name` count as one."""
 
-    def __init__(self, split: Mapping[str, Entry], sums: Sequence[Sum], sum_dtype: str | None) -> None:
+    def __init__(self, split: Mapping[str, Entry], sums: Sequence[Sum]) -> None:
         for name, over in split.items():
             stem = name.partition(".")[0]
             self[stem] = self.get(stem, ()) + over
-        self.sums, self.sum_dtype = sums, sum_dtype
+        self.sums = sums
 
     def total(self, x: jax.Array, result: int = 0) -> jax.Array:
         """Adds up the devices' terms of a result. Where each needs only a part, that is a reduce-scatter."""
         over, scattered = self.sums[result]
         if not over:
             return x
-        total = x.astype(self.sum_dtype or x.dtype)
         for d, axes in enumerate(scattered):
-            total = lax.psum_scatter(total, axes, scatter_dimension=d, tiled=True) if axes else total
-        return lax.psum(total, tuple(a for a in over if a not in sum(scattered, ()))).astype(x.dtype)
+            x = lax.psum_scatter(x, axes, scatter_dimension=d, tiled=True) if axes else x
+        return lax.psum(x, tuple(a for a in over if a not in sum(scattered, ())))
 
     def totals(self, results: Any) -> Any:
         if not isinstance(results, tuple):

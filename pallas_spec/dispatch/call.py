@@ -18,7 +18,7 @@ The xla backend skips 3 to 7, and an op with no `backward` skips 3 and 4.
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 from jax import lax
@@ -49,18 +49,6 @@ type Explicit = Mapping[str, Any] | None
 LOOP_BYTES = 2**23  # An example this large takes about as long to read as a kernel takes to launch.
 
 
-class Placement(NamedTuple):
-    """What a caller asks of a call on a mesh.
-
-    Attributes:
-      entries: The explicit mesh axes of each of the result's dimensions that is longer than 1.
-      sum_dtype: What devices add up in, if not the result's dtype.
-    """
-
-    entries: Entries | None = None
-    sum_dtype: str | None = None
-
-
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Op(OpDefinition):
     """An operation with kernels. `OpDefinition` lists its fields.
@@ -69,15 +57,12 @@ class Op(OpDefinition):
     """
 
     def __call__(self, *operands: Operand | None, config: Explicit = None, **options: Any) -> Any:
-        return self._call(operands, (options, config, Placement()))
+        return self._call(operands, (options, config, None))
 
-    def placed(
-        self, shape: Sequence[int], out_sharding: Any, sum_dtype: str | None = None
-    ) -> Callable[..., jax.Array]:
+    def placed(self, shape: Sequence[int], out_sharding: Any) -> Callable[..., jax.Array]:
         """Returns this op as a function whose result is reshaped to `shape`, and has that `out_sharding`.
 
         `shape` may differ from that of the op's result in dimensions of 1, and by merging its last ones.
-        See `Placement` for `sum_dtype`.
         """
         wanted = sharding.requested_sharding(self.name, out_sharding, shape)
         entries = None
@@ -85,7 +70,7 @@ class Op(OpDefinition):
             entries = tuple(x for x, n in zip(entries_of(wanted.spec, len(shape)), shape) if n != 1)
 
         def call(*operands: Operand | None, config: Explicit = None, **options: Any) -> jax.Array:
-            result = self._call(operands, (options, config, Placement(entries, sum_dtype))).reshape(shape)
+            result = self._call(operands, (options, config, entries)).reshape(shape)
             return result if wanted is None else jax.sharding.reshard(result, wanted)
 
         return call
@@ -98,16 +83,18 @@ class Op(OpDefinition):
 
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
 def _dispatch(
-    op: OpDefinition, static: Static[tuple[Mapping[str, Any], Explicit, Placement]], *operands: Operand | None
+    op: OpDefinition,
+    static: Static[tuple[Mapping[str, Any], Explicit, Entries | None]],
+    *operands: Operand | None,
 ) -> Any:
-    options, config, placement = static.value
+    options, config, entries = static.value
     views = map_present(view, operands)
     op.axes_for(options).check(op.name, views)
-    wrappers = _Wrappers(op, config, settings.current(), placement.sum_dtype)
+    wrappers = _Wrappers(op, config, settings.current())
     mesh = sharding.mesh_with(AxisType.Explicit, views)
     if mesh is None or mesh.manual_axes:  # JAX cannot differentiate one shard_map inside another.
         return wrappers.differentiable(*views, **options)
-    return wrappers.per_shard(wrappers.differentiable, views, options, placement.entries)
+    return wrappers.per_shard(wrappers.differentiable, views, options, entries)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,7 +104,6 @@ class _Wrappers:
     op: OpDefinition
     config: Explicit
     settings: Settings
-    sum_dtype: str | None
 
     def per_shard(
         self,
@@ -142,7 +128,7 @@ class _Wrappers:
         names = across.names(*views, **options)
         opened = frozenset(new for old, new in names.items() if not splittable(old))
         axes = self.op.axes_for(options).expanded(views).renamed(names)
-        return ShardedCall(axes, run, options, across, opened, sum_dtype=self.sum_dtype)
+        return ShardedCall(axes, run, options, across, opened)
 
     def differentiable(self, /, *operands: Operand | None, **options: Any) -> Any:
         views, axes = vary(map_present(view, operands), varying_axes(operands)), self.op.axes_for(options)
@@ -222,7 +208,7 @@ class _Wrappers:
 
 
 def _matched(entries: Entries, shape: Sequence[int]) -> Entries:
-    """Gives `Placement.entries` to the dimensions of `shape` in order, passing over those of 1."""
+    """Gives an `out_sharding`'s entries to the dimensions of `shape` in order, passing over those of 1."""
     rest = iter(entries)
     return tuple(() if n == 1 else next(rest, ()) for n in shape)
 

@@ -26,7 +26,6 @@ class ShardedCall:
       axes: With a name for each dimension.
       opened: The names that only `across` made splittable.
       copies: For a result, the names that it lacks and is yet no sum over: each device has all of it.
-      sum_dtype: What devices add up in, if not the result's dtype.
     """
 
     axes: Axes
@@ -35,7 +34,6 @@ class ShardedCall:
     across: Across = dataclasses.field(default_factory=Across)
     opened: frozenset[str] = frozenset()
     copies: Mapping[int, frozenset[str]] = dataclasses.field(default_factory=dict)
-    sum_dtype: str | None = None
 
 
 class Array(NamedTuple):

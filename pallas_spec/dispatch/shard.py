@@ -30,7 +30,7 @@ def run_shard(plan: ShardingPlan, wholes: Sequence[View | None], shards: Sequenc
     if not plan.needs_across:
         return launch(*local, **call.options)
     sums = [plan.sum(i) if i in plan.results else Sum((), ()) for i in range(len(call.axes.outputs))]
-    results = call.across(launch, MeshAxes(plan.split, sums, call.sum_dtype), *local, **call.options)
+    results = call.across(launch, MeshAxes(plan.split, sums), *local, **call.options)
     return _map_results(plan, _own_part, results)
 
 

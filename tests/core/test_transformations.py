@@ -187,7 +187,8 @@ def test_saved_products_in_a_scan_on_a_mesh_give_the_same_gradients(axis_type):
 def test_donated_arrays_are_updated_in_place_on_a_gpu(name, donated):
     fn, args = CALLS[name]
     large = [jax.ShapeDtypeStruct((2**17, *x.shape[1:]), x.dtype) for x in args[: len(donated)]]
-    executable = compiler.compile_for(fn, *large, *args[len(donated) :], donate=donated)
+    with ps.backend("mosaic"):
+        executable = compiler.compile_for(fn, *large, *args[len(donated) :], donate=donated)
     memory, size = executable.memory_analysis(), sum(x.size * x.dtype.itemsize for x in large)
     assert "mosaic_gpu" in executable.as_text()
     assert memory.alias_size_in_bytes == size
@@ -251,7 +252,8 @@ def test_kernels_lower_under_strict_promotion(name):
 @every_op
 def test_export_for_cuda_holds_the_kernels(name):
     fn, args = CALLS[name]
-    with ps.assume_device("h100"):
+    is_small_copy = name in ("append_pages", "embedding", "gather", "scatter")  # XLA takes those by default.
+    with ps.assume_device("h100"), ps.backend("mosaic" if is_small_copy else "auto"):
         exported = export.export(jax.jit(with_gradients(fn)), platforms=["cuda"])(*args)
     assert "mosaic_gpu" in exported.mlir_module()
     assert [x.shape for x in exported.out_avals] == [

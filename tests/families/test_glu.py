@@ -100,7 +100,7 @@ def test_batched_weights_and_empty_rows():
 def test_activation_with_a_learned_parameter():
     swish = lambda beta: lambda z: z * jax.nn.sigmoid(beta * z)
     fn = lambda x, w_gate, w_up, beta: gated_linear_unit(x, w_gate, w_up, activation=swish(beta))
-    reference = lambda x, w_gate, w_up, beta: plain(x, w_gate, w_up, swish(beta))
+    reference = lambda x, w_gate, w_up, beta: swish(beta)(x @ w_gate) * (x @ w_up)
     args = *operands(16, k=32, n=16), jnp.bfloat16(1.5)
     check("auto", fn, reference, *args, grad=(0, 1, 2, 3))
     assert any("traced value" in note for call in explained(fn, *args) for note in call.notes)

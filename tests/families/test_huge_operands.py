@@ -125,8 +125,9 @@ def last_experts(weights):
         (decoded, PAGES, "mosaic"),
         (decoded, PAGES, "triton"),
         (last_experts, WEIGHTS, "mosaic"),
+        (last_experts, WEIGHTS, "triton"),
     ],
-    ids=["gather", "pages", "pages on triton", "experts"],
+    ids=["gather", "pages", "pages on triton", "experts", "experts on triton"],
 )
 def test_indices_reach_the_end(fn, tail, backend):
     with ps.assume_device(small_gpu()):

@@ -15,7 +15,7 @@ from harness.arrays import normal
 from pallas_spec import kernels
 
 TOLERANCE = 4e-3
-TRITON_OPS = ("attention", "paged_attention", "matmul")  # Those that have a Triton kernel too.
+TRITON_OPS = ("attention", "paged_attention", "matmul", "ragged_dot")  # Those that have a Triton kernel too.
 
 
 class Call(NamedTuple):

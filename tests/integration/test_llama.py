@@ -180,7 +180,8 @@ def test_real_shapes_run_on_kernels_with_no_copies(target):
     with ps.assume_device("h100"), jax.default_matmul_precision("default"), compiler.without_bodies():
         calls = ps.explain(workload.fn, *jax.eval_shape(workload.args))
     assert len(calls) > 10
-    served = lambda call: call.backend in ("mosaic", "composite") or is_left_to_cublas(call)
+    is_tie = lambda call: is_left_to_cublas(call) or "XLA is as fast on fewer than" in call.reason
+    served = lambda call: call.backend in ("mosaic", "composite") or is_tie(call)
     assert [call for call in calls if call.copies or not served(call)] == []
 
 

@@ -27,7 +27,6 @@ def allowance(name, layout, mode):
     excesses = [
         (1.5, "attention" in name and mode == "explicit" and "heads" in axes),
         (5 / 3, name in ("rms_norm", "layer_norm", "softmax") and mode != "explicit" and "width" in axes),
-        (4 / 3, name == "cross_entropy" and "vocab" in axes),
         (1.05, name == "linear_cross_entropy" and "vocab" in axes),
         (1.03, name == "scatter, add" and mode != "explicit" and layout == "fsdp"),
         (2, name == "layers.Embed" and mode == "in_shardings"),
