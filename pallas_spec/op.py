@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, KeysView, Mapping, Sequence
 from typing import Any, Self
 
 import jax
@@ -42,6 +42,9 @@ class Config(Mapping[str, Any]):
 
     def __len__(self) -> int:
         return len(vars(self))
+
+    def keys(self) -> KeysView[str]:
+        return vars(self).keys()  # `**config` asks for these, and the inherited view runs in Python.
 
     def __hash__(self) -> int:
         return hash(frozenset(vars(self).items()))
@@ -84,8 +87,12 @@ class Problem:
         leaves, tree = jax.tree.flatten(self.operands)
         return self.op, tree, tuple(leaves), tag(sorted(self.options.items())), self.device
 
-    def __hash__(self) -> int:
+    @functools.cached_property
+    def _hash(self) -> int:
         return hash(self._identity)
+
+    def __hash__(self) -> int:
+        return self._hash
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Problem) and self._identity == other._identity
@@ -253,10 +260,10 @@ class Kernel:
                 return f"{name} is one of {tuple(values)} here, not {config[name]!r}"
         return self.illegal(problem, config)
 
-    def configs(self, problem: Problem) -> list[Config]:
-        """Returns every config of the space, legal or not."""
+    def configs(self, problem: Problem) -> Iterator[Config]:
+        """Yields every config of the space, legal or not."""
         space = self.space(problem)
-        return [Config(zip(space, values)) for values in itertools.product(*space.values())]
+        return (Config(zip(space, values)) for values in itertools.product(*space.values()))
 
     @cached(maxsize=1024)
     def ranked(self, problem: Problem) -> tuple[Config, ...]:

@@ -29,17 +29,25 @@ def by_token(x: Array) -> Array:
     return lax.collapse(x, 1, 3).swapaxes(1, 2)
 
 
-def scores(q: Array, k: Array) -> Array:
-    """Q Kᵀ as [B, K, G, T, S]. As in `jax.nn`, its gradient rounds dS for a GPU's bfloat16 tensor cores."""
-    device = settings.current().device
-    narrow = q.dtype == jnp.bfloat16 and (device is None or device.capability[0] >= 8)
-    precision = lax.DotAlgorithmPreset.BF16_BF16_F32 if narrow else None
+def precisions(dtype: DTypeLike) -> tuple[Any, Any]:
+    """Those of the two products, as they are now: JAX traces the rules below after the caller's contexts end.
+
+    As in `jax.nn`, the gradient of the first rounds dS for a GPU's bfloat16 tensor cores.
+    """
+    now = settings.current()
+    given = now.precision or lax.Precision.DEFAULT
+    narrow = dtype == jnp.bfloat16 and (now.device is None or now.device.capability[0] >= 8)
+    return lax.DotAlgorithmPreset.BF16_BF16_F32 if narrow else given, given
+
+
+def scores(precision: Any, q: Array, k: Array) -> Array:
+    """Q Kᵀ as [B, K, G, T, S]."""
     return _product(grouped(q.swapaxes(1, 2), k.shape[2]), k, 3, precision, dtypes.wide(q.dtype))
 
 
-def weighted(dtype: DTypeLike, probs: Array, v: Array) -> Array:
+def weighted(precision: Any, dtype: DTypeLike, probs: Array, v: Array) -> Array:
     """P V as [B, T, N, V]."""
-    return by_token(_product(probs, v, 1, None, dtype))
+    return by_token(_product(probs, v, 1, precision, dtype))
 
 
 def _product(x: Array, kv: Array, axis: int, precision: Any, dtype: DTypeLike) -> Array:
@@ -48,23 +56,23 @@ def _product(x: Array, kv: Array, axis: int, precision: Any, dtype: DTypeLike) -
     return product.reshape(*x.shape[:4], product.shape[3])
 
 
-masked_scores = jax.custom_jvp(scores)
-masked_scores.defjvps(
-    lambda dq, _, q, k: scores(dq, finite_part(k)), lambda dk, _, q, k: scores(finite_part(q), dk)
-)
+masked_scores = jax.custom_jvp(scores, nondiff_argnums=(0,))
+masked_weighted = jax.custom_jvp(weighted, nondiff_argnums=(0, 1))
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def masked_weighted(dtype: DTypeLike, probs: Array, v: Array) -> Array:
-    """`weighted` for a finite V. Only the finite part of the cotangent reaches dV."""
-    return weighted(dtype, probs, v)
+@masked_scores.defjvp
+def _(precision: Any, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    (q, k), (dq, dk) = primals, tangents
+    tangent = scores(precision, dq, finite_part(k)) + scores(precision, finite_part(q), dk)
+    return masked_scores(precision, q, k), tangent
 
 
 @masked_weighted.defjvp
-def _(dtype: DTypeLike, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    (probs, v), (dprobs, dv) = primals, tangents
-    tangent = weighted(dtype, dprobs, v) + _finite_cotangent_p.bind(weighted(dtype, probs, dv))
-    return masked_weighted(dtype, probs, v), tangent
+def _(precision: Any, dtype: DTypeLike, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """V is finite. Only the finite part of the cotangent reaches dV."""
+    (probs, v), (dprobs, dv), product = primals, tangents, functools.partial(weighted, precision, dtype)
+    tangent = product(dprobs, v) + _finite_cotangent_p.bind(product(probs, dv))
+    return masked_weighted(precision, dtype, probs, v), tangent
 
 
 _finite_cotangent_p = Primitive("finite_cotangent")

@@ -26,6 +26,7 @@ def forward(*operands: Array | None, **options: Any) -> tuple[Array, ...]:
         # A NaN in V moves to K, where the mask selects. In the gradient, one in dK likewise shows in dV.
         k, v = k + 0 * jnp.broadcast_to((0 * v).sum(axis=3, keepdims=True), k.shape), products.finite_part(v)
         multiply, average = products.masked_scores, products.masked_weighted
+    precisions = products.precisions(dtype)
     keys, values = (chunks.reader(plan, y) for y in (k, v))
     bias = x.bias if x.bias is None or x.bias.shape[2] > 1 else x.bias.astype(wide)
     grouped = functools.partial(products.grouped, kv_heads=x.k.shape[2])
@@ -35,7 +36,7 @@ def forward(*operands: Array | None, **options: Any) -> tuple[Array, ...]:
         visible = grouped(mask.dense(block))
         if mask.hides_anything:  # Fused into the softmax, its arithmetic takes XLA seconds to tile.
             visible = lax.optimization_barrier(visible)
-        logits = _logits(multiply(block.rows(x.q), keys(block)), scaling)
+        logits = _logits(multiply(precisions[0], block.rows(x.q), keys(block)), scaling)
         if bias is not None:
             logits += grouped(block.of(bias)).astype(wide)
             visible &= logits != -jnp.inf
@@ -44,7 +45,7 @@ def forward(*operands: Array | None, **options: Any) -> tuple[Array, ...]:
         select = lambda y, fill: jnp.where(visible, y, fill) if mask.hides_anything or bias is not None else y
         probs, lse = _softmax(select(logits, zero - jnp.inf), sinks, scaling.unit)
         probs = select(probs, zero)
-        out = average(wide if keeps else dtype, probs.astype(dtype), values(block))
+        out = average(precisions[1], wide if keeps else dtype, probs.astype(dtype), values(block))
         results = [out.astype(dtype), products.by_token(lse)]
         if keeps:  # The rounding of a probability near 1 would show as well.
             rounded = lax.reduce_precision(probs, 8, jnp.finfo(dtype).nmant).sum(axis=4)

@@ -69,11 +69,12 @@ def obstacle(kernel: Kernel, problem: Problem) -> str | None:
     return kernel.why_unsupported(problem) or _no_legal_config(kernel, problem) or kernel.missing()
 
 
+@cached(maxsize=1024)
 def _no_legal_config(kernel: Kernel, problem: Problem) -> str | None:
-    if kernel.ranked(problem):
-        return None
+    """Stops at the first legal one: only a kernel that is chosen, and not by a store, needs a ranking."""
     reasons = (kernel.illegal(problem, config) for config in kernel.configs(problem))
-    return f"no config is legal ({next(reasons, 'its space is empty')})"
+    first = next(reasons, "its space is empty")
+    return None if first is None or None in reasons else f"no config is legal ({first})"
 
 
 def kernel_for(entry: store.Entry, problem: Problem, kernels: Sequence[Kernel]) -> Kernel | None:

@@ -45,7 +45,8 @@ def describe(task: Task, store: Store, extra: Sequence[Mapping[str, Any]], every
 
 
 def _illegal(kernel: Kernel, problem: Problem, every: bool) -> list[str]:
-    configs, kinds = kernel.configs(problem), collections.defaultdict[object, list[tuple[Config, str]]](list)
+    configs = list(kernel.configs(problem))
+    kinds = collections.defaultdict[object, list[tuple[Config, str]]](list)
     for config in configs:
         if why := kernel.illegal(problem, config):
             kinds[config if every else re.sub(r"\d[\d,.]*", "#", why)].append((config, why))

@@ -10,6 +10,7 @@ import numpy as np
 
 TILE = 128  # Rows are grouped until a tile has this many elements: in fewer, plain JAX may be exact by luck.
 DIGEST = 2**16  # About how many elements of each of a model's results are compared.
+ON_THE_HOST = 2**19  # Up to so many elements, NumPy compares sooner than XLA compiles the comparison.
 MODEL_ERROR = 0.1  # Of a result's root mean square.
 
 
@@ -48,8 +49,11 @@ def _mismatch(tile: int, got: jax.Array, plain: jax.Array, exact: jax.Array) -> 
     if not _floating(got):
         wrong = np.count_nonzero(np.asarray(got) != np.asarray(exact))
         return f"{wrong} elements differ" if wrong else None
-    with jax.enable_x64(True):
-        errors, bounds = map(np.asarray, _errors_and_bounds(tile, got, plain, exact))
+    with jax.enable_x64(True), np.errstate(all="ignore"):
+        if got.size <= ON_THE_HOST:
+            errors, bounds = _errors_and_bounds(np, tile, *map(np.asarray, (got, plain, exact)))
+        else:
+            errors, bounds = map(np.asarray, _on_the_device(tile, got, plain, exact))
     worst = int(np.argmax(errors - bounds))
     if errors[worst] <= bounds[worst]:
         return None
@@ -57,10 +61,7 @@ def _mismatch(tile: int, got: jax.Array, plain: jax.Array, exact: jax.Array) -> 
     return f"the error over {where} is {errors[worst]:.3g}, and {bounds[worst]:.3g} is allowed"
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _errors_and_bounds(
-    least: int, got: jax.Array, plain: jax.Array, exact: jax.Array
-) -> tuple[jax.Array, jax.Array]:
+def _errors_and_bounds(xp: Any, least: int, got: Any, plain: Any, exact: Any) -> tuple[Any, Any]:
     """Returns errors and their bounds: root mean squares for the whole, then maxima for each tile."""
     info = jnp.finfo(got.dtype)
     rounded = exact.astype(got.dtype)
@@ -68,29 +69,32 @@ def _errors_and_bounds(
     tile = min(width * math.ceil(least / width), got.size)
 
     def error(x: jax.Array) -> jax.Array:
-        same = (x == rounded) & jnp.isinf(x) | jnp.isnan(x) & jnp.isnan(exact)
-        distance = jnp.abs(x.astype(jnp.float64) - exact)
-        return jnp.where(same, 0, jnp.nan_to_num(distance, nan=jnp.inf, posinf=jnp.inf))
+        same = (x == rounded) & xp.isinf(x) | xp.isnan(x) & xp.isnan(exact)
+        distance = xp.abs(x.astype(xp.float64) - exact)
+        return xp.where(same, 0, xp.nan_to_num(distance, nan=xp.inf, posinf=xp.inf))
 
     def summary(x: jax.Array) -> jax.Array:
         x = x.ravel()
         tiles = x[: x.size // tile * tile].reshape(-1, tile).max(1)
-        return jnp.concatenate([jnp.sqrt(jnp.mean(x * x))[None], tiles, x[-tile:].max()[None]])
+        return xp.concatenate([xp.sqrt(xp.mean(x * x))[None], tiles, x[-tile:].max()[None]])
 
-    finite = lambda x: jnp.where(jnp.isfinite(x), x, 0)
-    binade = jnp.exp2(jnp.floor(jnp.log2(finite(jnp.abs(exact)))))
+    finite = lambda x: xp.where(xp.isfinite(x), x, 0)
+    binade = xp.exp2(xp.floor(xp.log2(finite(xp.abs(exact)))))
     least_ulp = max(float(info.smallest_subnormal), float(np.finfo(np.float32).tiny))  # Subnormals may flush.
-    ulp = jnp.maximum(float(info.eps) * binade, least_ulp)
-    return summary(error(got)), jnp.maximum(2 * summary(finite(error(plain))), 4 * summary(ulp))
+    ulp = xp.maximum(float(info.eps) * binade, least_ulp)
+    return summary(error(got)), xp.maximum(2 * summary(finite(error(plain))), 4 * summary(ulp))
+
+
+_on_the_device = jax.jit(functools.partial(_errors_and_bounds, jnp), static_argnums=0)
 
 
 def lower_comparisons(results: Any, tile: Any) -> list[jax.stages.Lowered]:
     """Lowers what `mismatch` will run on results of these shapes. Compiling that fills jit's cache."""
     leaves = zip(_tiles(tile, results), jax.tree.leaves(results))
-    kinds = {(n, x.shape, x.dtype) for n, x in leaves if x.size and _floating(x)}
+    kinds = {(n, x.shape, x.dtype) for n, x in leaves if x.size > ON_THE_HOST and _floating(x)}
     arrays = lambda shape, dtype: [jax.ShapeDtypeStruct(shape, x) for x in (dtype, dtype, jnp.float64)]
     with jax.enable_x64(True):
-        return [_errors_and_bounds.lower(n, *arrays(shape, dtype)) for n, shape, dtype in kinds]
+        return [_on_the_device.lower(n, *arrays(shape, dtype)) for n, shape, dtype in kinds]
 
 
 @jax.jit
