@@ -25,4 +25,5 @@ def _own_queries(launch: Callable[..., Any], mesh: MeshAxes, *operands: View | N
     return mesh.totals(launch(*operands, **options))
 
 
-attention_across = Across(_own_queries, lambda *_, **__: {"_t": "@t"})
+# cuDNN takes no offset, so it gets all the queries.
+attention_across = Across(_own_queries, lambda *_, on_cudnn, **__: {} if on_cudnn else {"_t": "@t"})

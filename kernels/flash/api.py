@@ -158,9 +158,9 @@ def _attention(
         *_segments(segment_ids, scores),
         scaled_sinks(sinks, q, scaling),
     )
-    on_cudnn = asks_for_cudnn and _cudnn_takes(x, options)
+    on_cudnn = settings.current().backend == "cudnn" or (asks_for_cudnn and _cudnn_takes(x, options))
     with settings.backend("cudnn") if on_cudnn else contextlib.nullcontext():
-        out, *lse = attention_forward(*x[:9], **options, config=config)
+        out, *lse = attention_forward(*x[:9], **options, on_cudnn=on_cudnn, config=config)
     results = [out, *(scaling.logsumexp(x, sinks) for x in lse)]
     if checks:  # A factor, so that the gradients are NaN too.
         factor = jnp.where(jnp.stack(checks).all(), 1, jnp.nan)

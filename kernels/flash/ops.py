@@ -46,7 +46,7 @@ _DERIVED = ("out", "lse", "remainder", "remainder_scale", "dlse", "correction")
 
 def _forward(context: Context, *operands: Any) -> tuple[Any, Any]:
     x, wanted = Operands(*operands), context.wanted
-    if settings.current().backend == "cudnn":  # Its backward has statistics of its own.
+    if context.options["on_cudnn"]:  # Its backward has statistics of its own.
         return context.launch(*operands, for_gradient=True), x
     needs_delta = wanted.q or wanted.k or wanted.bias or wanted.sinks
     keep_remainder = needs_delta and x.q.dtype.itemsize == 2
@@ -63,11 +63,11 @@ def _backward(context: Context, x: Operands, cotangent: Any) -> tuple[Any, ...]:
     dq = dk = dv = dbias = dsinks = None
     if wanted.q or wanted.k or wanted.v:
         dq, dk, dv = attention_backward(*x, **options)
-    if wanted.bias and x.bias.shape[3] > 1:
+    if wanted.bias and x.bias.shape[3] != 1:
         dbias = attention_bias_backward(*x, **options)
     elif wanted.bias:  # It shifts whole rows, so it takes what the sink leaves of the logsumexp's cotangent.
         rows = -x.less_dlse(_sink_gradient(x, options))
-        rows = jnp.where(x.lse[:, :, 0] == -jnp.inf, 0, rows + 0 * x.delta())
+        rows = jnp.where(x.lse[:, :, 0] == -jnp.inf, 0, rows)
         dbias = reference.sum_to(rows[..., None], x.bias.shape)
     if wanted.sinks:
         dsinks = _sink_gradient(x, options).sum(axis=(0, 2)) * x.scaling(options).unit
@@ -78,7 +78,7 @@ def _sink_gradient(x: Operands, options: Mapping[str, Any]) -> jax.Array:
     """Of each row's sink logit: [B, N, T]."""
     top, rest = jnp.unstack(x.lse, axis=2)
     if x.sinks is None:
-        return jnp.zeros_like(top)
+        return 0 * x.delta()  # NaN where the row or its cotangent is.
     log_share = (materialize(x.sinks)[None, :, None] - top) * x.scaling(options).unit - rest
     # A row whose sink takes everything has no output to differentiate, whatever its cotangent.
     empty = (log_share == 0) & ~x.out.any(axis=3).swapaxes(1, 2)
@@ -133,7 +133,7 @@ def _op(name: str, axes: Any, **fields: Any) -> Op:
         name=name,
         axes=axes,
         bucketed=("b", "_t", "_s"),
-        untuned=("scale", "diagonals", "causal", "keep_remainder", "for_gradient", *_DERIVED),
+        untuned=("scale", "diagonals", "causal", "keep_remainder", "on_cudnn", "for_gradient", *_DERIVED),
         switches=("soft_cap",),
         sample=_sample,
         across=attention_across,

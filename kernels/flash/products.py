@@ -45,11 +45,6 @@ def scores(precision: Any, q: Array, k: Array) -> Array:
     return _product(grouped(q.swapaxes(1, 2), k.shape[2]), k, 3, precision, dtypes.wide(q.dtype))
 
 
-def weighted(precision: Any, dtype: DTypeLike, probs: Array, v: Array) -> Array:
-    """P V as [B, T, N, V]."""
-    return by_token(_product(probs, v, 1, precision, dtype))
-
-
 def _product(x: Array, kv: Array, axis: int, precision: Any, dtype: DTypeLike) -> Array:
     """Contracts x [B, K, G, T, _] with an axis of K or V. A GQA group's heads are rows of one matrix."""
     product = lax.dot_general(lax.collapse(x, 2, 4), kv, (([3], [axis]), ([0, 1], [0, 2])), precision, dtype)
@@ -57,7 +52,6 @@ def _product(x: Array, kv: Array, axis: int, precision: Any, dtype: DTypeLike) -
 
 
 masked_scores = jax.custom_jvp(scores, nondiff_argnums=(0,))
-masked_weighted = jax.custom_jvp(weighted, nondiff_argnums=(0, 1))
 
 
 @masked_scores.defjvp
@@ -67,17 +61,42 @@ def _(precision: Any, primals: Any, tangents: Any) -> tuple[Array, Array]:
     return masked_scores(precision, q, k), tangent
 
 
-@masked_weighted.defjvp
-def _(precision: Any, dtype: DTypeLike, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    """V is finite. Only the finite part of the cotangent reaches dV."""
-    (probs, v), (dprobs, dv), product = primals, tangents, functools.partial(weighted, precision, dtype)
-    tangent = product(dprobs, v) + _finite_cotangent_p.bind(product(probs, dv))
-    return masked_weighted(precision, dtype, probs, v), tangent
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
+def weighted(precision: Any, dtype: DTypeLike, masked: bool, probs: Array, v: Array) -> Array:
+    """P V as [B, T, N, V], with P rounded to the dtype of V. If `masked`, V is finite."""
+    return by_token(_product(probs.astype(v.dtype), v, 1, precision, dtype))
 
 
-_finite_cotangent_p = Primitive("finite_cotangent")
-_finite_cotangent_p.def_impl(lambda x: x)
-_finite_cotangent_p.def_abstract_eval(lambda x: x)
-ad.deflinear2(_finite_cotangent_p, lambda cotangent, _: [finite_part(cotangent)])
-batching.defvectorized(_finite_cotangent_p)
-mlir.register_lowering(_finite_cotangent_p, lambda _, x: [x])
+@weighted.defjvp
+def _(precision: Any, dtype: DTypeLike, masked: bool, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    (probs, v), (dprobs, dv) = primals, tangents
+    product = lambda p, v, dtype: by_token(_product(p, v, 1, precision, dtype))
+    if v.dtype == jnp.float16:  # Under a loss scale, dP would overflow.
+        of_probs = product(dprobs, v, dprobs.dtype).astype(dtype)
+    else:
+        of_probs = product(dprobs.astype(v.dtype), v, dtype)
+    of_values = product(probs.astype(v.dtype), dv, dtype)
+    of_values = _of_cotangent_p.bind(of_values, part=finite_part) if masked else of_values
+    return weighted(precision, dtype, masked, probs, v), of_probs + of_values
+
+
+def moving_nan(k: Array, v: Array) -> tuple[Array, Array]:
+    """Moves what is not finite in V to K as NaN, since the mask selects among the scores.
+
+    In the gradient, dV leaves out a cotangent that is not finite, and takes its NaN from dK.
+    """
+    rows = jnp.broadcast_to((0 * v).sum(axis=3, keepdims=True), k.shape)
+    return k + _of_cotangent_p.bind(rows, part=_nan_part), finite_part(v)
+
+
+def _nan_part(x: Array) -> Array:
+    return jnp.where(jnp.isnan(x), x, 0)
+
+
+# An identity, whose transpose keeps a `part` of the cotangent.
+_of_cotangent_p = Primitive("part_of_cotangent")
+_of_cotangent_p.def_impl(lambda x, part: x)
+_of_cotangent_p.def_abstract_eval(lambda x, part: x)
+ad.deflinear2(_of_cotangent_p, lambda cotangent, _, part: [part(cotangent)])
+batching.defvectorized(_of_cotangent_p)
+mlir.register_lowering(_of_cotangent_p, lambda _, x, part: [x])

@@ -21,11 +21,9 @@ def forward(*operands: Array | None, **options: Any) -> tuple[Array, ...]:
     x = Operands(*operands)
     dtype, wide, keeps = x.q.dtype, dtypes.wide(x.q.dtype), options.get("keep_remainder")
     mask, scaling, plan = x.full_mask(), x.scaling(options), chunks.plan(x, options)
-    k, v, multiply, average = x.k, x.v, products.scores, products.weighted
-    if mask.hides_anything:
-        # A NaN in V moves to K, where the mask selects. In the gradient, one in dK likewise shows in dV.
-        k, v = k + 0 * jnp.broadcast_to((0 * v).sum(axis=3, keepdims=True), k.shape), products.finite_part(v)
-        multiply, average = products.masked_scores, products.masked_weighted
+    masked = mask.hides_anything
+    k, v = products.moving_nan(x.k, x.v) if masked else (x.k, x.v)
+    multiply = products.masked_scores if masked else products.scores
     precisions = products.precisions(dtype)
     keys, values = (chunks.reader(plan, y) for y in (k, v))
     bias = x.bias if x.bias is None or x.bias.shape[2] > 1 else x.bias.astype(wide)
@@ -34,7 +32,7 @@ def forward(*operands: Array | None, **options: Any) -> tuple[Array, ...]:
 
     def chunk(block: Block) -> list[Array]:
         visible = grouped(mask.dense(block))
-        if mask.hides_anything:  # Fused into the softmax, its arithmetic takes XLA seconds to tile.
+        if masked:  # Fused into the softmax, its arithmetic takes XLA seconds to tile.
             visible = lax.optimization_barrier(visible)
         logits = _logits(multiply(precisions[0], block.rows(x.q), keys(block)), scaling)
         if bias is not None:
@@ -42,10 +40,10 @@ def forward(*operands: Array | None, **options: Any) -> tuple[Array, ...]:
             visible &= logits != -jnp.inf
         # JAX would hoist the broadcast of a constant out of the loop over chunks, and hold it in memory.
         zero = jnp.asarray(0 * block.start, wide)
-        select = lambda y, fill: jnp.where(visible, y, fill) if mask.hides_anything or bias is not None else y
+        select = lambda y, fill: jnp.where(visible, y, fill) if masked or bias is not None else y
         probs, lse = _softmax(select(logits, zero - jnp.inf), sinks, scaling.unit)
         probs = select(probs, zero)
-        out = average(precisions[1], wide if keeps else dtype, probs.astype(dtype), values(block))
+        out = products.weighted(precisions[1], wide if keeps else dtype, masked, probs, values(block))
         results = [out.astype(dtype), products.by_token(lse)]
         if keeps:  # The rounding of a probability near 1 would show as well.
             rounded = lax.reduce_precision(probs, 8, jnp.finfo(dtype).nmant).sum(axis=4)

@@ -148,8 +148,9 @@ class Objective:
 
     def counted(self, values: Array, labels: Array) -> Array:
         """Returns `values`, with 0 for an ignored token and NaN for a label that is no class."""
-        factor = jnp.where(self.is_class(labels), jnp.float32(1), jnp.float32(jnp.nan))
-        return jnp.where(labels == self.ignore_index, 0.0, values * factor)
+        ignored = labels == self.ignore_index
+        factor = jnp.where(self.is_class(labels) | ignored, jnp.float32(1), jnp.float32(jnp.nan))
+        return jnp.where(ignored, 0.0, values * factor)
 
 
 def _balance(smoothing: float, own: Array, others: Array) -> Array:

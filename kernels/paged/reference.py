@@ -44,7 +44,8 @@ def _with_hidden_slots_zeroed(x: Operands) -> Operands:
     """Turns the mask of a lone query into a bias. The zeros fuse with the gather, and hide any NaN."""
     visible = x.full_mask().dense()
     k, v = (jnp.where(visible[:, 0, 0, :, None, None], y, 0) for y in (x.k, x.v))
-    return Operands(x.q, k, v, bias=jnp.where(visible, 0, -jnp.inf).astype(wide(x.q.dtype)))
+    q = jnp.where(visible.any(axis=3, keepdims=True), x.q, 0)
+    return Operands(q, k, v, bias=jnp.where(visible, 0, -jnp.inf).astype(wide(x.q.dtype)))
 
 
 def _gathered(pages: Array, table: Array) -> Array:

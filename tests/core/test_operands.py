@@ -82,7 +82,7 @@ def test_attention_takes_an_implementation():
         lambda q: kernels.attention(q, q, q, implementation=how), CALLS["attention"].args[0]
     )
     with ps.assume_device("h100"):
-        assert [served(how)[0].backend for how in (None, "cudnn", "xla")] == ["mosaic", "mosaic", "xla"]
+        assert [served(how)[0].backend for how in (None, "cudnn", "xla")] == ["mosaic", "cudnn", "xla"]
 
 
 @pytest.mark.parametrize("name", ["ragged_dot", "cross_entropy", "linear_cross_entropy", "rope"])

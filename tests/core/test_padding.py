@@ -102,6 +102,9 @@ SAFE = {
     ),
     "flax": lambda x: nn.dot_product_attention(*[heads(x)] * 3, mask=nn.make_causal_mask(x[..., 0])),
     "a transformer": transformer,
+    "a router": lambda x: causally(x / lax.top_k(jax.nn.softmax(x), 2)[0].sum(-1, keepdims=True)),
+    "our rope": lambda x: causally(kernels.rope(jnp.tile(x, 2)[..., None, :12], positions(x))[:, :, 0]),
+    "clamped positions": lambda x: causally(x + jnp.take(TABLE[:6], jnp.minimum(positions(x), 5), 0)),
     "a mask of tokens": lambda x: causally(x, x.any(-1)[:, None]),
     "our block": block,
     "our losses": lambda x: kernels.cross_entropy(ps.view(x)[:, :-1], labels(x)[:, 1:]),
@@ -149,6 +152,11 @@ NAN_IN_THE_PADDING = {
         lax.map(lambda row: row * lax.rsqrt(row**2), x.swapaxes(0, 1)).swapaxes(0, 1)
     ),
     "gather": lambda x: causally(x + jnp.take(TABLE[:6], positions(x), 0)),
+    "_take": lambda x: causally(
+        x + jnp.take(TABLE[:3].T, (jnp.cumsum(jnp.ones(x.shape[1], int)) - 1) // 2, 1).T
+    ),
+    "select_n": lambda x: causally(jax.nn.softmax(jnp.where(x != 0, x, -jnp.inf))),
+    "rms_norm": lambda x: causally(kernels.rms_norm(x, None, eps=0.0)),
     "embedding": lambda x: causally(x + kernels.embedding(TABLE[:6], positions(x))),
     "empty": lambda x: causally(causally(x, x.any(-1)[..., None])),
 }

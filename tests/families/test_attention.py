@@ -418,6 +418,20 @@ def test_a_nan_cotangent_reaches_only_what_its_query_sees(choice):
     assert [np.flatnonzero(np.isnan(x).any(3)).tolist() for x in gradients] == [[2], [0, 1, 2], [0, 1, 2]]
 
 
+def test_float16_gradients_take_a_loss_scale():
+    args, fn = qkv(1, 40, 40, 2, 2, 64, dtype=jnp.float16), functools.partial(attention, is_causal=True)
+    step = lambda scale: with_gradients(fn, cotangent=lambda out: scale * normal(5, out.shape, jnp.float32))
+    for got, want in zip(*(run("auto", step(scale), *args)[1] for scale in (4096, 1))):
+        np.testing.assert_allclose(np.float32(got) / 4096, want, atol=4e-3)
+
+
+def test_a_row_shift_takes_nothing_from_padding_or_from_no_keys():
+    fn = lambda bias, *qkv: attention(*qkv, bias, sinks=jnp.zeros(1), query_seq_lengths=[3])
+    step = with_gradients(fn, 1, cotangent=lambda out: jnp.ones_like(out).at[0, 3].set(jnp.nan))
+    assert run("auto", step, jnp.zeros((4, 1)), *qkv(1, 4, 4, 1, 1, 8))[1][0][3] == 0
+    assert run("auto", step, jnp.zeros((4, 0)), *qkv(1, 4, 0, 1, 1, 8))[1][0].shape == (4, 0)
+
+
 def test_only_gradients_that_need_it_pay_for_an_exact_delta():
     def pays(count, bias_dtype):
         fn = with_gradients(lambda q, k, v, bias, sinks: attention(q, k, v, bias, sinks=sinks), count)

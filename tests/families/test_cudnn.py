@@ -13,6 +13,7 @@ import footprint
 import pallas_spec as ps
 from harness import compiler, explained, run
 from harness.attention_calls import qkv, with_gradients
+from harness.meshes import make_mesh
 from pallas_spec import store
 from pallas_spec.device import DEVICES, local_gpu
 from pallas_spec.kernels import attention
@@ -80,6 +81,13 @@ def test_who_serves(device, options, forward, backward):
     fn = functools.partial(attention, **options)
     assert [call.backend for call in explained(fn, Q, KV, KV, device=device)] == [forward]
     assert {call.backend for call in explained(with_gradients(fn), Q, KV, KV, device=device)} == {backward}
+
+
+def test_it_gets_all_the_queries_of_a_split_sequence():
+    with jax.set_mesh(make_mesh(jax.sharding.AxisType.Explicit)):
+        q = Q.update(sharding=jax.P(None, "data"))
+        (call,) = explained(functools.partial(causal, implementation="cudnn"), q, KV, KV)
+    assert (call.backend, call.problem.operands.q.shape) == ("cudnn", Q.shape)
 
 
 def test_it_competes_in_a_tuning_run_but_never_for_gradients(tmp_path):

@@ -436,3 +436,17 @@ REFUSALS = [
 def test_refusals(error, text, call):
     with pytest.raises(error, match=text):
         call()
+
+
+def test_overlapping_chunks_have_the_second_derivatives_of_one():
+    x, w, labels = normal(0, (37, 8), jnp.float32), normal(1, (8, 50), jnp.float32), jnp.arange(37)
+
+    def penalty(weights, chunk_bytes):
+        loss = lambda x: linear_cross_entropy(
+            x, w, labels, weights=weights, reduction="sum", chunk_bytes=chunk_bytes
+        )
+        return (jax.grad(loss)(x) ** 2).sum()
+
+    with ps.backend("xla"):
+        got, want = (jax.jit(jax.grad(penalty), static_argnums=1)(jnp.ones(37), n) for n in (4000, 2**30))
+    np.testing.assert_allclose(got, want, rtol=1e-2)

@@ -163,6 +163,11 @@ def test_what_lies_before_the_window_may_be_freed(any_backend):
     assert (uniform(any_backend)[4, 0] == 90).all()
 
 
+def test_an_idle_slot_gives_zeros_whatever_its_query():
+    q, pages = jnp.full((1, 1, 2, 16), jnp.nan), jnp.ones((1, 8, 2, 16))
+    assert not paged_attention(q, pages, pages, jnp.zeros((1, 1), int), jnp.zeros(1, int)).any()
+
+
 def test_lengths_out_of_range_give_nan(any_backend):
     assert np.isnan(uniform(any_backend)[5:]).all()
 

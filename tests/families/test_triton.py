@@ -73,7 +73,7 @@ with ps.assume_device("h100"):
 assert not {"triton", "jax_triton"} & set(sys.modules)
 sys.modules["jax_triton"] = None
 with ps.assume_device("a100"):
-    print(ps.explain(attention, q, q, q))
+    print(ps.explain(lambda q: attention(q, q, q, soft_cap=30), q))
 with ps.backend("triton"):
     ps.explain(attention, q, q, q)
 """
@@ -100,7 +100,7 @@ def test_a_fault_of_ours_is_raised_and_not_blamed_on_the_installation(monkeypatc
     monkeypatch.setattr(triton_bridge, "EntryPoint", lambda *_: {}["typo"])
     assert missing.__wrapped__() is None
     with pytest.raises(KeyError, match="typo"):
-        explained(attention, *[shaped(1, 264, 7, 16)] * 3, device="a100")
+        explained(lambda q: attention(q, q, q, soft_cap=30), shaped(1, 264, 7, 16), device="a100")
 
 
 @needs_triton

@@ -1,7 +1,7 @@
 """cuDNN's attention between two guards, since it promises nothing for masked NaN or for empty rows.
 
-The first zeroes what is not finite. The second gives NaN to the tokens that see such a value, and zeros to
-those that see nothing. A call with no mask needs neither.
+The first zeroes what is not finite, and padding. The second gives NaN to the tokens that see a value that is
+not finite, and zeros to those that see nothing. A call with no mask needs neither.
 """
 
 import functools
@@ -29,7 +29,7 @@ _NOTE = "NaN for the tokens that see one and zeros for those that see nothing, a
 def forward(problem: Problem, _: Config, *operands: View | None) -> tuple[Array]:
     x, options = Operands(*operands), problem.options
     mask, for_gradient = x.full_mask().on_host(options["diagonals"]), options.get("for_gradient")
-    q, k, v = _cleaned(x.q, mask, for_gradient), _cleaned(x.k, mask), _cleaned(x.v, mask)
+    q, k, v = _cleaned(x.q, mask, for_gradient), *(_cleaned(y, mask.transposed()) for y in (x.k, x.v))
 
     def cudnn(q: Array, k: Array, v: Array, *bounds: Array) -> list[Array]:
         attend = functools.partial(_attend, options, bounds)
@@ -51,15 +51,14 @@ def gradients(problem: Problem, _: Config, *operands: View | None) -> tuple[Arra
     """Returns dQ, dK and dV."""
     x = Operands(*operands)
     mask = x.full_mask().on_host(problem.options["diagonals"])
-    q, k, v, dout = (_cleaned(y, mask) for y in (x.q, x.k, x.v, x.dout))
+    q, dout = _cleaned(x.q, mask), _cleaned(x.dout, mask)
+    k, v = (_cleaned(y, mask.transposed()) for y in (x.k, x.v))
 
     def cudnn(q: Array, k: Array, v: Array, dout: Array, *bounds: Array) -> Any:
         return jax.vjp(functools.partial(_attend, problem.options, bounds), q, k, v)[1](dout)
 
     if not mask.hides_anything:
         return tuple(at_lowering(cudnn, None, [q, k, v], q, k, v, dout))
-    lo, hi, _mixed = mask.intervals()
-    dout = jnp.where((lo < hi)[..., None, None], dout, 0)
     dq, dk, dv = at_lowering(cudnn, None, [q, k, v], q, k, v, dout, *_bounds(x))
     queries = _bad_queries(x, mask, True) | non_finite_rows(x.dout.materialize())
     keys = _sees(mask.transposed(), queries.reshape(len(q), -1, x.group, q.shape[1]).any(axis=2))
@@ -87,7 +86,7 @@ def _bounds(x: Operands) -> list[Any]:
 
 def _cleaned(x: View, mask: Mask, needed: Any = True) -> Array:
     if needed and mask.hides_anything:
-        return finite_part(copied(x, "cuDNN would let a masked NaN through").materialize())
+        return _live(mask, finite_part(copied(x, "cuDNN would let a masked NaN through").materialize()))
     return (x if x.is_whole else copied(x, "cuDNN takes whole arrays")).materialize()
 
 
@@ -105,6 +104,11 @@ def _sees(mask: Mask, marked: Array) -> Array:
     return lo < hi
 
 
-def _restored(mask: Mask, x: Array, bad: Array) -> Array:
+def _live(mask: Mask, x: Array) -> Array:
+    """Zeroes the tokens whose rows of the mask are empty."""
     lo, hi, _ = mask.intervals()
-    return jnp.where((lo < hi)[..., None, None], jnp.where(bad.swapaxes(1, 2)[..., None], jnp.nan, x), 0)
+    return jnp.where((lo < hi)[..., None, None], x, 0)
+
+
+def _restored(mask: Mask, x: Array, bad: Array) -> Array:
+    return _live(mask, jnp.where(bad.swapaxes(1, 2)[..., None], jnp.nan, x))

@@ -16,6 +16,7 @@ from jax.extend import core, source_info_util
 from pallas_spec.descriptors.view import map_present
 from pallas_spec.dispatch.launch import LAUNCHES, Launch
 from pallas_spec.specialization.padding import finite
+from pallas_spec.specialization.padding.intervals import Interval
 from pallas_spec.specialization.padding.masks import Facts
 from pallas_spec.specialization.padding.op_rule import through_op
 from pallas_spec.specialization.padding.rules import RULES, Equation
@@ -165,7 +166,10 @@ def _constant(arrays: Sequence[Any], atoms: Pair, where: str) -> Value:
         if short.ndim != long.ndim or short.tobytes() != long[tuple(map(slice, short.shape))].tobytes():
             return Value(shapes, leak=f"the padded size, as an operand of {where}")
     may_mask = shapes[0] != shapes[1] or len(set(shapes[1]) - {1}) <= 1  # Other weights need not be read.
-    return Value.plain(shapes, Facts.of(np.asarray(arrays[1])) if may_mask else None)
+    if not may_mask:
+        return Value.plain(shapes)
+    array = np.asarray(arrays[1])
+    return replace(Value.plain(shapes, Facts.of(array)), interval=Interval.of(array), positional=True)
 
 
 def _apply(eqns: Pair, xs: Sequence[Value], where: str, within: str | None) -> list[Value]:
@@ -197,7 +201,9 @@ def _apply(eqns: Pair, xs: Sequence[Value], where: str, within: str | None) -> l
         for value, shape in zip(results, shapes):
             if not value.leak and (value.shapes != shape or not set(value.runs) <= set(growing(shape))):
                 raise Leak
-        return results if nested else finite.followed(name, eqns[1], xs, results, where)
+        launch = _launch(eqns[1])
+        problem = launch.problem if launch else None
+        return results if nested else finite.followed(name, eqns[1], problem, xs, results, where)
     except Leak as why:
         return [Value(shape, leak=", ".join([where, *why.args])) for shape in shapes]
 

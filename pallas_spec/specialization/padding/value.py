@@ -4,10 +4,10 @@ The claim to uphold is that the unpadded array is the leading part of the padded
 """
 
 import dataclasses
-import enum
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from pallas_spec.specialization.padding.intervals import Interval
 from pallas_spec.specialization.padding.masks import Facts
 
 type Pair = tuple[Any, Any]  # Of the unpadded and of the padded trace.
@@ -19,14 +19,6 @@ class Leak(Exception):
 
 class Diverged(Exception):
     """The two traces are different programs. The message may say where."""
-
-
-class Sign(enum.IntEnum):
-    """What holds of every element."""
-
-    ANY = 0
-    NONNEGATIVE = 1
-    POSITIVE = 2
 
 
 class Run(NamedTuple):
@@ -46,15 +38,17 @@ class Value:
     """An array in both traces. `leak` names the operation at which the claim first failed.
 
     An axis whose extent differs between the traces but that has no entry in `runs` repeats one element.
-    `nan` names an operation that may have made the padding NaN. `in_padded_loop` marks the values of a scan
-    over a padded axis, which in some steps are all padding.
+    The last four fields are for `finite`. `positional` says that the padding depends on no padded argument,
+    and so at most on its positions. `nan` names an operation that may have made it NaN. `in_padded_loop`
+    marks the values of a scan over a padded axis, which in some steps are all padding.
     """
 
     shapes: Pair
     runs: Mapping[int, Run] = dataclasses.field(default_factory=dict)
     facts: Facts = dataclasses.field(default_factory=Facts)
     leak: str | None = None
-    sign: Sign = Sign.ANY
+    interval: Interval = dataclasses.field(default_factory=Interval)
+    positional: bool = False
     nan: str | None = None
     in_padded_loop: bool = False
 
