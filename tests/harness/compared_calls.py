@@ -98,7 +98,11 @@ def _attention(d, q, k, v):
     causal, lengths = d.pick(False, True), jax.ShapeDtypeStruct(q.shape[:1], jnp.int32)
     options = d.pick({}, {}, {"local_window_size": (255, 0)}, {"key_value_seq_lengths": lengths})
     # Linear memory takes the scores again in the backward pass: 7 products for 6.
-    bounds = {"bytes": 1.0 if causal else 1.5, "flops": 1.2, "memory": 8 * nbytes(q, k, v) + 2**31}
+    bounds = {
+        "bytes": 1.5 if not causal else 1.3 if q.dtype == jnp.float16 else 1.0,
+        "flops": 1.2,
+        "memory": 8 * nbytes(q, k, v) + 2**31,
+    }
     bands = chunks.plan(Operands(q, k, v), {"causal": causal or "local_window_size" in options}).bands
     return Call((q, k, v), {"is_causal": causal, **options}, launches=12 + 20 * (len(bands) - 1), **bounds)
 
