@@ -197,7 +197,7 @@ def planned(bounds, ids, mask):
     both = Mask(2, 40, 56, bounds, *ids), Mask(2, 40, 56, bounds, *ids, mask)
     both = [(v, v.transposed()) for v in both]
     return [
-        (v.dense(0, v.rows), v.intervals(), v.tiles(8, 8), m.dense(0, v.rows), m.block_lists(8, 8))
+        (v.dense(), v.intervals(), v.tiles(8, 8), m.dense(), m.block_lists(8, 8))
         for v, m in zip(*both)
     ]
 
