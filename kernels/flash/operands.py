@@ -8,6 +8,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -71,6 +72,9 @@ class Scaling(NamedTuple):
         if sinks is None:
             return top * self.unit + rest
         sinks = materialize(sinks).astype(lse.dtype)
+        if any(jax.typeof(sinks).sharding.spec):  # Their explicit axis may split the batch here.
+            sharding = jax.typeof(top).sharding
+            sinks = jax.sharding.reshard(sinks, sharding.update(spec=jax.P(sharding.spec[2])))
         clipped = jnp.isinf(sinks / self.unit) & jnp.isfinite(sinks) & (top == self.in_units(sinks))
         return jnp.where(clipped, sinks, top * self.unit + rest)
 

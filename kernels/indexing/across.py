@@ -61,12 +61,13 @@ def _gather(launch: Launch, mesh: MeshAxes, x: View, offsets: View, mask: Any, *
     if not _is_indexed(mesh):
         return launch(x, offsets, mask, **options)
     own, mine, live = _own_lanes(mesh, x.shape, offsets, mask, options["stride"])
-    rows = launch(x, own, mine, **{**options, "fill": 0})
+    neutral = -0.0 if jnp.issubdtype(x.dtype, jnp.floating) else 0  # Adding 0.0 would change a -0.0.
+    rows = launch(x, own, mine, **{**options, "fill": neutral})
     dead: Any = poison(x.dtype)
     if mask is not None:
         dead = jnp.where(mask.materialize()[..., None], dead, jnp.asarray(options["fill"], x.dtype))
     speaks = ~live[..., None] & (lax.axis_index(mesh.sums[0].over) == 0)  # For a lane that lies in no part.
-    return mesh.total(jnp.where(speaks, dead, rows))
+    return mesh.total(jnp.where(speaks, dead, rows)).astype(x.dtype)
 
 
 def _scatter(

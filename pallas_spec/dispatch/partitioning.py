@@ -1,8 +1,10 @@
 """Auto mesh axes: runs a call on the shards that XLA settles on, which are known only when it compiles."""
 
 import dataclasses
+import hashlib
 import itertools
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -20,6 +22,7 @@ from pallas_spec.dispatch.plan import ShardedCall, ShardingPlan, as_tuple, spans
 from pallas_spec.dispatch.shard import run_shard
 from pallas_spec.dispatch.sharding import mesh_with
 from pallas_spec.explanation import launches_in
+from pallas_spec.notes import named_jit
 from pallas_spec.settings import Settings
 
 NO_MESH = AbstractMesh((), ())
@@ -52,11 +55,21 @@ def spread(describe: Callable[..., ShardedCall], settings: Settings, plain: Call
         def on_devices(devices: int | None, *views: View | None) -> Any:
             if devices is None:
                 return plain(*views)
-            return _partitioned(describe(*views), views, results, devices, named, settings, record)
+            split = lambda *views: _partitioned(
+                describe(*views), views, results, devices, named, settings, record
+            )
+            return named_jit(f"on_shards_{_digest(jaxpr, settings)}", split)(*views)
 
         return on_devices
 
     return of_call
+
+
+def _digest(jaxpr: core.ClosedJaxpr, settings: Settings) -> str:
+    """Tells calls apart for the persistent compilation cache, which sees nothing of a shard's program."""
+    program = re.sub(r" at 0x\w+", "", str(jaxpr))
+    choices = settings.backend, settings.device, settings.precision, [x.text() for x in settings.stores]
+    return hashlib.sha256(f"{program} {choices}".encode()).hexdigest()[:32]
 
 
 def _partitioned(

@@ -196,10 +196,7 @@ def test_refusals(changes, error, message):
 def planned(bounds, ids, mask):
     both = Mask(2, 40, 56, bounds, *ids), Mask(2, 40, 56, bounds, *ids, mask)
     both = [(v, v.transposed()) for v in both]
-    return [
-        (v.dense(), v.intervals(), v.tiles(8, 8), m.dense(), m.block_lists(8, 8))
-        for v, m in zip(*both)
-    ]
+    return [(v.dense(), v.intervals(), v.tiles(8, 8), m.dense(), m.block_lists(8, 8)) for v, m in zip(*both)]
 
 
 @settings(max_examples=60)

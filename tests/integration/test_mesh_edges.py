@@ -1,0 +1,46 @@
+"""Calls on a mesh that must give just what they give on one device."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType
+
+import pallas_spec as ps
+from harness.arrays import normal
+from harness.meshes import make_mesh
+from pallas_spec import kernels
+
+pytestmark = pytest.mark.host
+
+rows = lambda x: kernels.gather(ps.ScatterDesc(x, np.int32([1, 6]), 4, stride=4))
+CALLS = {
+    "booleans": (rows, np.ones((8, 4), bool), jax.P("data")),
+    "no rows": (lambda x: kernels.rms_norm(x, None), np.ones((0, 8), np.float32), jax.P(None, "model")),
+    "sinks on the batch's axis": (
+        lambda x: kernels.attention(
+            *[x[:, None, None, None] * np.ones((1, 2, 4, 8))] * 3, sinks=x, return_residual=True
+        )[1],
+        np.zeros(4, np.float32),
+        jax.P("data"),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_an_edge_case_on_explicit_axes(name):
+    fn, x, spec = CALLS[name]
+    want = jax.jit(fn)(x)
+    with jax.set_mesh(make_mesh(AxisType.Explicit)):
+        np.testing.assert_array_equal(jax.jit(fn)(jax.device_put(x, spec)), want, strict=True)
+
+
+def test_calls_that_differ_in_an_option_differ_for_the_persistent_cache():
+    """It goes by the module, in which a shard's program is only an address."""
+    x = jax.device_put(normal(0, (8, 8)), jax.NamedSharding(make_mesh(AxisType.Auto), jax.P("data")))
+
+    def functions(activation):
+        text = jax.jit(lambda x: kernels.matmul(x, x, activation=activation)).lower(x).as_text()
+        return [line for line in text.splitlines() if "func.func" in line]
+
+    assert functions(jax.nn.relu) == functions(jax.nn.relu) != functions(jnp.tanh)
