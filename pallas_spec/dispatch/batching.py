@@ -10,7 +10,7 @@ import jax
 
 from pallas_spec.axes import Axes, positional, splittable
 from pallas_spec.descriptors.view import View
-from pallas_spec.dispatch.deferred import Spread, deferred
+from pallas_spec.dispatch.deferred import Spread, deferred, retraceable
 from pallas_spec.notes import reshaped
 from pallas_spec.tracing import substituted
 
@@ -30,7 +30,11 @@ def foldable(
 
     def batched(size: int, leaves: Sequence[Any], mapped: Sequence[bool], results: Any) -> Any:
         places = [i for i, is_mapped in enumerate(mapped) if is_mapped]
-        one = lambda slices: jax.tree.unflatten(tree, substituted(leaves, places, slices))
+
+        def unfolded(*leaves: Any) -> Any:
+            one = lambda slices: jax.tree.unflatten(tree, substituted(leaves, places, slices))
+            return separately(one, [leaves[i] for i in places])
+
         stacked = jax.tree.unflatten(tree, leaves)
         batched, each = (
             [x is not None and x.base for x in jax.tree.unflatten(tree, mapped)],
@@ -38,7 +42,7 @@ def foldable(
         )
         name = size and sum(batched) == sum(mapped) and _fold_axis(each, stacked, batched, results)
         if not name:
-            return separately(one, [leaves[i] for i in places])
+            return retraceable(unfolded, *leaves)
         # Under a `*name`, the examples get a dimension of their own, which may stay split.
         apart = all(name not in names for names in axes.inputs)
         folded = [

@@ -32,16 +32,33 @@ def deferred(
 
     form = spread and spread(jaxpr, shapes, *operands)
     on_devices = form and (lambda devices, *xs: jax.tree.leaves(form(devices, *jax.tree.unflatten(tree, xs))))
-    rules = _Rules(
-        batched and (lambda size, leaves, mapped: batched(size, leaves, mapped, shapes)), on_devices
-    )
+    vmap_rule = batched and (lambda size, leaves, mapped: batched(size, leaves, mapped, shapes))
+    rules = _Rules(vmap_rule, on_devices, lambda *xs: jax.tree.leaves(flat(*xs)))
     return jax.tree.unflatten(jax.tree.structure(results), _call_p.bind(*leaves, jaxpr=jaxpr, rules=rules))
+
+
+def retraceable(call: Callable[..., Any], *leaves: Any) -> Any:
+    """Runs `call(*leaves)`, and keeps it deferred under vmap, so that `_jvp` can trace it anew."""
+    return deferred(call, leaves, mapping(retraceable, call))
+
+
+def mapping(run: Callable[..., Any], *calls: Callable[..., Any]) -> Batched:
+    """Returns the vmap rule of `run(*calls, *leaves)` that runs it again with each call mapped."""
+
+    def rule(size: int, leaves: Sequence[Any], mapped: Sequence[bool], results: Any) -> Any:
+        in_axes = tuple(0 if is_mapped else None for is_mapped in mapped)
+        return run(*(jax.vmap(call, in_axes) for call in calls), *leaves)
+
+    return rule
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class _Rules:
     batched: Callable[..., Any] | None
     on_devices: Callable[..., Any] | None
+    call: Callable[..., Any]
+    # The operands in which the jaxpr was first differentiated.
+    moving: dict[core.ClosedJaxpr, list[int]] = dataclasses.field(default_factory=dict)
 
 
 def _run(*leaves: Any, jaxpr: core.ClosedJaxpr, **_: Any) -> Any:
@@ -63,9 +80,17 @@ def _lower(context: Any, *args: Any, jaxpr: core.ClosedJaxpr, rules: _Rules) -> 
     return mlir.lower_fun(functools.partial(rules.on_devices, devices))(context, *args)
 
 
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
+def _jvp(
+    primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: core.ClosedJaxpr, rules: _Rules
+) -> tuple[Any, Any]:
+    """Traces the call anew for each further set of moving operands.
+
+    A traced custom_vjp keeps the residuals' structure of its latest forward only, and hands that to every
+    backward. Shared between two sets, it would give one of them the other's gradients.
+    """
     moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
-    of_moving = lambda *values: _run(*substituted(primals, moving, values), **params)
+    run = core.jaxpr_as_fun(jaxpr) if rules.moving.setdefault(jaxpr, moving) == moving else rules.call
+    of_moving = lambda *values: run(*substituted(primals, moving, values))
     return jax.jvp(of_moving, [primals[i] for i in moving], [tangents[i] for i in moving])
 
 

@@ -288,3 +288,16 @@ def test_export_under_explicit_sharding():
         assert "mosaic_gpu" in export.export(step, platforms=["cuda"])(*placed).mlir_module()
         got = jax.jit(export.export(step, platforms=["cpu"])(*placed).call)(*placed)
     assert_close(got, expected("layer_norm"), TOLERANCE)
+
+
+@pytest.mark.parametrize("mapped", [False, True])
+def test_calls_of_one_shape_that_want_different_gradients(mapped):
+    """They share one trace. Under vmap, `ragged_dot` is mapped and not folded."""
+    x, w, sizes = np.ones((2, 4, 4), np.float32), np.ones((1, 4, 4), np.float32), np.int32([4])
+    ragged = jax.vmap(lambda x, w: kernels.ragged_dot(x, w, sizes), (0, None))
+
+    def gradients(product):
+        return jax.jit(jax.grad(lambda a, b: (product(a, w) + product(x, b)).sum(), (0, 1)))(x, w)
+
+    for got, want in zip(gradients(ragged if mapped else kernels.matmul), gradients(jnp.matmul)):
+        np.testing.assert_array_equal(got, want)
