@@ -13,7 +13,8 @@ from jax import Array
 from jax.sharding import AxisType
 from jax.typing import DTypeLike
 
-from pallas_spec import kernels
+from pallas_spec import kernels, settings
+from pallas_spec.dispatch.either import either, may_hide_mesh
 from pallas_spec.dispatch.fallback import served_by_xla
 from pallas_spec.dispatch.plan import spec_of
 from pallas_spec.dispatch.sharding import explicit_entries, mesh_with
@@ -66,10 +67,18 @@ def embed(
         ids = jnp.asarray(ids, int)  # The table's length may not fit a narrower type.
         ids = jnp.where(ids < 0, ids + len(table), ids)
     lookup = functools.partial(kernels.embedding, out_sharding=out_sharding)
+    late = lambda table, ids: promote(lookup(table, ids))
+    early = lambda table, ids: lookup(promote(table), ids)
+    if not elementwise:
+        return early(table, ids)
+    dtype = jax.eval_shape(promote, table).dtype
+    if dtype == table.dtype or dtype not in (jnp.bfloat16, jnp.float16):
+        return late(table, ids)
     # On a mesh, rows and gradients travel between devices in the table's dtype, so it is narrowed first.
+    if settings.current().backend != "xla" and may_hide_mesh([table, ids]):
+        return either("embedding", late, early, table, ids)
     on_mesh = any(mesh_with(kind, [table, ids]) for kind in (AxisType.Explicit, AxisType.Auto))
-    narrows = on_mesh and jax.eval_shape(promote, table).dtype in (jnp.bfloat16, jnp.float16)
-    return promote(lookup(table, ids)) if elementwise and not narrows else lookup(promote(table), ids)
+    return (early if on_mesh else late)(table, ids)
 
 
 def gated_mlp(

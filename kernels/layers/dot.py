@@ -11,8 +11,11 @@ from jax import Array, lax
 from jax.sharding import AxisType
 
 from pallas_spec import settings, view
+from pallas_spec.dispatch.across import Entry
+from pallas_spec.dispatch.either import either, may_hide_mesh
 from pallas_spec.dispatch.fallback import served_by_xla
 from pallas_spec.dispatch.plan import entries_of, spec_of
+from pallas_spec.dispatch.remat import saved_like
 from pallas_spec.dispatch.sharding import mesh_with
 from pallas_spec.dtypes import FLOATS
 from pallas_spec.kernels.gemm import matmul
@@ -44,24 +47,34 @@ def dot_general(
     rows, columns = _others(lhs, lhs_batch, lhs_summed), _others(rhs, rhs_batch, rhs_summed)
     kept = len(lhs_batch) + len(rows)
     merged = (lhs, lhs_summed), (rhs, rhs_summed), (rhs, columns), (wanted, range(kept, wanted.ndim))
-    reason = _obstacle(jax.typeof(lhs), jax.typeof(rhs), wanted, precision) or _lost_sharding(
-        lhs, rhs, merged
-    )
+    inner = _inner_entries(merged)
+    may_split = bool(inner) and settings.current().backend == "auto"
+    reason = _obstacle(jax.typeof(lhs), jax.typeof(rhs), wanted, precision)
+    if not reason and any(inner):
+        reason = "a split dimension would be merged into an outer one"
+    if not reason and may_split and mesh_with(AxisType.Auto, [lhs, rhs]):
+        reason = "on Auto axes, XLA may split a dimension that a kernel would merge into an outer one"
     if reason:
         return served_by_xla("dot_general", reason, plain(lhs, rhs))
 
     batch, leading = _extents(lhs, lhs_batch), _extents(lhs, rows) or [1]
     depth, width = math.prod(_extents(lhs, lhs_summed)), math.prod(_extents(rhs, columns))
-    a = reshaped(view(lhs).transpose(*lhs_batch, *rows, *lhs_summed), (*batch, *leading, depth))
-    shared = [1] * (len(leading) - 1) if batch else []
-    b = reshaped(view(rhs).transpose(*rhs_batch, *rhs_summed, *columns), (*batch, *shared, depth, width))
-    options: Any = {"out_dtype": wanted.dtype, "precision": precision}
-    if not wanted.sharding.mesh.explicit_axes:
-        return matmul(a, b, **options).reshape(wanted.shape)
-    entries = entries_of(wanted.sharding.spec, wanted.ndim)
-    spec = spec_of((*entries[:kept], *[()] * (not rows), sum(entries[kept:], ())))
-    product = matmul(a, b, out_sharding=wanted.sharding.update(spec=spec), **options)
-    return jnp.reshape(product, wanted.shape, out_sharding=wanted.sharding)
+
+    def as_matmul(lhs: Array, rhs: Array) -> Array:
+        a = reshaped(view(lhs).transpose(*lhs_batch, *rows, *lhs_summed), (*batch, *leading, depth))
+        shared = [1] * (len(leading) - 1) if batch else []
+        b = reshaped(view(rhs).transpose(*rhs_batch, *rhs_summed, *columns), (*batch, *shared, depth, width))
+        options: Any = {"out_dtype": wanted.dtype, "precision": precision}
+        if not wanted.sharding.mesh.explicit_axes:
+            return matmul(a, b, **options).reshape(wanted.shape)
+        entries = entries_of(wanted.sharding.spec, wanted.ndim)
+        spec = spec_of((*entries[:kept], *[()] * (not rows), sum(entries[kept:], ())))
+        product = matmul(a, b, out_sharding=wanted.sharding.update(spec=spec), **options)
+        return jnp.reshape(product, wanted.shape, out_sharding=wanted.sharding)
+
+    if not (may_split and may_hide_mesh([lhs, rhs])):
+        return as_matmul(lhs, rhs)
+    return saved_like(plain, (lhs, rhs), either("dot_general", as_matmul, plain, lhs, rhs))
 
 
 def _in_memory_order(lhs: Array, rhs: Array, *summed: Sequence[int]) -> list[list[int]]:
@@ -71,17 +84,11 @@ def _in_memory_order(lhs: Array, rhs: Array, *summed: Sequence[int]) -> list[lis
     return [[pair[side] for pair in pairs] for side in (0, 1)]
 
 
-def _lost_sharding(lhs: Array, rhs: Array, merged: Iterable[tuple[Any, Sequence[int]]]) -> str | None:
-    """Returns why not to merge these groups of dimensions: of each, only the outermost could stay split."""
-    auto = mesh_with(AxisType.Auto, [lhs, rhs]) and settings.current().backend == "auto"
-    for x, dims in merged:
-        inner = [d for d in dims if x.shape[d] != 1][1:]
-        spec = (jax.typeof(x) if isinstance(x, Array) else x).sharding.spec
-        if any(entries_of(spec, x.ndim)[d] for d in inner):
-            return "a split dimension would be merged into an outer one"
-        if inner and auto:
-            return "on Auto axes, XLA may split a dimension that a kernel would merge into an outer one"
-    return None
+def _inner_entries(merged: Iterable[tuple[Any, Sequence[int]]]) -> list[Entry]:
+    """Returns the explicit axes of each dimension that a merge would gather: all but a group's outermost."""
+    spec = lambda x: (jax.typeof(x) if isinstance(x, Array) else x).sharding.spec
+    inner = lambda x, dims: [d for d in dims if x.shape[d] != 1][1:]
+    return [entries_of(spec(x), x.ndim)[d] for x, dims in merged for d in inner(x, dims)]
 
 
 def _others(x: Array, batch: Sequence[int], summed: Sequence[int]) -> list[int]:

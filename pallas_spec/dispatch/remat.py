@@ -28,15 +28,19 @@ class ProductOp(Op):
     inputs: int = 2
 
     def saveable(self, operands: Sequence[Any], results: Any) -> Any:
-        """Returns `results`, which a policy now saves, offloads or recomputes as it would that product."""
-        types = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands[: self.inputs])
-        return jax.tree.map(lambda x: _saved_like_p.bind(x, product=self.like, operands=types), results)
+        return saved_like(self.like, operands[: self.inputs], results)
 
     def _call(self, operands: Sequence[Any], static: Any) -> Any:
         # Where no operand has a gradient, `forward` never runs. The xla backend shows its own products.
         results = super()._call(operands, static)
         hidden = self.backward is not None and settings.current().backend != "xla"
         return self.saveable(operands, results) if hidden else results
+
+
+def saved_like(product: Callable[..., jax.Array], operands: Sequence[Any], results: Any) -> Any:
+    """Returns `results`, which a policy now saves, offloads or recomputes as it would that product."""
+    types = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands)
+    return jax.tree.map(lambda x: _saved_like_p.bind(x, product=product, operands=types), results)
 
 
 def _split(policy: Callable[..., Any], unknown: Sequence[bool], staged: Sequence[bool], eqn: JaxprEqn) -> Any:

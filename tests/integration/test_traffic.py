@@ -11,7 +11,7 @@ import pytest
 
 from harness import traffic
 from harness.arrays import assert_close
-from harness.meshes import received_bytes
+from harness.meshes import collectives, received_bytes
 from harness.op_calls import TOLERANCE
 from harness.traffic import CASES, LAYOUTS, MODES
 from pallas_spec import kernels
@@ -29,8 +29,6 @@ def allowance(name, layout, mode):
         (5 / 3, name in ("rms_norm", "layer_norm", "softmax") and mode != "explicit" and "width" in axes),
         (1.05, name == "linear_cross_entropy" and "vocab" in axes),
         (1.03, name == "scatter, add" and mode != "explicit" and layout == "fsdp"),
-        (2, name == "layers.Embed" and mode == "in_shardings"),
-        (6, name == "layers.dot_general, fused" and mode == "in_shardings" and "heads" in axes),
     ]
     return max([1, *(factor for factor, applies in excesses if applies)])
 
@@ -53,6 +51,11 @@ def test_no_more_bytes_than_plain_jax(name, request):
             assert_close(ours(*case.args()), want, TOLERANCE)
             limit = allowance(name, layout, mode) * received_bytes(plain) + SCALARS
             assert received_bytes(ours) <= limit, (layout, mode)
+
+
+def test_a_table_is_narrowed_on_a_mesh_that_only_in_shardings_names():
+    compiled = traffic.compiled(CASES["layers.Embed"], "data", "in_shardings")
+    assert collectives(compiled) == {"all-reduce": ["f16[96,64]"]}
 
 
 @pytest.mark.parametrize("name", ["attention", "paged_attention"])
