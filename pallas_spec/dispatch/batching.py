@@ -1,6 +1,7 @@
 """vmap for ops: one call over a longer dimension where the op's axes allow it."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -11,6 +12,7 @@ import jax
 from pallas_spec.axes import Axes, positional, splittable
 from pallas_spec.descriptors.view import View
 from pallas_spec.dispatch.deferred import Spread, deferred, retraceable
+from pallas_spec.dispatch.sharding import on_own_examples
 from pallas_spec.notes import reshaped
 from pallas_spec.tracing import substituted
 
@@ -42,7 +44,7 @@ def foldable(
         )
         name = size and sum(batched) == sum(mapped) and _fold_axis(each, stacked, batched, results)
         if not name:
-            return retraceable(unfolded, *leaves)
+            return on_own_examples(functools.partial(retraceable, unfolded), leaves, mapped)
         # Under a `*name`, the examples get a dimension of their own, which may stay split.
         apart = all(name not in names for names in axes.inputs)
         folded = [

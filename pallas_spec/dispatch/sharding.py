@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -86,6 +86,23 @@ def per_shard(
         x if plan.result_entries(i) == plan.results[i].entries else reshard(x, plan.results[i].entries)
     )
     return by_result(as_wanted, totals)
+
+
+def on_own_examples(fn: Callable[..., Any], leaves: Sequence[jax.Array], mapped: Sequence[bool]) -> Any:
+    """Runs `fn(*leaves)`, which maps over examples, in a shard_map if explicit axes split those.
+
+    An op that a `backward` calls runs after vmap has ended. Outside any shard_map, it would gather them.
+    """
+    mesh, over = mesh_with(AxisType.Explicit, leaves), explicit_entries(leaves[mapped.index(True)])[0]
+    if mesh is None or mesh.manual_axes or not over:
+        return fn(*leaves)
+    return jax.shard_map(
+        lambda *shards: fn(*vary(shards, frozenset(over))),
+        mesh=mesh,
+        in_specs=tuple(PartitionSpec(over) if is_mapped else PartitionSpec() for is_mapped in mapped),
+        out_specs=PartitionSpec(over),
+        axis_names=set(over),
+    )(*leaves)
 
 
 def _gathered_inside(plan: ShardingPlan, given: Entries, planned: Entries) -> Entries:

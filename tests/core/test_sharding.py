@@ -76,6 +76,14 @@ def test_vmap_over_a_sharded_axis(mesh):
     assert set(found) == {"all-reduce"}
 
 
+@pytest.mark.parametrize("over", ["data", ("data", "model")], ids=str)
+def test_vmap_that_cannot_fold_over_an_explicit_axis(over):
+    ragged = jax.vmap(lambda x, w: kernels.ragged_dot(x, w, np.int32([4])), (0, None))
+    args = X, jnp.outer(W, W)[None] / 16
+    found = check(make_mesh(AxisType.Explicit), ragged, jnp.matmul, (P(over), P()), args, "auto")
+    assert set(found) == {"all-reduce"}
+
+
 def test_inside_a_callers_shard_map(mesh):
     ours = jax.shard_map(scale, mesh=mesh, in_specs=(P("data"), P()), out_specs=P("data"))
     assert set(check(mesh, ours, jnp.multiply, (P("data"), P()))) == {"all-reduce"}
