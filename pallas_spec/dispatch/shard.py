@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_spec.descriptors.view import View, view
-from pallas_spec.dispatch.across import MeshAxes, Sum
+from pallas_spec.dispatch.across import Entry, MeshAxes, Sum
 from pallas_spec.dispatch.plan import Array, Entries, ShardingPlan, as_tuple, spans
 from pallas_spec.notes import before_kernel
 
@@ -56,17 +56,23 @@ def _localize(plan: ShardingPlan, i: int, whole: View, shard: View) -> Any:
     return View(shard.base, shape, tuple(map(shrink, whole.strides)), shrink(whole.offset), traced)
 
 
-def _own_groups(plan: ShardingPlan, x: Array, entries: Entries) -> Iterator[tuple[int, jax.Array, int]]:
+def shared_dims(plan: ShardingPlan, x: Array, entries: Entries) -> Iterator[tuple[int, Entry, int]]:
     """Finds the dimensions that have too few elements to be split as their name is, such as key heads.
 
-    Yields each with the elements that this device needs, and the number that it holds.
+    Yields each with the mesh axes that share it, and the number of elements that a device holds.
     """
     for d, (extent, name, entry) in enumerate(zip(x.shape, x.names, entries)):
         further, held = plan.split.get(name, ())[len(entry) :], extent // plan.count(entry)
-        if held > 1 and (devices := plan.count(further)) > 1:
-            repeated = math.lcm(held, devices)
-            each = repeated // devices
-            yield d, (lax.axis_index(further) * each + jnp.arange(each)) // (repeated // held), held
+        if held > 1 and plan.count(further) > 1:
+            yield d, further, held
+
+
+def _own_groups(plan: ShardingPlan, x: Array, entries: Entries) -> Iterator[tuple[int, jax.Array, int]]:
+    """Yields each of `shared_dims` with the elements that this device needs, and the number that it holds."""
+    for d, further, held in shared_dims(plan, x, entries):
+        repeated = math.lcm(held, plan.count(further))
+        each = repeated // plan.count(further)
+        yield d, (lax.axis_index(further) * each + jnp.arange(each)) // (repeated // held), held
 
 
 def _select(x: Any, d: int, groups: jax.Array, largest: int) -> View:

@@ -6,12 +6,24 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
+from pallas_spec import settings
 from pallas_spec.descriptors.view import View, map_present, view
-from pallas_spec.dispatch.plan import Entries, ShardedCall, ShardingPlan, as_tuple, entries_of, spec_of
-from pallas_spec.dispatch.shard import run_shard
+from pallas_spec.dispatch.across import Entry
+from pallas_spec.dispatch.plan import (
+    Entries,
+    ShardedCall,
+    ShardingPlan,
+    as_tuple,
+    entries_of,
+    spec_of,
+    view_dims,
+)
+from pallas_spec.dispatch.shard import run_shard, shared_dims
 from pallas_spec.notes import GATHER, named_jit
 
 
@@ -68,6 +80,9 @@ def per_shard(
             if axes:
                 gather = lambda x, d=d, axes=axes: lax.all_gather(x, axes, axis=d, tiled=True)
                 base = named_jit(_note(plan, i, axes), gather)(base)
+        # The xla backend has derivatives of any order, and no split would survive a flattened head.
+        if settings.current().backend != "xla" and jax.sharding.get_abstract_mesh().are_all_axes_manual:
+            base = _sharing_heads(plan, i, placed[i], base)
         return dataclasses.replace(shard, base=base)
 
     def by_result(fn: Any, values: Any) -> Any:
@@ -103,6 +118,38 @@ def on_own_examples(fn: Callable[..., Any], leaves: Sequence[jax.Array], mapped:
         out_specs=PartitionSpec(over),
         axis_names=set(over),
     )(*leaves)
+
+
+def _sharing_heads(plan: ShardingPlan, i: int, whole: Any, base: jax.Array) -> jax.Array:
+    """Prepares a shard of the base of operand `i`, of whose heads each device may read just one."""
+    dims = view_dims(whole)
+    for d, over, held in shared_dims(plan, plan.operands[i], plan.operand_entries(i)):
+        one_each = plan.count(over) % held == 0 and d in dims and base.shape[dims.index(d)] == held
+        if one_each and not varying_axes(base) & set(over):
+            others = set(sum(plan.split.values(), ())) - varying_axes(base) - set(over)
+            base = _vary_by_head(base, dims.index(d), over, tuple(sorted(others, key=str)))
+    return base
+
+
+def _vary_by_head(x: jax.Array, d: int, over: Entry, others: Entry) -> jax.Array:
+    """Is `vary` over both sets of axes, where a run of devices along `over` reads one element along `d`.
+
+    Only those devices sum its gradient. Then all gather the totals.
+    """
+    heads = x.shape[d]
+    groups = np.arange(lax.axis_size(over)).reshape(heads, -1)
+    each = groups.shape[1]
+
+    def backward(_: None, dx: jax.Array) -> tuple[jax.Array]:
+        own = lax.dynamic_index_in_dim(dx, lax.axis_index(over) // each, d, keepdims=False)
+        flat = jnp.pad(own.ravel(), (0, -own.size % each))
+        part = lax.psum(lax.psum_scatter(flat, over, axis_index_groups=groups.tolist(), tiled=True), others)
+        totals = lax.all_gather(part, over, to="invarying").reshape(heads, flat.size)[:, : own.size]
+        return (jnp.moveaxis(totals.reshape(heads, *own.shape), 0, d),)
+
+    varied = jax.custom_vjp(lambda x: vary(x, frozenset(over + others)))
+    varied.defvjp(lambda x: (varied(x), None), backward)
+    return varied(x)
 
 
 def _gathered_inside(plan: ShardingPlan, given: Entries, planned: Entries) -> Entries:

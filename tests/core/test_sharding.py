@@ -84,6 +84,14 @@ def test_vmap_that_cannot_fold_over_an_explicit_axis(over):
     assert set(found) == {"all-reduce"}
 
 
+def test_a_shared_key_head_is_summed_among_the_devices_that_read_it():
+    """A head's 9 elements do not split evenly over its 2 devices."""
+    args = [jnp.sin(jnp.arange(9.0 * heads)).reshape(1, 3, heads, 3) for heads in (4, 2)]
+    ours, plain = (lambda q, k, f=f: f(q, k, k) for f in (kernels.attention, jax.nn.dot_product_attention))
+    found = check(make_mesh(AxisType.Explicit), ours, plain, (P(None, None, "data"), P()), args, "auto")
+    assert set(found["reduce-scatter"]) == {"f32[5]"}
+
+
 def test_inside_a_callers_shard_map(mesh):
     ours = jax.shard_map(scale, mesh=mesh, in_specs=(P("data"), P()), out_specs=P("data"))
     assert set(check(mesh, ours, jnp.multiply, (P("data"), P()))) == {"all-reduce"}

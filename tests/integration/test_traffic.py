@@ -25,7 +25,6 @@ def allowance(name, layout, mode):
     """The factor on plain JAX's bytes. Each that is not 1 is under "More than plain JAX" in sharding.md."""
     axes = LAYOUTS[layout]
     excesses = [
-        (1.5, "attention" in name and mode == "explicit" and "heads" in axes),
         (5 / 3, name in ("rms_norm", "layer_norm", "softmax") and mode != "explicit" and "width" in axes),
         (1.05, name == "linear_cross_entropy" and "vocab" in axes),
         (1.03, name == "scatter, add" and mode != "explicit" and layout == "fsdp"),
