@@ -41,7 +41,9 @@ def _matmul(
     return _finish(reference.matmul_epilogue(a.dtype, bias, residual, **options), total)
 
 
-matmul_across = Across(_matmul, addends=("bias", "residual"), shardwise=True, results_first=True)
+matmul_across = Across(
+    _matmul, addends=("bias", "residual"), shardwise=True, stepwise=True, results_first=True
+)
 
 
 def glu_across(matmul: Launch) -> Across:
@@ -57,7 +59,12 @@ def glu_across(matmul: Launch) -> Across:
     # A backward that saved no derivatives multiplies again, for which it needs the whole contraction.
     backward_names = lambda saved: {} if saved[-1] is None else {"_k": "k"}
     return Across(
-        run, lambda *_, **__: {"_k": "@k"}, shardwise=True, backward_names=backward_names, results_first=True
+        run,
+        lambda *_, **__: {"_k": "@k"},
+        shardwise=True,
+        stepwise=True,
+        backward_names=backward_names,
+        results_first=True,
     )
 
 

@@ -14,6 +14,7 @@ from pallas_spec import Context, Op, Problem, View, settings, view
 from pallas_spec.descriptors.view import Operand
 from pallas_spec.dispatch.remat import ProductOp
 from pallas_spec.dispatch.selection import choose
+from pallas_spec.dispatch.shardwise import Step, directly
 from pallas_spec.dtypes import wide
 from pallas_spec.kernels.gemm import ragged_reference, reference
 from pallas_spec.kernels.gemm.across import glu_across, matmul_across, ragged_across
@@ -80,16 +81,29 @@ def _matmul_forward(context: Context, a: View, b: View, bias: View | None, resid
     return result, (a, b, bias, slope)
 
 
-def _matmul_backward(context: Context, saved: tuple[View, View, View, Array | None], dy: Array) -> Gradients:
-    (a, b, bias, slope), wanted = saved, context.wanted
-    inner = dy.astype(wide(a.dtype))
-    if slope is not None:
-        inner *= slope
-    rounded, precision = view(inner.astype(a.dtype)), context.options["precision"]
-    da = _gradient_of(a, rounded, b.mT, precision) if wanted.a else None
-    db = _gradient_of(b, a.mT, rounded, precision) if wanted.b else None
-    dbias = inner.sum(-2).sum(broadcast_dims(bias, inner.shape[:-2]), keepdims=True) if wanted.bias else None
-    return da, db, dbias, dy
+def _matmul_backward(
+    context: Context, saved: tuple[View, View, View, Array | None], dy: Array, on_shards: Step = directly
+) -> Gradients:
+    (a, b, bias, slope), wanted, precision = saved, context.wanted, context.options["precision"]
+
+    def inner(slope: Array | None, dy: Array) -> Array:
+        widened = dy.astype(wide(a.dtype))
+        return widened if slope is None else widened * slope
+
+    def of_factors(factors: tuple[View, View], rounded: Array) -> Gradients:
+        a, b = factors
+        da = _gradient_of(a, view(rounded), b.mT, precision) if wanted.a else None
+        db = _gradient_of(b, a.mT, view(rounded), precision) if wanted.b else None
+        return da, db, None, None
+
+    def of_bias(slope: Array | None, dy: Array) -> Gradients:
+        shared = [d for d, n in enumerate(bias.shape[:-1]) if n == 1]  # Here `dy` may be a shard.
+        return None, None, inner(slope, dy).sum(-2).sum(shared, keepdims=True), None
+
+    da = db = None
+    if wanted.a or wanted.b:
+        da, db, _, _ = on_shards(of_factors, (a, b), inner(slope, dy).astype(a.dtype))
+    return da, db, on_shards(of_bias, slope, dy)[2] if wanted.bias else None, dy
 
 
 MATMUL = _batched_op(
@@ -134,18 +148,28 @@ def _glu_forward(context: Context, x: View, w_gate: View, w_up: View, _: None) -
     return result, (x, w_gate, w_up, slopes)
 
 
-def _glu_backward(context: Context, saved: tuple[View, View, View, Results | None], dy: Array) -> Gradients:
-    (x, w_gate, w_up, slopes), wanted, precision = saved, context.wanted, context.options["precision"]
+def _glu_backward(
+    context: Context, saved: tuple[View, View, View, Results | None], dy: Array, on_shards: Step = directly
+) -> Gradients:
+    *factors, slopes = saved
     if slopes is None:
-        d_gate, d_up = map(view, GATE_GRADIENTS(x, w_gate, w_up, dy, **context.options))
-    else:
-        # Widened, these become one pass that reads dy once. XLA leaves two bare multiplies apart.
-        widened = dy.astype(wide(dy.dtype))
-        d_gate, d_up = (view((widened * slope).astype(dy.dtype)) for slope in slopes)
+        return _glu_products(context, factors, GATE_GRADIENTS(*factors, dy, **context.options), paired=True)
+    # Widened, these become one pass that reads dy once. XLA leaves two bare multiplies apart.
+    widened = dy.astype(wide(dy.dtype))
+    cotangents = tuple((widened * slope).astype(dy.dtype) for slope in slopes)
+    return on_shards(functools.partial(_glu_products, context), factors, cotangents)
+
+
+def _glu_products(
+    context: Context, factors: Sequence[View], cotangents: Sequence[Array], paired: bool = False
+) -> Gradients:
+    """Takes both products' cotangents. If `paired`, one launch may give both weights' gradients."""
+    (x, w_gate, w_up), (d_gate, d_up) = factors, map(view, cotangents)
+    wanted, precision = context.wanted, context.options["precision"]
     terms = d_gate, w_gate.mT, d_up, w_up.mT
     dx = _summed_to(x, INPUT_GRADIENT, *terms, precision=precision) if wanted.x else None
-    like_products = w_gate.shape[:-2] == dy.shape[:-2] and not any(map(is_transposed, (w_gate, w_up)))
-    if slopes is None and wanted.w_gate and wanted.w_up and like_products:
+    like_products = w_gate.shape[:-2] == d_up.shape[:-2] and not any(map(is_transposed, (w_gate, w_up)))
+    if paired and wanted.w_gate and wanted.w_up and like_products:
         # A narrow gradient has too few tiles for the SMs, so two at once need half the split-K factor.
         return dx, *WEIGHT_GRADIENTS(x.mT, d_gate, d_up, batch_dims=x.ndim - 3, precision=precision), None
     dw_gate = _gradient_of(w_gate, x.mT, d_gate, precision) if wanted.w_gate else None

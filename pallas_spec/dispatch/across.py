@@ -22,6 +22,9 @@ class Across:
       addends: The operands that are used only after the sum. They are split as the summed result is.
       shardwise: Whether `backward` may run as a whole on each shard, with its gradients summed after it.
         `forward` may then save only its operands and results of `launch`, and must not compute on those.
+      stepwise: Whether a shardwise `backward` takes a fourth argument, `on_shards(step, saved, cotangent)`,
+        which runs `step(saved, cotangent)` on each shard for some of the gradients. Outside such steps it may
+        do only elementwise work on results, which then comes before any gather.
       backward_names: For a shardwise backward, `names` as a function of what `forward` saved.
       results_first: Whether the results' names yield a mesh axis only to a contraction that is split already.
         That is XLA's rule for products, under which those that share an operand share its gather too.
@@ -31,6 +34,7 @@ class Across:
     names: Callable[..., Mapping[str, str]] = lambda *_, **__: {}
     addends: tuple[str, ...] = ()
     shardwise: bool = False
+    stepwise: bool = False
     backward_names: Callable[[Any], Mapping[str, str]] = lambda _: {}
     results_first: bool = False
 

@@ -26,6 +26,7 @@ class ShardedCall:
       axes: With a name for each dimension.
       opened: The names that only `across` made splittable.
       copies: For a result, the names that it lacks and is yet no sum over: each device has all of it.
+      stays: Whether it follows its operands, however its results are wanted. That suits small results.
     """
 
     axes: Axes
@@ -34,6 +35,7 @@ class ShardedCall:
     across: Across = dataclasses.field(default_factory=Across)
     opened: frozenset[str] = frozenset()
     copies: Mapping[int, frozenset[str]] = dataclasses.field(default_factory=dict)
+    stays: bool = False
 
 
 class Array(NamedTuple):
@@ -95,6 +97,8 @@ class ShardingPlan:
         if wanted is None:
             outputs = {i: x._replace(entries=first.entries(x)) for i, x in outputs.items()}
             first = dataclasses.replace(first, results=outputs)
+        if call.stays:
+            return first._with(dataclasses.replace(first, results={})._following_requests().split)
         return min(first._alternatives(), key=ShardingPlan._traffic) if first.split else first
 
     def without(self, names: Names) -> "ShardingPlan":

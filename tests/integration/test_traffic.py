@@ -3,6 +3,7 @@
 XLA serves the shards here. test_model_sharding.py executes their kernels.
 """
 
+import functools
 import itertools
 import random
 
@@ -68,7 +69,8 @@ def test_weights_are_gathered_once_and_sums_are_scattered(mode):
     """For a GPU, XLA makes these reduce-scatters for plain JAX too. For a CPU it all-reduces."""
     tokens, width, hidden = 4 * 16, 64, 128 // 4  # Of one device, once gathered.
     rows, weights = 2 * tokens * width * 3 / 4, 2 * width * hidden / 2
-    down = traffic.Case(
-        "batch time hidden, hidden embed -> batch seq width", kernels.matmul, None, placed=True
-    )
+    activated = functools.partial(kernels.matmul, activation=jax.nn.relu)
+    down = traffic.Case("batch time hidden, hidden embed -> batch seq width", activated, None, placed=True)
     assert received_bytes(traffic.compiled(down, "sequence", mode)) == 2 * (rows + weights)
+    gated = CASES["gated_linear_unit, contraction"]
+    assert received_bytes(traffic.compiled(gated, "sequence", mode)) == 4 * (rows + weights)
