@@ -86,7 +86,7 @@ def _in_memory_order(lhs: Array, rhs: Array, *summed: Sequence[int]) -> list[lis
 
 def _inner_entries(merged: Iterable[tuple[Any, Sequence[int]]]) -> list[Entry]:
     """Returns the explicit axes of each dimension that a merge would gather: all but a group's outermost."""
-    spec = lambda x: (jax.typeof(x) if isinstance(x, Array) else x).sharding.spec
+    spec = lambda x: (jax.typeof(x) if isinstance(x, Array) else x).sharding.spec.partitions
     inner = lambda x, dims: [d for d in dims if x.shape[d] != 1][1:]
     return [entries_of(spec(x), x.ndim)[d] for x, dims in merged for d in inner(x, dims)]
 
