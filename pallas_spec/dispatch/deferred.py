@@ -32,8 +32,11 @@ def deferred(
 
     form = spread and spread(jaxpr, shapes, *operands)
     on_devices = form and (lambda devices, *xs: jax.tree.leaves(form(devices, *jax.tree.unflatten(tree, xs))))
-    vmap_rule = batched and (lambda size, leaves, mapped: batched(size, leaves, mapped, shapes))
-    rules = _Rules(vmap_rule, on_devices, lambda *xs: jax.tree.leaves(flat(*xs)))
+    rules = _Rules(
+        batched and (lambda size, leaves, mapped: batched(size, leaves, mapped, shapes)),
+        on_devices,
+        lambda *xs: jax.tree.leaves(flat(*xs)),
+    )
     return jax.tree.unflatten(jax.tree.structure(results), _call_p.bind(*leaves, jaxpr=jaxpr, rules=rules))
 
 
