@@ -1,6 +1,7 @@
 """vmap for ops: one call over a longer dimension where the op's axes allow it."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -10,7 +11,8 @@ import jax
 
 from pallas_spec.axes import Axes, positional, splittable
 from pallas_spec.descriptors.view import View
-from pallas_spec.dispatch.deferred import Spread, deferred
+from pallas_spec.dispatch.deferred import Spread, deferred, retraceable
+from pallas_spec.dispatch.sharding import on_own_examples
 from pallas_spec.notes import reshaped
 from pallas_spec.tracing import substituted
 
@@ -30,7 +32,11 @@ def foldable(
 
     def batched(size: int, leaves: Sequence[Any], mapped: Sequence[bool], results: Any) -> Any:
         places = [i for i, is_mapped in enumerate(mapped) if is_mapped]
-        one = lambda slices: jax.tree.unflatten(tree, substituted(leaves, places, slices))
+
+        def unfolded(*leaves: Any) -> Any:
+            one = lambda slices: jax.tree.unflatten(tree, substituted(leaves, places, slices))
+            return separately(one, [leaves[i] for i in places])
+
         stacked = jax.tree.unflatten(tree, leaves)
         batched, each = (
             [x is not None and x.base for x in jax.tree.unflatten(tree, mapped)],
@@ -38,7 +44,7 @@ def foldable(
         )
         name = size and sum(batched) == sum(mapped) and _fold_axis(each, stacked, batched, results)
         if not name:
-            return separately(one, [leaves[i] for i in places])
+            return on_own_examples(functools.partial(retraceable, unfolded), leaves, mapped)
         # Under a `*name`, the examples get a dimension of their own, which may stay split.
         apart = all(name not in names for names in axes.inputs)
         folded = [

@@ -3,6 +3,7 @@
 XLA serves the shards here. test_model_sharding.py executes their kernels.
 """
 
+import functools
 import itertools
 import random
 
@@ -11,7 +12,7 @@ import pytest
 
 from harness import traffic
 from harness.arrays import assert_close
-from harness.meshes import received_bytes
+from harness.meshes import collectives, received_bytes
 from harness.op_calls import TOLERANCE
 from harness.traffic import CASES, LAYOUTS, MODES
 from pallas_spec import kernels
@@ -25,12 +26,9 @@ def allowance(name, layout, mode):
     """The factor on plain JAX's bytes. Each that is not 1 is under "More than plain JAX" in sharding.md."""
     axes = LAYOUTS[layout]
     excesses = [
-        (1.5, "attention" in name and mode == "explicit" and "heads" in axes),
         (5 / 3, name in ("rms_norm", "layer_norm", "softmax") and mode != "explicit" and "width" in axes),
-        (1.05, name == "linear_cross_entropy" and "vocab" in axes),
+        (1.05, name == "linear_cross_entropy" and mode != "explicit" and "vocab" in axes),
         (1.03, name == "scatter, add" and mode != "explicit" and layout == "fsdp"),
-        (2, name == "layers.Embed" and mode == "in_shardings"),
-        (6, name == "layers.dot_general, fused" and mode == "in_shardings" and "heads" in axes),
     ]
     return max([1, *(factor for factor, applies in excesses if applies)])
 
@@ -55,6 +53,11 @@ def test_no_more_bytes_than_plain_jax(name, request):
             assert received_bytes(ours) <= limit, (layout, mode)
 
 
+def test_a_table_is_narrowed_on_a_mesh_that_only_in_shardings_names():
+    compiled = traffic.compiled(CASES["layers.Embed"], "data", "in_shardings")
+    assert collectives(compiled) == {"all-reduce": ["f16[96,64]"]}
+
+
 @pytest.mark.parametrize("name", ["attention", "paged_attention"])
 def test_devices_that_share_a_key_head_need_no_collective(name):
     for mode in MODES[:2]:
@@ -66,7 +69,8 @@ def test_weights_are_gathered_once_and_sums_are_scattered(mode):
     """For a GPU, XLA makes these reduce-scatters for plain JAX too. For a CPU it all-reduces."""
     tokens, width, hidden = 4 * 16, 64, 128 // 4  # Of one device, once gathered.
     rows, weights = 2 * tokens * width * 3 / 4, 2 * width * hidden / 2
-    down = traffic.Case(
-        "batch time hidden, hidden embed -> batch seq width", kernels.matmul, None, placed=True
-    )
+    activated = functools.partial(kernels.matmul, activation=jax.nn.relu)
+    down = traffic.Case("batch time hidden, hidden embed -> batch seq width", activated, None, placed=True)
     assert received_bytes(traffic.compiled(down, "sequence", mode)) == 2 * (rows + weights)
+    gated = CASES["gated_linear_unit, contraction"]
+    assert received_bytes(traffic.compiled(gated, "sequence", mode)) == 4 * (rows + weights)
