@@ -55,14 +55,13 @@ def _is_indexed(mesh: MeshAxes) -> bool:
 
 
 def _gather(launch: Launch, mesh: MeshAxes, x: View, offsets: View, mask: Any, **options: Any) -> Array:
-    """Sums the parts of the array. Each gives its own chunks and zeros for the others', so that is exact."""
+    """Sums the parts of the array. Each gives zeros for the others' chunks, which changes only a -0.0."""
     for name in ("chunk", "stride"):
         options[name] //= lax.axis_size(mesh.get("@chunk", ()))
     if not _is_indexed(mesh):
         return launch(x, offsets, mask, **options)
     own, mine, live = _own_lanes(mesh, x.shape, offsets, mask, options["stride"])
-    neutral = -0.0 if jnp.issubdtype(x.dtype, jnp.floating) else 0  # Adding 0.0 would change a -0.0.
-    rows = launch(x, own, mine, **{**options, "fill": neutral})
+    rows = launch(x, own, mine, **{**options, "fill": 0})
     dead: Any = poison(x.dtype)
     if mask is not None:
         dead = jnp.where(mask.materialize()[..., None], dead, jnp.asarray(options["fill"], x.dtype))

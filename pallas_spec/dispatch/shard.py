@@ -45,6 +45,8 @@ def _localize(plan: ShardingPlan, i: int, whole: View, shard: View) -> Any:
     shape = tuple(n // plan.count(entry) for n, entry in zip(whole.shape, plan.operand_entries(i)))
     if shard.base.shape == whole.base.shape:
         return dataclasses.replace(shard, shape=shape)
+    if not whole.base.size:
+        return view(shard.base.reshape(shape))
     layout = list(zip(spans(whole.base.shape), whole.base.shape, shard.base.shape))
 
     def shrink(step: int) -> int:  # Steps over a split dimension of the base get shorter.
