@@ -26,7 +26,7 @@ def set_up(extras: str) -> None:
         if python is None:
             sys.exit("pallas_spec needs Python 3.12 or later, and none is on PATH.")
         subprocess.run([python, "-m", "venv", ROOT / ".venv"], check=True)
-    extras += ",cuda" if shutil.which("nvidia-smi") else ""
+    extras += ",cuda,triton" if shutil.which("nvidia-smi") else ""
     print(f"Installing pallas_spec[{extras}] into .venv", flush=True)
     subprocess.run([PYTHON, "-m", "pip", "install", "-q", "-e", f".[{extras}]"], cwd=ROOT, check=True)
 

@@ -13,6 +13,7 @@ from jax import Array, lax
 from jax.experimental.pallas import align_to, cdiv, next_power_of_2
 
 from pallas_spec.dtypes import wide
+from pallas_spec.kernels.common.wide_gradient import through
 from pallas_spec.kernels.flash.masks import Block
 from pallas_spec.kernels.flash.operands import Operands
 from pallas_spec.sizes import is_symbolic
@@ -107,8 +108,4 @@ def reader(plan: Plan, x: Array) -> Callable[[Block], Array]:
     if plan.is_one_chunk:
         return lambda block: block.columns(x)
     narrow, widened = lax.stop_gradient(x), x.astype(wide(x.dtype))
-    return lambda block: _with_tangent_of(block.columns(narrow), block.columns(widened))
-
-
-_with_tangent_of = jax.custom_jvp(lambda x, widened: x)
-_with_tangent_of.defjvps(None, lambda tangent, x, *_: tangent.astype(x.dtype))
+    return lambda block: through(block.columns(narrow), block.columns(widened))

@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 from pallas_spec import View, settings, view
 from pallas_spec.descriptors.view import Operand, materialize
 from pallas_spec.dtypes import wide
+from pallas_spec.kernels.common.wide_gradient import through
 from pallas_spec.kernels.losses.chunked import Projection, Steps, weighted
 from pallas_spec.kernels.losses.objective import Capped, Objective, Slopes, Statistics, capped
 from pallas_spec.kernels.rows.reference import LOWEST
@@ -89,19 +90,10 @@ def _matmul(a: Operand, b: Operand, *, out_dtype: DTypeLike, residual: Array | N
     return product if residual is None else residual + product
 
 
-@jax.custom_jvp
-def _through(w: Array, wide_w: Array) -> Array:
-    """Returns `w`, but sends its gradient to its float32 copy, where chunks add up. The copy is not read."""
-    return w
-
-
-_through.defjvp(lambda primals, tangents: (_through(*primals), tangents[1].astype(primals[0].dtype)))
-
-
 def _with_wide_gradient(chunk_losses: Callable[..., Array], w: View) -> Callable[..., Array]:
     """Binds `w` so that autodiff adds up its gradient in float32."""
     narrow, wide_w = lax.stop_gradient(w.materialize()), w.materialize().astype(wide(w.dtype))
-    return lambda *chunk: chunk_losses(_through(narrow, wide_w), *chunk)
+    return lambda *chunk: chunk_losses(through(narrow, wide_w), *chunk)
 
 
 STEPS = Steps(

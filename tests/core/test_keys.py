@@ -6,6 +6,7 @@ import gc
 import operator
 import types
 import weakref
+import zlib
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +16,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pallas_spec as ps
-from harness.op_calls import CALLS, with_gradients
+from harness.op_calls import CALLS, TOLERANCE, expected, with_gradients
 from pallas_spec import kernels, store
 from pallas_spec.dispatch import launch
+from pallas_spec.tracing import substituted
 
 pytestmark = pytest.mark.host
 
@@ -97,6 +99,18 @@ def test_an_activation_is_the_same_whatever_came_before(calls):
         op = functools.partial(kernels.gated_linear_unit, w_up=w) if gated else kernels.matmul
         fn = lambda w: op(x, w, activation=leaky).sum()  # noqa: B023
         assert abs((jax.grad(fn) if differentiated else fn)(w)).item() == 2 * slope
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_gradient_is_the_same_whatever_other_calls_differentiate(name):
+    fn, args = CALLS[name]
+    floats = [i for i, x in enumerate(args) if jnp.issubdtype(x.dtype, jnp.floating)]
+    some = np.random.default_rng(zlib.crc32(name.encode())).choice(floats)
+    _, pullback = jax.vjp(lambda *xs: fn(*substituted(args, floats, xs)), *(args[i] for i in floats))
+    jax.eval_shape(lambda x: jax.vjp(lambda x: fn(*substituted(args, [some], [x])), x)[0], args[some])
+    result, (want,) = expected(name)
+    for got, i in zip(pullback(result), floats):
+        np.testing.assert_allclose(got, want[i], atol=TOLERANCE * np.abs(want[i]).max())
 
 
 def test_no_cache_keeps_an_activations_model():
