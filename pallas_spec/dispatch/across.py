@@ -70,7 +70,7 @@ class MeshAxes(dict[str, Entry]):
         if not over:
             return x
         for d, axes in enumerate(scattered):
-            x = lax.psum_scatter(x, axes, scatter_dimension=d, tiled=True) if axes else x
+            x = _reduce_scatter(x, axes, d) if axes else x
         return lax.psum(x, tuple(a for a in over if a not in sum(scattered, ())))
 
     def totals(self, results: Any) -> Any:
@@ -82,3 +82,22 @@ class MeshAxes(dict[str, Entry]):
         """Returns the shape of a device's term, given that of its part of the total."""
         counts = (math.prod(map(lax.axis_size, axes)) for axes in self.sums[result].scattered)
         return tuple(n * count for n, count in zip(shape, counts))
+
+
+def _can_reduce_scatter() -> bool:
+    """JAX cannot lower one while an axis is still explicit, as that which vmap maps over is."""
+    return not jax.sharding.get_abstract_mesh().explicit_axes
+
+
+def _reduce_scatter(x: jax.Array, axes: Entry, d: int) -> jax.Array:
+    if _can_reduce_scatter():
+        return lax.psum_scatter(x, axes, scatter_dimension=d, tiled=True)
+    part = x.shape[d] // lax.axis_size(axes)
+    return lax.dynamic_slice_in_dim(lax.psum(x, axes), lax.axis_index(axes) * part, part, d)
+
+
+def all_gather(x: jax.Array, axes: Entry, d: int) -> jax.Array:
+    """Its gradient is a reduce-scatter where that can be lowered, and otherwise an all-reduce."""
+    if _can_reduce_scatter():
+        return lax.all_gather(x, axes, axis=d, tiled=True)
+    return lax.pcast(lax.all_gather(x, axes, axis=d, tiled=True, to="invarying"), axes, to="varying")

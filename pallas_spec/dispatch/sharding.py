@@ -1,6 +1,7 @@
 """Explicit and manual mesh axes, whose shardings are in the operands' types."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,7 +14,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from pallas_spec import settings
 from pallas_spec.descriptors.view import View, map_present, view
-from pallas_spec.dispatch.across import Entry
+from pallas_spec.dispatch.across import Entry, all_gather
 from pallas_spec.dispatch.plan import (
     Entries,
     ShardedCall,
@@ -78,7 +79,7 @@ def per_shard(
         base = vary(shard.base, frozenset(sum(plan.split.values(), ()))) if any(gathers[i]) else shard.base
         for d, axes in enumerate(gathers[i]):
             if axes:
-                gather = lambda x, d=d, axes=axes: lax.all_gather(x, axes, axis=d, tiled=True)
+                gather = functools.partial(all_gather, axes=axes, d=d)
                 base = named_jit(_note(plan, i, axes), gather)(base)
         # The xla backend has derivatives of any order, and no split would survive a flattened head.
         if settings.current().backend != "xla" and jax.sharding.get_abstract_mesh().are_all_axes_manual:

@@ -35,6 +35,22 @@ def test_an_edge_case_on_explicit_axes(name):
         np.testing.assert_array_equal(jax.jit(fn)(jax.device_put(x, spec)), want, strict=True)
 
 
+@pytest.mark.parametrize("spec", [jax.P("data", "model"), jax.P("data", None, "model")])
+def test_a_reduce_scatter_under_vmap_over_a_split_axis(exact_products, spec):
+    """The first is that of a gathered weight's gradient, and the second that of a split contraction."""
+    x, w = normal(0, (4, 4, 8)), normal(1, (8, 8))
+
+    def gradients(x, w, **options):
+        mapped = jax.vmap(lambda x, w: kernels.matmul(x, w, **options), (0, None))
+        return jax.jit(jax.grad(lambda x, w: jnp.sin(mapped(x, w)).sum(), (0, 1)))(x, w)
+
+    want = gradients(x, w)
+    with jax.set_mesh(make_mesh(AxisType.Explicit)):
+        got = gradients(*jax.device_put((x, w), (spec, jax.P("model"))), out_sharding=jax.P("model"))
+    for a, b in zip(got, want):
+        np.testing.assert_allclose(a, b, atol=1e-4)
+
+
 def test_calls_that_differ_in_an_option_differ_for_the_persistent_cache():
     """It goes by the module, in which a shard's program is only an address."""
     x = jax.device_put(normal(0, (8, 8)), jax.NamedSharding(make_mesh(AxisType.Auto), jax.P("data")))
