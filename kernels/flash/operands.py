@@ -71,12 +71,12 @@ class Scaling(NamedTuple):
         top, rest = jnp.unstack(lse.swapaxes(1, 3), axis=2)
         if sinks is None:
             return top * self.unit + rest
-        sinks = materialize(sinks).astype(lse.dtype)
-        if any(jax.typeof(sinks).sharding.spec):  # Their explicit axis may split the batch here.
+        given = materialize(sinks).astype(lse.dtype)
+        if any(jax.typeof(given).sharding.spec):  # Their explicit axis may split the batch here.
             sharding = jax.typeof(top).sharding
-            sinks = jax.sharding.reshard(sinks, sharding.update(spec=jax.P(sharding.spec[2])))
-        clipped = jnp.isinf(sinks / self.unit) & jnp.isfinite(sinks) & (top == self.in_units(sinks))
-        return jnp.where(clipped, sinks, top * self.unit + rest)
+            given = jax.sharding.reshard(given, sharding.update(spec=jax.P(sharding.spec[2])))
+        clipped = jnp.isinf(given / self.unit) & jnp.isfinite(given) & (top == self.in_units(given))
+        return jnp.where(clipped, given, top * self.unit + rest)
 
 
 class Operands(NamedTuple):
