@@ -111,6 +111,8 @@ class Problem:
     @property
     def tuning_keys(self) -> list[str]:
         """The keys whose entries apply: its own, then for the op's `special_case` the general call's."""
+        if not self.op.special_case:
+            return [self.tuning_key]
         general = self._tuning_key((*self.op.untuned, *self.op.special_case))
         return list(dict.fromkeys([self.tuning_key, general]))
 

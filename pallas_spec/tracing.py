@@ -73,3 +73,13 @@ def substituted(values: Sequence[Any], places: Iterable[int], new: Iterable[Any]
     """Returns `values` with `new` at these positions, for tracing a function of only some arguments."""
     given = dict(zip(places, new))
     return [given.get(i, x) for i, x in enumerate(values)]
+
+
+def run_under_jit(primitive: core.Primitive) -> None:
+    """Lets a primitive that has only a lowering be called eagerly, also under `jax.disable_jit`."""
+
+    def run(*args: Any, **params: Any) -> Any:
+        with jax.disable_jit(False):
+            return jax.jit(lambda *args: primitive.bind(*args, **params))(*args)
+
+    primitive.def_impl(run)

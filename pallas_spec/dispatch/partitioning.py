@@ -4,7 +4,6 @@ import dataclasses
 import hashlib
 import itertools
 import math
-import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ from jax.extend import core
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 from pallas_spec.axes import Names, splittable
+from pallas_spec.caches import cached
 from pallas_spec.descriptors.view import View, map_present, view
 from pallas_spec.dispatch.deferred import Spread
 from pallas_spec.dispatch.launch import SHARDS, Shards
@@ -24,6 +24,8 @@ from pallas_spec.dispatch.sharding import mesh_with
 from pallas_spec.explanation import launches_in
 from pallas_spec.notes import named_jit
 from pallas_spec.settings import Settings
+from pallas_spec.store import Store
+from pallas_spec.tracing import params_text
 
 NO_MESH = AbstractMesh((), ())
 
@@ -67,9 +69,14 @@ def spread(describe: Callable[..., ShardedCall], settings: Settings, plain: Call
 
 def _digest(jaxpr: core.ClosedJaxpr, settings: Settings) -> str:
     """Tells calls apart for the persistent compilation cache, which sees nothing of a shard's program."""
-    program = re.sub(r" at 0x\w+", "", str(jaxpr))
-    choices = settings.backend, settings.device, settings.precision, [x.text() for x in settings.stores]
+    program = params_text({"jaxpr": jaxpr})
+    choices = settings.backend, settings.device, settings.precision, [*map(_store_digest, settings.stores)]
     return hashlib.sha256(f"{program} {choices}".encode()).hexdigest()[:32]
+
+
+@cached(maxsize=8)
+def _store_digest(store: Store) -> str:
+    return hashlib.sha256(store.text().encode()).hexdigest()
 
 
 def _partitioned(

@@ -14,6 +14,7 @@ from jax.interpreters import mlir
 
 from pallas_spec import settings
 from pallas_spec.dispatch.cpython import with_stack_room, without_collections
+from pallas_spec.tracing import run_under_jit
 
 
 def on_cuda_alone(
@@ -56,13 +57,8 @@ def _lower(context: Any, *args: Any, kernel: core.ClosedJaxpr, reference: Callab
     return mlir.lower_fun(core.jaxpr_as_fun(jaxpr))(context, *args)
 
 
-def _run(*args: Any, **params: Any) -> Any:
-    with jax.disable_jit(False):
-        return jax.jit(lambda *args: _choose_p.bind(*args, **params))(*args)
-
-
 _choose_p = core.Primitive("kernel_on_cuda")
 _choose_p.multiple_results = True
-_choose_p.def_impl(_run)
+run_under_jit(_choose_p)
 _choose_p.def_effectful_abstract_eval(lambda *_, results, side_effects, **__: (results, side_effects))
 mlir.register_lowering(_choose_p, _lower)

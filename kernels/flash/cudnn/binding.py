@@ -3,7 +3,6 @@
 So `explain` works for an assumed GPU.
 """
 
-import functools
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,6 +11,8 @@ import jax
 from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
+
+from pallas_spec.tracing import run_under_jit
 
 type Program = Callable[..., Sequence[Array]]
 
@@ -40,13 +41,8 @@ def _lower(context: Any, *args: Any, cudnn: Program, plain: Program | None, type
         return lower(plain)
 
 
-def _run(*args: Any, **params: Any) -> Any:
-    with jax.disable_jit(False):
-        return jax.jit(functools.partial(_cudnn_p.bind, **params))(*args)
-
-
 _cudnn_p = Primitive("cudnn_attention")
 _cudnn_p.multiple_results = True
-_cudnn_p.def_impl(_run)
+run_under_jit(_cudnn_p)
 _cudnn_p.def_abstract_eval(lambda *_, types, **programs: types)
 mlir.register_lowering(_cudnn_p, _lower)

@@ -12,7 +12,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_spec import settings
 from pallas_spec.descriptors.view import View, materialize
 from pallas_spec.kernels.flash import reference
 from pallas_spec.kernels.flash.cudnn.binding import at_lowering
@@ -39,8 +38,7 @@ def forward(problem: Problem, _: Config, *operands: View | None) -> tuple[Array]
     def plain(q: Array, k: Array, v: Array, *bounds: Array) -> tuple[Array, ...]:
         return reference.forward(q, k, v, None, None, *bounds, **options)
 
-    forced = settings.current().backend == "cudnn"
-    (out,) = at_lowering(cudnn, None if forced else plain, [q], q, k, v, *_bounds(x))
+    (out,) = at_lowering(cudnn, None if options["on_cudnn"] else plain, [q], q, k, v, *_bounds(x))
     if not mask.hides_anything:
         return (out,)
     bad = _bad_queries(x, mask, for_gradient)
