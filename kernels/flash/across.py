@@ -9,20 +9,21 @@ from jax import lax
 
 from pallas_spec.descriptors.view import View, view
 from pallas_spec.dispatch.across import Across, MeshAxes
-
-_BOUNDS = 5  # Its position among the operands.
+from pallas_spec.kernels.flash import dropout
+from pallas_spec.kernels.flash.operands import Operands
 
 
 def _own_queries(launch: Callable[..., Any], mesh: MeshAxes, *operands: View | None, **options: Any) -> Any:
-    """Counts the queries' limit and the diagonals from this device's first query."""
-    q, bounds = operands[0], operands[_BOUNDS]
-    if "@t" in mesh and q is not None and bounds is not None:
-        first = lax.axis_index(mesh["@t"]) * q.shape[1]
-        moved = view(bounds.materialize() + first * jnp.array([-1, 0, 1, 1], jnp.int32))
-        operands = (*operands[:_BOUNDS], moved, *operands[_BOUNDS + 1 :])
+    """Counts the queries' limit, the diagonals and dropout's positions from this device's first query."""
+    x = Operands(*operands)
+    first = lax.axis_index(mesh["@t"]) * x.q.shape[1] if "@t" in mesh else None
+    if first is not None and x.seeds is not None:
+        x = x._replace(seeds=view(dropout.from_query(x.seeds.materialize(), first)))
+    if first is not None and x.bounds is not None:
+        x = x._replace(bounds=view(x.bounds.materialize() + first * jnp.array([-1, 0, 1, 1], jnp.int32)))
         pattern = dataclasses.replace(options["pattern"], offset=True)
         options |= {"pattern": pattern, "diagonals": None, "causal": False}
-    return mesh.totals(launch(*operands, **options))
+    return mesh.totals(launch(*x[: len(operands)], **options))
 
 
 # cuDNN takes no offset, so it gets all the queries.

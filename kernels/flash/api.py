@@ -16,6 +16,7 @@ from pallas_spec.descriptors.view import Operand, View, materialize, view
 from pallas_spec.dispatch.entry import entry
 from pallas_spec.dtypes import require_floats, require_integers, wide
 from pallas_spec.kernels.common.tanh import SOFT_CAPS
+from pallas_spec.kernels.flash import dropout
 from pallas_spec.kernels.flash.cudnn.heuristics import refusal
 from pallas_spec.kernels.flash.operands import Operands, Pattern, Scaling, scaled_sinks
 from pallas_spec.kernels.flash.ops import attention_forward
@@ -41,6 +42,9 @@ def attention(
     q_offset: Any = None,
     soft_cap: float | None = None,
     sinks: Operand | None = None,
+    dropout_rate: float = 0.0,
+    dropout_key: Array | None = None,
+    broadcast_dropout: bool = False,
     return_residual: bool = False,
     deterministic: bool = False,
     implementation: str | None = None,
@@ -65,8 +69,13 @@ def attention(
       q_offset: The position of the first query among the keys: one integer, or [B].
       soft_cap: Turns each scaled score x into `soft_cap * tanh(x / soft_cap)`.
       sinks: [N]. One more logit for each head, whose share of the softmax is dropped.
+      dropout_rate: The chance that a weight is zeroed, after the softmax. The others are divided by
+        `1 - dropout_rate`. The logsumexp is that without dropout.
+      dropout_key: One PRNG key, typed or raw. It draws the same mask on every backend and mesh.
+      broadcast_dropout: All heads and batch entries share one dropout mask.
       return_residual: Also return the logsumexp [B, T, N], which is float32 and differentiable.
-      deterministic: Sum the gradients in a fixed order, which takes a second pass.
+      deterministic: Sum the gradients in a fixed order, which takes a second pass. Unlike Flax's
+        parameter of this name, it leaves dropout on.
       implementation: As in `jax.nn`. "xla" forces that backend. "cudnn" asks for cuDNN, gradients
         included, in the calls that it takes.
       config: Values for the forward kernel's config, in place of the tuned ones.
@@ -88,7 +97,7 @@ def attention(
     window, positions = _window(local_window_size), (query_seq_lengths, key_value_seq_lengths, q_offset)
     alone = all(x is None for x in (*positions, segment_ids, mask))
     operands: Any = (query, key, value, bias, mask, causal, *map(_clipped, positions), window)
-    operands += (_ranked(segment_ids), sinks, _checks(window, (*positions, segment_ids)))
+    operands += (_ranked(segment_ids), sinks, dropout_key, _checks(window, (*positions, segment_ids)))
     with settings.backend("xla") if implementation == "xla" else contextlib.nullcontext():
         results = _attention(
             *operands,
@@ -96,6 +105,8 @@ def attention(
             causal=causal is True and q_offset is None,
             scale=scale,
             soft_cap=soft_cap,
+            dropout_rate=dropout_rate,
+            broadcast_dropout=broadcast_dropout,
             out_only=not return_residual,
             asks_for_cudnn=implementation == "cudnn",
             deterministic=deterministic,
@@ -104,7 +115,18 @@ def attention(
     return results if return_residual else results[0]
 
 
-@entry("diagonals", "causal", "scale", "soft_cap", "out_only", "asks_for_cudnn", "deterministic", "config")
+@entry(
+    "diagonals",
+    "causal",
+    "scale",
+    "soft_cap",
+    "dropout_rate",
+    "broadcast_dropout",
+    "out_only",
+    "asks_for_cudnn",
+    "deterministic",
+    "config",
+)
 def _attention(
     query: Operand,
     key: Operand,
@@ -118,12 +140,15 @@ def _attention(
     window: Any,
     segment_ids: Any,
     sinks: Operand | None,
+    dropout_key: Array | None,
     checks: Sequence[Array],
     *,
     diagonals: tuple[int, int] | None,
     causal: bool,
     scale: Any,
     soft_cap: float | None,
+    dropout_rate: float,
+    broadcast_dropout: bool,
     out_only: bool,
     asks_for_cudnn: bool,
     deterministic: bool,
@@ -148,6 +173,8 @@ def _attention(
         "diagonals": diagonals,
         "causal": causal,
     }
+    seeds = _seeds(dropout_rate, dropout_key, q, broadcast_dropout)
+    options["dropout_rate"] = None if seeds is None else float(dropout_rate)
     x = Operands(
         q,
         k,
@@ -157,10 +184,11 @@ def _attention(
         _bounds(batch, is_causal, q_lengths, kv_lengths, q_offset, window),
         *_segments(segment_ids, scores),
         scaled_sinks(sinks, q, scaling),
+        seeds,
     )
     on_cudnn = settings.current().backend == "cudnn" or (asks_for_cudnn and _cudnn_takes(x, options))
     with settings.backend("cudnn") if on_cudnn else contextlib.nullcontext():
-        out, *lse = attention_forward(*x[:9], **options, on_cudnn=on_cudnn, config=config)
+        out, *lse = attention_forward(*x.inputs, **options, on_cudnn=on_cudnn, config=config)
     results = [out, *(scaling.logsumexp(x, sinks) for x in lse)]
     if checks:  # A factor, so that the gradients are NaN too.
         factor = jnp.where(jnp.stack(checks).all(), 1, jnp.nan)
@@ -305,6 +333,36 @@ def _segments(ids: Any, scores: tuple[int, ...]) -> tuple[Any, Any]:
         q_ids, kv_ids = (jnp.searchsorted(ordered, x) for x in (q_ids, kv_ids))
     q_ids, kv_ids = (jnp.broadcast_to(x.astype(jnp.int32), (batch, x.shape[-1])) for x in (q_ids, kv_ids))
     return q_ids, kv_ids
+
+
+def _seeds(rate: Any, key: Any, q: View, shared: bool) -> Array | None:
+    if not isinstance(rate, int | float):
+        raise TypeError(f"attention: `dropout_rate` must be one number, but got {rate!r}. For none, pass 0.")
+    if not 0 <= rate <= 1:
+        raise ValueError(
+            f"attention: `dropout_rate` is from 0 to 1, but got {rate}. Pass the chance of dropping a weight."
+        )
+    if not rate:
+        return None
+    if key is None:
+        raise ValueError(
+            f"attention: dropout needs a `dropout_key`, but got none with dropout_rate={rate}. Pass a new "
+            f"key in each step, or dropout_rate=0 to evaluate."
+        )
+    is_array = isinstance(key, jax.Array)
+    if is_array and key.dtype == jnp.uint32 and key.ndim:
+        key = jax.random.wrap_key_data(key)
+    if not is_array or not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+        raise TypeError(
+            f"attention: `dropout_key` must be a PRNG key, but got {jax.tree.map(jax.typeof, key)}. Make "
+            f"one with jax.random.key(seed)."
+        )
+    if key.ndim:
+        raise ValueError(
+            f"attention: `dropout_key` must be one key, but got keys of shape {key.shape}. One key gives "
+            f"each batch entry its own mask. For a key for each, use vmap."
+        )
+    return dropout.seeds_of(key, q.shape[0], q.shape[2], shared)
 
 
 def require_shape(op: str, name: str, x: Any, *shapes: tuple[int, ...]) -> None:

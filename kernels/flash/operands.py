@@ -80,7 +80,7 @@ class Scaling(NamedTuple):
 
 
 class Operands(NamedTuple):
-    """Views or arrays, in the ops' order. The forward op takes those up to `sinks`."""
+    """Views or arrays, in the ops' order. The forward op takes those up to `seeds`."""
 
     q: Any  # [B, T, N, H]
     k: Any  # [B, S, K, H]
@@ -91,6 +91,7 @@ class Operands(NamedTuple):
     q_ids: Any = None  # [B, T]
     kv_ids: Any = None  # [B, S]
     sinks: Any = None  # [N], in the units of `Scaling`.
+    seeds: Any = None  # uint32 [B, N, 2], with the option `dropout_rate`. See `dropout`.
     out: Any = None  # [B, T, N, V]. This and the next three are the forward op's results.
     # [B, N, 2, T]: the largest logit in the units of `Scaling`, and the logsumexp less that logit. In one
     # float32, the second would be lost beside huge scores or a bias of -1e9.
@@ -100,6 +101,11 @@ class Operands(NamedTuple):
     dout: Any = None
     dlse: Any = None  # [B, N, T], if the caller takes the logsumexp.
     correction: Any = None  # [B, N, T]: the result of `attention_delta`.
+
+    @property
+    def inputs(self) -> tuple[Any, ...]:
+        """The forward op's operands."""
+        return self[: self._fields.index("out")]
 
     @property
     def group(self) -> int:

@@ -34,14 +34,14 @@ _SCORES, _LSE = "b n _t _s", "b n _parts _t"
 _WORDS, _ROWS = "b _t n _words", "b n _t"
 _OPERANDS = (
     f"q: {_Q}, k: {_K}, v: {_V}, bias: {_SCORES}, mask: {_SCORES}, bounds: b _bounds, q_ids: b _t, "
-    f"kv_ids: b _s, sinks: n"
+    f"kv_ids: b _s, sinks: n, seeds: b n _seeds"
 )
 _GRADIENT_OPERANDS = (
     f"{_OPERANDS}, out: {_OUT}, lse: {_LSE}, remainder: {_WORDS}, remainder_scale: {_ROWS}, "
     f"dout: {_OUT}, dlse: {_ROWS}, correction: {_ROWS}"
 )
 # Their shapes follow from the others'.
-_DERIVED = ("out", "lse", "remainder", "remainder_scale", "dlse", "correction")
+_DERIVED = ("seeds", "out", "lse", "remainder", "remainder_scale", "dlse", "correction")
 
 
 def _forward(context: Context, *operands: Any) -> tuple[Any, Any]:
@@ -71,7 +71,7 @@ def _backward(context: Context, x: Operands, cotangent: Any) -> tuple[Any, ...]:
         dbias = reference.sum_to(rows[..., None], x.bias.shape)
     if wanted.sinks:
         dsinks = _sink_gradient(x, options).sum(axis=(0, 2)) * x.scaling(options).unit
-    return dq, dk, dv, dbias, None, None, None, None, dsinks
+    return dq, dk, dv, dbias, None, None, None, None, dsinks, None
 
 
 def _sink_gradient(x: Operands, options: Mapping[str, Any]) -> jax.Array:
@@ -98,7 +98,7 @@ def _needs_exact_delta(x: Operands, wanted: Operands) -> bool:
 def _sample(problem: Problem, views: Any, rng: np.random.Generator) -> list[Any]:
     """Masks that are typical of the call's pattern, and forward results that belong to the operands."""
     x = Operands(*views)
-    q, k, v, bias, mask, bounds, q_ids, kv_ids, sinks = x[:9]
+    q, k, v, bias, mask, bounds, q_ids, kv_ids, sinks, seeds = x.inputs
     (batch, length), keys = q.shape[:2], k.shape[1]
     pattern = problem.options["pattern"]
     if mask is not None:
@@ -113,7 +113,7 @@ def _sample(problem: Problem, views: Any, rng: np.random.Generator) -> list[Any]
     if q_ids is not None:
         ids = np.cumsum(rng.random((batch, max(length, keys))) < 1 / TYPICAL_SPAN, axis=1)
         q_ids, kv_ids = (view(jnp.asarray(ids[:, -n:], jnp.int32)) for n in (length, keys))
-    operands = [q, k, v, bias, mask, bounds, q_ids, kv_ids, sinks]
+    operands = [q, k, v, bias, mask, bounds, q_ids, kv_ids, sinks, seeds]
     if x.dout is None:
         return operands
     if x.lse is None:
@@ -134,7 +134,7 @@ def _op(name: str, axes: Any, **fields: Any) -> Op:
         axes=axes,
         bucketed=("b", "_t", "_s"),
         untuned=("scale", "diagonals", "causal", "keep_remainder", "on_cudnn", "for_gradient", *_DERIVED),
-        switches=("soft_cap",),
+        switches=("soft_cap", "dropout_rate"),
         sample=_sample,
         across=attention_across,
         **fields,

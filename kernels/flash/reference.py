@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_spec import dtypes
-from pallas_spec.kernels.flash import chunks, products, remainder
+from pallas_spec.kernels.flash import chunks, dropout, products, remainder
 from pallas_spec.kernels.flash.masks import Block
 from pallas_spec.kernels.flash.operands import Operands, Scaling
 
@@ -29,6 +29,9 @@ def forward(*operands: Array | None, **options: Any) -> tuple[Array, ...]:
     bias = x.bias if x.bias is None or x.bias.shape[2] > 1 else x.bias.astype(wide)
     grouped = functools.partial(products.grouped, kv_heads=x.k.shape[2])
     sinks = None if x.sinks is None else grouped(x.sinks.astype(wide)[None, :, None, None])
+    drops = dropout.Dropout.of(options)
+    if drops:
+        query_words, key_words = map(grouped, dropout.words(x.seeds, x.q.shape[1], x.k.shape[1]))
 
     def chunk(block: Block) -> list[Array]:
         visible = grouped(mask.dense(block))
@@ -43,6 +46,11 @@ def forward(*operands: Array | None, **options: Any) -> tuple[Array, ...]:
         select = lambda y, fill: jnp.where(visible, y, fill) if masked or bias is not None else y
         probs, lse = _softmax(select(logits, zero - jnp.inf), sinks, scaling.unit)
         probs = select(probs, zero)
+        if drops:
+            kept = drops.keeps(
+                block.rows(query_words, 3)[..., None], block.columns(key_words, 3)[..., None, :]
+            )
+            probs = jnp.where(kept, probs * drops.gain, zero)
         out = products.weighted(precisions[1], wide if keeps else dtype, masked, probs, values(block))
         results = [out.astype(dtype), products.by_token(lse)]
         if keeps:  # The rounding of a probability near 1 would show as well.
@@ -90,7 +98,7 @@ def gradients(*operands: Array | None, **options: Any) -> tuple[Array, Array, Ar
     if chunks.plan(x, options).recomputes:  # Or XLA would keep the forward's chunks for it.
         x = x._replace(**lax.optimization_barrier({"q": x.q, "dout": x.dout}))
     attend = functools.partial(forward, **{**options, "out_only": x.dlse is None})
-    _, pullback = jax.vjp(lambda *wanted: attend(*wanted, *x[4:9]), *x[:4])
+    _, pullback = jax.vjp(lambda *wanted: attend(*wanted, *x.inputs[4:]), *x[:4])
     return pullback((x.dout,) if x.dlse is None else (x.dout, jnp.stack([x.dlse] * 2, axis=2)))
 
 
@@ -99,7 +107,7 @@ def exact_delta(*operands: Array | None, **options: Any) -> Array:
     x = Operands(*operands)
     widened = [y.astype(dtypes.wide(y.dtype)) for y in x[:3]]
     with jax.default_matmul_precision("highest"):
-        (out,) = forward(*widened, *x[3:9], **{**options, "out_only": True})
+        (out,) = forward(*widened, *x.inputs[3:], **{**options, "out_only": True})
     return remainder.delta(out, None, None, x.dout)
 
 

@@ -22,6 +22,8 @@ def refusal(x: Operands, options: Mapping[str, Any], device: Device) -> str | No
         return f"its heads have one size, a multiple of 8 up to {widest}"
     if any(y is not None for y in (x.bias, x.mask, x.q_ids, x.sinks, options["soft_cap"])) or pattern.offset:
         return "it takes no bias, dense mask, segment ids, offset, sinks or soft cap"
+    if x.seeds is not None:
+        return "its dropout draws another mask than the other backends'"
     if options["scale"] <= 0:
         return "it takes a positive scale"
     if diagonals and (diagonals[1] != 0 or (pattern.window and length > x.k.shape[1])):

@@ -22,13 +22,15 @@ class _Heuristics(decode_heuristics.Decoding):
     def unsupported(self) -> str | None:
         if self.problem.operands.q.shape[1] > MAX_QUERIES:
             return f"it is for at most {MAX_QUERIES} queries"
+        if self.problem.operands.seeds is not None:
+            return "it has no dropout"
         if self.problem.options.get("keep_remainder"):
             return "it keeps nothing for the gradients"
         return super().unsupported() if self.problem.operands.bias is None else "it takes no bias"
 
 
 def _run(problem: Problem, config: Config, q: View, k: View, v: View, _: None, *rest: View | None) -> Any:
-    mask, bounds, q_ids, kv_ids, sinks = map(materialize, rest)
+    mask, bounds, q_ids, kv_ids, sinks = map(materialize, rest[:5])
     (batch, queries), keys = q.shape[:2], k.shape[1]
     words = hull = None
     if mask is not None or q_ids is not None:

@@ -47,6 +47,8 @@ class _Attention(Heuristics):
         return self.pattern.window or self.x.q_ids is not None
 
     def unsupported(self) -> str | None:
+        if self.x.seeds is not None:
+            return "it has no dropout"
         if self.x.q.dtype == jnp.float32:
             return "it takes bfloat16 and float16, as wgmma cannot transpose float32 values"
         if max(self.widths) > MAX_HEAD_SIZE:

@@ -86,6 +86,8 @@ class TritonAttention(Heuristics):
         return sum(desc.block_bytes for name, desc in self.blocks(config).items() if name in names)
 
     def unsupported(self) -> str | None:
+        if self.x.seeds is not None:
+            return "it has no dropout"
         too_wide = max(self.widths) > MAX_HEAD_SIZE
         return f"its heads have at most {MAX_HEAD_SIZE} elements" if too_wide else None
 
