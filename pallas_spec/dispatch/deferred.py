@@ -1,4 +1,4 @@
-"""A traced call that vmap, or a program for several devices, may replace with another."""
+"""A traced call that vmap, a gradient or a program for several devices may replace with another."""
 
 import dataclasses
 import functools
@@ -9,6 +9,7 @@ import jax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
+from pallas_spec import settings
 from pallas_spec.tracing import substituted
 
 # `batched(size, leaves, mapped, results)` is the vmap rule. Mapped leaves have the new dimension first.
@@ -16,6 +17,8 @@ type Batched = Callable[[int, Sequence[Any], Sequence[bool], Any], Any]
 # `spread(jaxpr, results, *operands)` returns None, or the call's form for a program that XLA splits over
 # several devices: `fn(devices, *operands)`. `devices` is None where XLA cannot call back into Python.
 type Spread = Callable[..., Callable[..., Any] | None]
+# `differentiated(moving)` returns None, or the function of the leaves to differentiate in those positions.
+type Differentiated = Callable[[Sequence[int]], Callable[..., Any] | None]
 
 
 def deferred(
@@ -23,6 +26,7 @@ def deferred(
     operands: Sequence[Any],
     batched: Batched | None = None,
     spread: Spread | None = None,
+    differentiated: Differentiated | None = None,
 ) -> Any:
     """Runs `call(*operands)`. A program for one device lowers to just that."""
     leaves, tree = jax.tree.flatten(tuple(operands))
@@ -36,6 +40,7 @@ def deferred(
         batched and (lambda size, leaves, mapped: batched(size, leaves, mapped, shapes)),
         on_devices,
         lambda *xs: jax.tree.leaves(flat(*xs)),
+        differentiated,
     )
     return jax.tree.unflatten(jax.tree.structure(results), _call_p.bind(*leaves, jaxpr=jaxpr, rules=rules))
 
@@ -43,6 +48,20 @@ def deferred(
 def retraceable(call: Callable[..., Any], *leaves: Any) -> Any:
     """Runs `call(*leaves)`, and keeps it deferred under vmap, so that `_jvp` can trace it anew."""
     return deferred(call, leaves, mapping(retraceable, call))
+
+
+def with_training_form(
+    call: Callable[..., Any], training: Callable[..., Any], first: Sequence[Any], rest: Sequence[Any]
+) -> Any:
+    """Runs `call(*first, *rest)`. A gradient in any of `first` goes through the equal function `training`."""
+    (leaves, tree), count = jax.tree.flatten((*first, *rest)), len(jax.tree.leaves(first))
+    flat = lambda form: settings.current().restored()(lambda *xs: form(*jax.tree.unflatten(tree, xs)))
+
+    def run(call: Callable[..., Any], training: Callable[..., Any], *leaves: Any) -> Any:
+        chosen = lambda moving: training if any(i < count for i in moving) else None
+        return deferred(call, leaves, mapping(run, call, training), differentiated=chosen)
+
+    return run(flat(call), flat(training), *leaves)
 
 
 def mapping(run: Callable[..., Any], *calls: Callable[..., Any]) -> Batched:
@@ -60,6 +79,7 @@ class _Rules:
     batched: Callable[..., Any] | None
     on_devices: Callable[..., Any] | None
     call: Callable[..., Any]
+    differentiated: Differentiated | None
     # The operands in which the jaxpr was first differentiated.
     moving: dict[core.ClosedJaxpr, list[int]] = dataclasses.field(default_factory=dict)
 
@@ -93,7 +113,8 @@ def _jvp(
     """
     moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
     run = core.jaxpr_as_fun(jaxpr) if rules.moving.setdefault(jaxpr, moving) == moving else rules.call
-    of_moving = lambda *values: run(*substituted(primals, moving, values))
+    run = (rules.differentiated and rules.differentiated(moving)) or run
+    of_moving = lambda *values: jax.tree.leaves(run(*substituted(primals, moving, values)))
     return jax.jvp(of_moving, [primals[i] for i in moving], [tangents[i] for i in moving])
 
 

@@ -55,8 +55,8 @@ def with_shardwise_backward(op: OpDefinition, settings: Settings) -> OpDefinitio
         (tree, names, dtypes), saved = residuals[0].value, residuals[1]
         assert op.backward is not None
         whole: Any = functools.partial(op.backward, context)
-        # If it saved only operands, there is nothing to combine with the cotangent.
-        stepwise = across.stepwise and not all(map(is_view, saved))
+        # With only operands and one cotangent, there is nothing to combine.
+        stepwise = across.stepwise and (isinstance(cotangent, tuple) or not all(map(is_view, saved)))
         call = _Backward(op, settings, context, dtypes)
         return call.on_shards(whole, jax.tree.unflatten(tree, saved), cotangent, names, stepwise)
 
