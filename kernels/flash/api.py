@@ -349,10 +349,9 @@ def _seeds(rate: Any, key: Any, q: View, shared: bool) -> Array | None:
             f"attention: dropout needs a `dropout_key`, but got none with dropout_rate={rate}. Pass a new "
             f"key in each step, or dropout_rate=0 to evaluate."
         )
-    is_array = isinstance(key, jax.Array)
-    if is_array and key.dtype == jnp.uint32 and key.ndim:
+    with contextlib.suppress(TypeError):  # If it is no raw key.
         key = jax.random.wrap_key_data(key)
-    if not is_array or not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+    if not isinstance(key, jax.Array) or not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
         raise TypeError(
             f"attention: `dropout_key` must be a PRNG key, but got {jax.tree.map(jax.typeof, key)}. Make "
             f"one with jax.random.key(seed)."

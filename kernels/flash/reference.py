@@ -4,6 +4,7 @@ The functions take the arrays of `Operands`, in order.
 """
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -50,7 +51,7 @@ def forward(*operands: Array | None, **options: Any) -> tuple[Array, ...]:
             kept = drops.keeps(
                 block.rows(query_words, 3)[..., None], block.columns(key_words, 3)[..., None, :]
             )
-            probs = jnp.where(kept, probs * drops.gain, zero)
+            probs *= jnp.where(kept, drops.gain, zero)
         out = products.weighted(precisions[1], wide if keeps else dtype, masked, probs, values(block))
         results = [out.astype(dtype), products.by_token(lse)]
         if keeps:  # The rounding of a probability near 1 would show as well.
@@ -112,8 +113,9 @@ def exact_delta(*operands: Array | None, **options: Any) -> Array:
 
 
 def usable_logsumexp(lse: Array, delta: Array) -> Array:
-    """Makes exp(logit - lse) 0 in empty rows, and NaN in those whose cotangent is not finite."""
-    return jnp.where(lse == -jnp.inf, jnp.inf, jnp.where(jnp.isfinite(delta)[:, :, None], lse, jnp.nan))
+    """Makes exp(logit - lse) 0 in empty rows, and NaN in those whose cotangent is not finite. Elementwise."""
+    poisoned = jnp.where(jnp.abs(delta) < math.inf, lse, jnp.full_like(lse, math.nan))
+    return jnp.where(lse == -math.inf, jnp.full_like(lse, math.inf), poisoned)
 
 
 def non_finite_rows(x: Array) -> Array:

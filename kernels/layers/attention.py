@@ -45,10 +45,16 @@ def attention_fn(
     The parameters are those of Flax's `dot_product_attention`, in both its forms, and of
     `nnx.dot_product_attention_with_rope`. Each has to be named, as Linen passes only those that it finds.
     A query whose keys are all masked gives zeros, where Flax gives the mean of the masked values.
+    Dropout runs inside the kernel, and a key draws another mask than Flax's.
     """
     query, key, value = promote_dtype((query, key, value), dtype=dtype)
     if not 0 <= dropout_rate <= 1:
         raise ValueError(f"attention_fn: `dropout_rate` is from 0 to 1, but got {dropout_rate}.")
+    if dropout_rate and not deterministic and dropout_rng is None:
+        raise ValueError(
+            f"attention_fn: dropout needs a `dropout_rng`, but got none with dropout_rate={dropout_rate}. "
+            f"Pass a key, or deterministic=True."
+        )
     if (is_causal or rope) and mask is not None and query.shape[-3] == 1 < key.shape[-3]:
         raise ValueError(
             f"attention_fn: `is_causal` and `rope` need the query's place among the keys, but got one query "
@@ -63,7 +69,6 @@ def attention_fn(
         "attn_weights_value_einsum": attn_weights_value_einsum,
     }
     obstacles = {
-        "no kernel has dropout": dropout_rate > 0 and not deterministic,
         "the attention weights are to be sown": module is not None,
         "the layer has its own einsum": any(einsum is not None for einsum in einsums.values()),
         f"no kernel follows precision={precision}": names_an_algorithm(precision)
@@ -73,7 +78,13 @@ def attention_fn(
     if not any(obstacles.values()):
         if bias is not None and (bias := jnp.asarray(bias)).dtype not in FLOATS:
             bias = bias.astype(jnp.float32)
-        out = _attend(query, key, value, bias, mask, is_causal)
+        rate = 0.0 if deterministic else dropout_rate
+        options: dict[str, Any] = {
+            "is_causal": is_causal,
+            "dropout_rate": rate,
+            "broadcast_dropout": broadcast_dropout,
+        }
+        out = _attend(query, key, value, bias, mask, dropout_rng if rate else None, **options)
         return out.astype(wide(out.dtype)) if force_fp32_for_softmax else out
 
     if is_causal:
@@ -86,8 +97,8 @@ def attention_fn(
     else:  # Unlike NNX's, this form always heeds `precision`. It has no GQA.
         if (group := query.shape[-2] // key.shape[-2]) > 1:
             key, value = (_repeat_heads(x, group) for x in (key, value))
-        options = {**einsums, "force_fp32_for_softmax": force_fp32_for_softmax}
-        out = linen.dot_product_attention(query, key, value, *common, **options)
+        own = {**einsums, "force_fp32_for_softmax": force_fp32_for_softmax}
+        out = linen.dot_product_attention(query, key, value, *common, **own)
     if mask is not None:
         sighted = jnp.atleast_2d(jnp.atleast_1d(mask).any(-1))
         out = jnp.where(sighted.mT[..., None], out, 0)
@@ -116,10 +127,10 @@ def _rotated(x: Array, rope: nnx.RoPE | None, positions: Array | None) -> Array:
     return x
 
 
-def _attend(query: Array, key: Array, value: Array, bias: Any, mask: Any, is_causal: bool) -> Array:
+def _attend(query: Array, key: Array, value: Array, bias: Any, mask: Any, rng: Any, **options: Any) -> Array:
     """Calls the kernel, which takes one batch dimension. vmap folds any others into that."""
     if query.ndim <= 4:
-        return kernels.attention(query, key, value, bias, mask, is_causal=is_causal)
+        return kernels.attention(query, key, value, bias, mask, dropout_key=rng, **options)
 
     def split(x: Array | None) -> tuple[Array | None, int | None]:
         if x is None or x.ndim < query.ndim:
@@ -127,5 +138,8 @@ def _attend(query: Array, key: Array, value: Array, bias: Any, mask: Any, is_cau
         return (x[0], None) if len(x) == 1 else (x, 0)
 
     (bias, bias_axis), (mask, mask_axis) = split(bias), split(mask)
-    mapped = jax.vmap(functools.partial(_attend, is_causal=is_causal), (0, 0, 0, bias_axis, mask_axis))
-    return mapped(query, key, value, bias, mask)
+    rng_axis = None
+    if rng is not None and not options["broadcast_dropout"]:
+        rng, rng_axis = jax.random.split(rng, len(query)), 0
+    mapped = jax.vmap(functools.partial(_attend, **options), (0, 0, 0, bias_axis, mask_axis, rng_axis))
+    return mapped(query, key, value, bias, mask, rng)

@@ -7,7 +7,15 @@ import triton
 import triton.language as tl
 
 from pallas_spec.kernels.flash.triton import common
-from pallas_spec.kernels.flash.triton.common import LOG2E, LoopStep, RowTile, apply_mask, load_tokens
+from pallas_spec.kernels.flash.triton.common import (
+    LOG2E,
+    LoopStep,
+    RowTile,
+    apply_mask,
+    dropped,
+    load_tokens,
+    rescaled,
+)
 from pallas_spec.kernels.flash.triton.params import AttentionArgs, Scoring
 from pallas_spec.triton_bridge.codegen import Tensor
 from pallas_spec.triton_tiles import dot, store_block
@@ -58,7 +66,7 @@ def attention_key_gradients(args: AttentionArgs, dk: Tensor, dv: Tensor) -> None
     start = (tl.zeros(k.shape, tl.float32), tl.zeros(v.shape, tl.float32))
     sums = common.mainloop(_dkv_step, start, (k, v), args, tile, 0, tile.steps, args.group, NARROW)
     common.store_tile(dk, tile.batch, tile, sums[0] * args.scoring.scale)
-    common.store_tile(dv, tile.batch, tile, sums[1])
+    common.store_tile(dv, tile.batch, tile, rescaled(sums[1], args))
 
 
 @triton.jit
@@ -72,6 +80,7 @@ def _dkv_step(state: tl.tuple, kv: tl.tuple, args: AttentionArgs, tile: RowTile,
     # S = K Q^T and dP = V dO^T, then P and dS.
     s = dot(kv[0], tl.trans(q), None, args.scoring.precision)
     dp = dot(kv[1], tl.trans(dout), None, args.scoring.precision)
+    dp = rescaled(dropped(dp, args, tile, head, step), args)
     s, slope = common.logits_of(s, args.scoring, tile.batch, head, query[None, :], tile.token[:, None])
     p = _probabilities(s, top[None, :], rest[None, :], args.scoring)
     if step.masked:
@@ -81,7 +90,7 @@ def _dkv_step(state: tl.tuple, kv: tl.tuple, args: AttentionArgs, tile: RowTile,
         ds = apply_mask(ds, 0.0, args.mask, tile, head, step.block)
 
     # dV += P dO and dK += dS Q.
-    dv = dot(p.to(dout.dtype), dout, state[1], args.scoring.precision)
+    dv = dot(dropped(p, args, tile, head, step).to(dout.dtype), dout, state[1], args.scoring.precision)
     return dot(ds.to(q.dtype), q, state[0], args.scoring.precision), dv
 
 
@@ -122,6 +131,7 @@ def _logit_gradient(
     key = step.block * step.columns + tl.arange(0, step.columns)[None, :]
     s = dot(q, tl.trans(k), None, args.scoring.precision)
     dp = dot(dout, tl.trans(v), None, args.scoring.precision)
+    dp = rescaled(dropped(dp, args, tile, head, step), args)
     s, slope = common.logits_of(s, args.scoring, tile.batch, tile.head[:, None], tile.token[:, None], key)
     return k, _probabilities(s, top[:, None], rest[:, None], args.scoring) * (dp - delta[:, None]), slope
 

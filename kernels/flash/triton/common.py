@@ -37,6 +37,7 @@ class RowTile(NamedTuple):
     lo: tl.tensor  # The row attends to no column outside [lo, hi).
     hi: tl.tensor
     ids: tl.tensor
+    word: tl.tensor  # For dropout.
 
 
 class LoopStep(NamedTuple):
@@ -72,7 +73,12 @@ def tile_at(args: AttentionArgs, batch: tl.tensor, pack: tl.tensor, index: tl.te
     steps, masked_steps, first, unmasked = tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3)
     lo, hi = tl.load(interval, live, 0), tl.load(interval + args.mask.intervals.strides[1], live, 0)
     ids = 0 if args.mask.row_ids is None else _ids(args.mask.row_ids, batch, token)
-    return RowTile(batch, pack, index, steps, masked_steps, first, unmasked, token, head, live, lo, hi, ids)
+    word = (
+        0 if args.dropout is None else tl.load(_pointer(args.dropout.row_words, batch, head, token), live, 0)
+    )
+    return RowTile(
+        batch, pack, index, steps, masked_steps, first, unmasked, token, head, live, lo, hi, ids, word
+    )
 
 
 @triton.jit
@@ -155,6 +161,24 @@ def apply_mask(
             bits = tl.where(offset >= i * WORD_BITS, word[:, None], bits)
         keep &= (bits >> (offset % WORD_BITS)) & 1 != 0
     return tl.where(keep, x, fill)
+
+
+@triton.jit
+def dropped(x: tl.tensor, args: AttentionArgs, tile: RowTile, head: tl.tensor, step: LoopStep) -> tl.tensor:
+    """Zeroes a block where `Dropout.keeps` is False. `head` is that of the columns."""
+    if args.dropout is not None:
+        column = step.block * step.columns + tl.arange(0, step.columns)
+        words = tl.load(_pointer(args.dropout.column_words, tile.batch, head, column))
+        x = tl.where(
+            tile.word[:, None] * words[None, :] > tl.full((), args.dropout.threshold, tl.uint32), x, 0.0
+        )
+    return x
+
+
+@triton.jit
+def rescaled(x: tl.tensor, args: AttentionArgs) -> tl.tensor:
+    """Makes up for what dropout took."""
+    return x if args.dropout is None else x * args.dropout.gain
 
 
 @triton.jit

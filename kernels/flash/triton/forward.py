@@ -62,7 +62,7 @@ def attention_forward(
 
     # Store O, its remainder and the two parts of the logsumexp.
     batch = split * args.q.shape[0] + tile.batch
-    acc *= factor[:, None]
+    acc *= common.rescaled(factor, args)[:, None]
     common.store_tile(out, batch, tile, acc)
     if words is not None:
         packed, scale = _remainder(acc, out.ptr.dtype.element_ty)
@@ -100,7 +100,8 @@ def _step(state: tl.tuple, fixed: tl.tuple, args: AttentionArgs, tile: RowTile, 
     top = tl.maximum(earlier, tl.max(s, 1))
     p = common.exp_of_difference(s, _finite(top)[:, None], args.scoring)
     decay = tl.exp2((earlier - _finite(top)) * (args.scoring.unit * common.LOG2E))
-    acc = dot(p.to(v.dtype), v, acc * decay[:, None], args.scoring.precision)
+    kept = common.dropped(p, args, tile, head, step)
+    acc = dot(kept.to(v.dtype), v, acc * decay[:, None], args.scoring.precision)
     return acc, top, total * decay + tl.sum(p, 1)
 
 

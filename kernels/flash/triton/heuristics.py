@@ -86,8 +86,6 @@ class TritonAttention(Heuristics):
         return sum(desc.block_bytes for name, desc in self.blocks(config).items() if name in names)
 
     def unsupported(self) -> str | None:
-        if self.x.seeds is not None:
-            return "it has no dropout"
         too_wide = max(self.widths) > MAX_HEAD_SIZE
         return f"its heads have at most {MAX_HEAD_SIZE} elements" if too_wide else None
 
@@ -119,8 +117,9 @@ class TritonAttention(Heuristics):
 
     def _smem_bytes(self, config: Config) -> int:
         rows, columns, itemsize = config.block_rows, config.block_columns, self.x.q.dtype.itemsize
-        # A stage also has 32-bit vectors: segment ids, the words of a dense mask, and three statistics.
+        # A stage also has 32-bit vectors: segment ids, words of a dense mask or dropout, and 3 statistics.
         vectors = (0 if self.x.q_ids is None else 1) + (0 if self.x.mask is None else 4)
+        vectors += 0 if self.x.seeds is None else 1
         stage = self._bytes(config, "K", "V", "bias") + 4 * (vectors * max(rows, columns) + 3 * columns)
         stages = max(self._prefetched(config) + reads_smem(self.problem.device, rows), 1)
         total = self._bytes(config, "Q", "dO") + stages * stage + (8192 if self._blackwell else 512)

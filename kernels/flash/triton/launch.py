@@ -22,6 +22,7 @@ from pallas_spec.kernels.flash.triton.params import (
     AttentionArgs,
     AttentionTiling,
     BlockMask,
+    DropoutMask,
     Scoring,
     token_blocks,
 )
@@ -57,7 +58,7 @@ def attend(
         x, scoring = _rounded(x, scoring, "k", "v")
     results = _launcher(problem, config)(
         attention_forward,
-        _args(x, scoring, tiling, mask, table=table),
+        _args(problem, x, scoring, tiling, mask, table=table),
         *(usable, x.sinks if splits == 1 else None, out, lse, words, scale),
         least_steps=LEAST_KEYS // tiling.columns,
         results=(out, lse) if words is None else (out, lse, words, scale),
@@ -86,8 +87,9 @@ def gradients(problem: Problem, config: Config, *operands: View | None) -> tuple
     def run(kernel: Callable[..., None], mask: Mask, *of: View, transposed: bool) -> tuple[Array, ...]:
         tiling = AttentionTiling.of(problem, config, x, transposed)
         results = tuple(Result(y.shape, y.dtype) for y in of)
-        args = _args(x, scoring, tiling, mask, delta), *(token_blocks(y.view, tiling.rows) for y in results)
-        return _launcher(problem, config)(kernel, *args, results=results, grid=tiling.programs)
+        args = _args(problem, x, scoring, tiling, mask, delta)
+        descs = (token_blocks(y.view, tiling.rows) for y in results)
+        return _launcher(problem, config)(kernel, args, *descs, results=results, grid=tiling.programs)
 
     mask = x.full_mask()
     dq = run(backward.attention_query_gradient, mask, x.q, transposed=False)
@@ -97,7 +99,7 @@ def gradients(problem: Problem, config: Config, *operands: View | None) -> tuple
 def row_sums(problem: Problem, config: Config, x: Operands, delta: Array) -> Array:
     """Returns the logits' gradient, summed over the keys: float32 [B, N, T]."""
     x, scoring, delta = _backward_operands(problem, x, delta)
-    args = _args(x, scoring, AttentionTiling.of(problem, config, x), x.full_mask(), delta)
+    args = _args(problem, x, scoring, AttentionTiling.of(problem, config, x), x.full_mask(), delta)
     sums, launch = Result(delta.shape, jnp.float32), _launcher(problem, config)
     return launch(backward.attention_row_sums, args, sums, results=sums, grid=args.tiling.programs)[:, :, 0]
 
@@ -105,7 +107,7 @@ def row_sums(problem: Problem, config: Config, x: Operands, delta: Array) -> Arr
 def bias_gradient(problem: Problem, config: Config, *operands: View | None) -> Array:
     x, scoring, delta = _backward_operands(problem, Operands(*operands))
     tiling, bias = AttentionTiling.of(problem, config, x, pack=False), x.bias
-    args = _args(x, scoring, tiling, x.full_mask(), delta, list_blocks=False)
+    args = _args(problem, x, scoring, tiling, x.full_mask(), delta, list_blocks=False)
     # Along a dimension that the bias lacks, each block leaves its own sum.
     counts = tiling.tiles, cdiv(x.k.shape[1], tiling.columns)
     shape = (*bias.shape[:2], *(count if n == 1 else n for n, count in zip(bias.shape[2:], counts)))
@@ -117,6 +119,7 @@ def bias_gradient(problem: Problem, config: Config, *operands: View | None) -> A
 
 
 def _args(
+    problem: Problem,
     x: Operands,
     scoring: Scoring,
     tiling: AttentionTiling,
@@ -129,8 +132,11 @@ def _args(
     queries, keys = (tiling.columns, tiling.rows) if tiling.transposed else (tiling.rows, tiling.columns)
     q, k, v = token_blocks(x.q, queries), token_blocks(x.k, keys), token_blocks(x.v, keys)
     dout = None if x.dout is None else token_blocks(x.dout, queries)
-    block_mask = BlockMask.of(mask, tiling, x.q.shape[2], list_blocks)
-    return AttentionArgs(q, k, v, table, dout, x.lse, delta, block_mask, scoring, tiling, x.group)
+    block_mask, drops = (
+        BlockMask.of(mask, tiling, x.q.shape[2], list_blocks),
+        DropoutMask.of(problem, x, tiling),
+    )
+    return AttentionArgs(q, k, v, table, dout, x.lse, delta, block_mask, scoring, drops, tiling, x.group)
 
 
 def _backward_operands(
@@ -142,7 +148,8 @@ def _backward_operands(
         delta is None
     ):  # From the same dO as dP, or its rounding to tf32 would not cancel. A correction has it.
         delta = (x if x.correction is None else given).delta()
-    return x._replace(lse=usable_logsumexp(x.lse.materialize(), delta)), scoring, delta[:, :, None]
+    delta = delta[:, :, None]
+    return x._replace(lse=usable_logsumexp(x.lse.materialize(), delta)), scoring, delta
 
 
 def _rounded(x: Operands, scoring: Scoring, *names: str) -> tuple[Operands, Scoring]:

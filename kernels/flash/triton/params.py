@@ -10,6 +10,7 @@ from jax.experimental.pallas import cdiv
 from pallas_spec.descriptors.tensor import TensorDesc, round_up
 from pallas_spec.descriptors.view import View, view
 from pallas_spec.kernels.common.cost import dot_precision, padded_width
+from pallas_spec.kernels.flash import dropout
 from pallas_spec.kernels.flash.masks import WORD_BITS, Mask
 from pallas_spec.kernels.flash.operands import LOG2E, Operands, nearest_power_of_two
 from pallas_spec.op import Config, Problem
@@ -117,6 +118,24 @@ class BlockMask(NamedTuple):
         return cls(intervals, for_each_pack(schedule), blocks, *ids, words, mask.hides_anything)
 
 
+class DropoutMask(NamedTuple):
+    """A `Dropout`, with the words of the rows and of the columns, each [B, N or K, tokens]."""
+
+    row_words: Buffer
+    column_words: Buffer
+    threshold: int
+    gain: float
+
+    @classmethod
+    def of(cls, problem: Problem, x: Operands, tiling: AttentionTiling) -> "DropoutMask | None":
+        if (drops := dropout.Dropout.of(problem.options)) is None:
+            return None
+        counts = (round_up(y.shape[1], tiling.columns) for y in (x.q, x.k))  # Whole blocks load unmasked.
+        queries, keys = dropout.words(x.seeds.materialize(), *counts)
+        keys = keys[:, :: x.group]
+        return cls(keys, queries, *drops) if tiling.transposed else cls(queries, keys, *drops)
+
+
 class AttentionArgs(NamedTuple):
     """What every kernel reads. q, k, v and dout are descriptors from `token_blocks`."""
 
@@ -129,5 +148,6 @@ class AttentionArgs(NamedTuple):
     delta: Buffer  # [B, N, 1, T]
     mask: BlockMask
     scoring: Scoring
+    dropout: DropoutMask | None
     tiling: AttentionTiling
     group: int  # Query heads for each KV head.
