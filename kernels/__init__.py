@@ -4,7 +4,7 @@ import importlib
 import pkgutil
 
 from pallas_spec.kernels.flash import attention
-from pallas_spec.kernels.gemm import gated_linear_unit, matmul, ragged_dot
+from pallas_spec.kernels.gemm import gated_linear_unit, gated_mlp, matmul, ragged_dot
 from pallas_spec.kernels.indexing import embedding, gather, scatter
 from pallas_spec.kernels.losses import cross_entropy, linear_cross_entropy
 from pallas_spec.kernels.paged import append_pages, paged_attention
@@ -17,6 +17,7 @@ __all__ = [
     "cross_entropy",
     "embedding",
     "gated_linear_unit",
+    "gated_mlp",
     "gather",
     "layer_norm",
     "linear_cross_entropy",

@@ -1,14 +1,18 @@
 """The products on a mesh: what each device does where the contraction or the groups' rows are split."""
 
+import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_spec import View
+from pallas_spec import View, view
 from pallas_spec.descriptors.view import Operand, materialize
 from pallas_spec.dispatch.across import Across, MeshAxes
+from pallas_spec.dispatch.plan import spec_of, view_entries
 from pallas_spec.dispatch.sharding import vary, varying_axes
 from pallas_spec.dtypes import wide
 from pallas_spec.kernels.gemm import reference
@@ -46,6 +50,14 @@ matmul_across = Across(
 )
 
 
+def _down(launch: Launch, mesh: MeshAxes, *operands: Any, **options: Any) -> Results:
+    with_gate_and_up = lambda *views, **options: launch(*views, *operands[4:], **options)
+    return _matmul(with_gate_and_up, mesh, *operands[:4], **options)
+
+
+down_across = dataclasses.replace(matmul_across, run=_down)
+
+
 def glu_across(matmul: Launch) -> Across:
     """A split contraction takes both products through the `matmul` op, and gates their sums."""
 
@@ -56,7 +68,7 @@ def glu_across(matmul: Launch) -> Across:
         terms = (matmul(x, w, None, None, out_dtype=None, **_BARE, **shared) for w in (w_gate, w_up))
         return _finish(reference.glu_epilogue(x.dtype, dy, **options), *map(mesh.total, terms))
 
-    # A backward that saved no derivatives multiplies again, for which it needs the whole contraction.
+    # A backward that did not save gate and up multiplies again, for which it needs the whole contraction.
     backward_names = lambda saved: {} if saved[-1] is None else {"_k": "k"}
     return Across(
         run,
@@ -66,6 +78,28 @@ def glu_across(matmul: Launch) -> Across:
         backward_names=backward_names,
         results_first=True,
     )
+
+
+def mlp_shardings(x: Operand, w_gate: Operand, w_down: Operand, out_sharding: Any) -> tuple[Any, Any]:
+    """Returns the `out_sharding` of an MLP's hidden state and of its result.
+
+    They serve sequence parallelism, where an explicit axis splits both the tokens and the hidden features. By
+    default the three weights would be gathered. If the tokens weigh less, they are gathered instead, and the
+    result is reduce-scattered.
+    """
+    x, w_gate = view(x), view(w_gate)
+    if not x.ndim or w_gate.ndim != 2:
+        return None, out_sharding
+    (*tokens, width), (_, features) = (view_entries(y, jax.typeof(y.base).sharding.spec) for y in (x, w_gate))
+    if not set(features) & set(sum(tokens, ())):
+        return None, out_sharding
+    sharding = jax.typeof(x.base).sharding
+    rest = [tuple(a for a in entry if a not in features) for entry in tokens]
+    gathered = math.prod(x.shape[:-1]) // math.prod(sharding.mesh.shape[a] for a in sum(rest, ()))
+    if 2 * gathered >= 3 * w_gate.shape[1]:
+        return None, out_sharding
+    like_x = sharding.update(spec=spec_of((*tokens, width if x.shape[-1] == w_down.shape[-1] else ())))
+    return sharding.update(spec=spec_of((*rest, features))), like_x if out_sharding is None else out_sharding
 
 
 def _ragged(launch: Launch, mesh: MeshAxes, lhs: View, rhs: View, sizes: Operand, **options: Any) -> Array:

@@ -5,17 +5,20 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax import lax
 from jax.typing import DTypeLike
 
-from pallas_spec import entry, view
+from pallas_spec import View, entry, settings, view
 from pallas_spec.descriptors.view import Operand, materialize
+from pallas_spec.dispatch.deferred import with_training_form
 from pallas_spec.dispatch.launch import poisoned
 from pallas_spec.dtypes import common_dtype, promoted, require_floats, require_integers, wide
+from pallas_spec.kernels.gemm.across import mlp_shardings
 from pallas_spec.kernels.gemm.activation import Activation, Function, NotFusable, fuse
+from pallas_spec.kernels.gemm.gated_ops import DOWN, GATED, recomputes
 from pallas_spec.kernels.gemm.operands import Layout, Precision, resolved_precision, result_dtype
-from pallas_spec.kernels.gemm.ops import GATED, MATMUL, RAGGED_DOT
+from pallas_spec.kernels.gemm.ops import MATMUL, RAGGED_DOT
 from pallas_spec.notes import after_kernel
-from pallas_spec.settings import standard_promotion
 
 type Fields = Mapping[str, Any] | None  # Of a config.
 type Sharding = jax.sharding.PartitionSpec | jax.sharding.NamedSharding | None
@@ -52,13 +55,13 @@ def matmul(
         dtype = common_dtype(a, b)
         out_dtype = result_dtype("matmul", out_dtype, dtype)
         linear = _matmul(a, b, bias, None, None, out_dtype, precision, config, out_sharding)
-        _check_residual(residual, linear.shape)
+        _check_residual("matmul", residual, linear.shape)
 
         def finish(x: jax.Array) -> jax.Array:
             assert activation is not None
             x = activation(x.astype(wide(dtype)))
             x = poisoned(x, (a, b, bias))  # The activation may drop NaN.
-            with standard_promotion():
+            with settings.standard_promotion():
                 return (x if residual is None else x + materialize(residual)).astype(out_dtype or dtype)
 
         return after_kernel(f"the activation, because {reason}", finish)(linear)
@@ -78,31 +81,48 @@ def _matmul(
     out_sharding: Sharding,
 ) -> jax.Array:
     a, b = promoted("matmul", a=a, b=b)
-    require_floats("matmul", bias=bias)
-    layout = Layout.of("matmul", a, b)
-    _check_residual(residual, layout.shape)
+    layout, operands, options = _matmul_call("matmul", a, b, bias, residual, activation, out_dtype, precision)
+    return MATMUL.placed(layout.shape, out_sharding)(*operands, config=config, **options)
+
+
+def _matmul_call(
+    op: str,
+    a: View,
+    b: View,
+    bias: Operand | None,
+    residual: Operand | None,
+    activation: Activation | None,
+    out_dtype: DTypeLike | None,
+    precision: Precision,
+) -> tuple[Layout, tuple[View | None, ...], dict[str, Any]]:
+    """Checks a product's arguments, and returns the `matmul` op's operands and options."""
+    require_floats(op, bias=bias)
+    layout = Layout.of(op, a, b)
+    _check_residual(op, residual, layout.shape)
     if bias is not None and bias.shape != (layout.columns,):
         raise ValueError(
-            f"matmul: `bias` has one value for each of the {layout.columns} columns, but got shape "
+            f"{op}: `bias` has one value for each of the {layout.columns} columns, but got shape "
             f"{bias.shape}. Pass anything else as `residual`, which is added after the activation."
         )
-    out_dtype, precision = result_dtype("matmul", out_dtype, a.dtype), resolved_precision(precision, a.dtype)
+    out_dtype, precision = result_dtype(op, out_dtype, a.dtype), resolved_precision(precision, a.dtype)
     bias = None if bias is None else view(bias).reshape(*[1] * (len(layout.batch) + 1), layout.columns)
     residual = None if residual is None else layout.like_result(view(residual))
     options = {"activation": activation, "out_dtype": out_dtype, "slope": None, "precision": precision}
-    operands = layout.left(a), layout.right(b), bias, residual
-    product = MATMUL.placed(layout.shape, out_sharding)
-    return product(*operands, batch_dims=len(layout.batch), config=config, **options)
+    return (
+        layout,
+        (layout.left(a), layout.right(b), bias, residual),
+        options | {"batch_dims": len(layout.batch)},
+    )
 
 
-def _check_residual(residual: Operand | None, shape: tuple[int, ...]) -> None:
-    require_floats("matmul", residual=residual)
+def _check_residual(op: str, residual: Operand | None, shape: tuple[int, ...]) -> None:
+    require_floats(op, residual=residual)
     if residual is None:
         return
     extents = zip(residual.shape[::-1], shape[::-1], strict=False)
     if residual.ndim > len(shape) or any(have not in (1, want) for have, want in extents):
         raise ValueError(
-            f"matmul: `residual` must broadcast to the result's shape {shape}, but got {residual.shape}."
+            f"{op}: `residual` must broadcast to the result's shape {shape}, but got {residual.shape}."
         )
 
 
@@ -127,11 +147,7 @@ def gated_linear_unit(
       out_sharding: The result's, on explicit mesh axes, as in `lax.dot_general`.
       config: Fields of the forward kernel's config, in place of the tuned or the modelled choice.
     """
-    if np.shape(w_gate) != np.shape(w_up):
-        raise ValueError(
-            f"gated_linear_unit: `w_gate` and `w_up` need one shape, but got {view(w_gate).shape} and "
-            f"{view(w_up).shape}."
-        )
+    _check_gate_and_up("gated_linear_unit", w_gate, w_up)
     try:
         fused = fuse(activation, "gated_linear_unit", x, w_gate)
     except NotFusable as reason:
@@ -158,13 +174,114 @@ def _gated_linear_unit(
     config: Fields,
     out_sharding: Sharding,
 ) -> jax.Array:
-    x, w_gate, w_up = promoted("gated_linear_unit", x=x, w_gate=w_gate, w_up=w_up)
-    layout, precision = Layout.of("gated_linear_unit", x, w_gate), resolved_precision(precision, x.dtype)
-    operands = layout.left(x), layout.right(w_gate), layout.right(w_up), None
-    options = {"activation": activation, "slopes": False, "precision": precision}
-    return GATED.placed(layout.shape, out_sharding)(
-        *operands, batch_dims=len(layout.batch), config=config, **options
-    )
+    layout, operands, options = _gated_call("gated_linear_unit", x, w_gate, w_up, activation, precision)
+    return GATED.placed(layout.shape, out_sharding)(*operands, None, config=config, **options)
+
+
+def _check_gate_and_up(op: str, w_gate: Operand, w_up: Operand) -> None:
+    if np.shape(w_gate) != np.shape(w_up):
+        raise ValueError(
+            f"{op}: `w_gate` and `w_up` need one shape, but got {view(w_gate).shape} and {view(w_up).shape}."
+        )
+
+
+def _gated_call(
+    op: str, x: Operand, w_gate: Operand, w_up: Operand, activation: Activation, precision: Precision
+) -> tuple[Layout, tuple[View, View, View], dict[str, Any]]:
+    """Checks a gated unit's arguments, and returns its op's operands and options."""
+    x, w_gate, w_up = promoted(op, x=x, w_gate=w_gate, w_up=w_up)
+    layout, precision = Layout.of(op, x, w_gate), resolved_precision(precision, x.dtype)
+    options = {
+        "activation": activation,
+        "slopes": False,
+        "precision": precision,
+        "batch_dims": len(layout.batch),
+    }
+    return layout, (layout.left(x), layout.right(w_gate), layout.right(w_up)), options
+
+
+def gated_mlp(
+    x: Operand,
+    w_gate: Operand,
+    w_up: Operand,
+    w_down: Operand,
+    *,
+    activation: Function = jax.nn.silu,
+    residual: Operand | None = None,
+    out_dtype: DTypeLike | None = None,
+    precision: Precision = None,
+    out_sharding: Sharding = None,
+) -> jax.Array:
+    """Computes `(activation(x @ w_gate) * (x @ w_up)) @ w_down + residual`.
+
+    Its gradient saves less and takes fewer passes than that of `gated_linear_unit` and `matmul`.
+
+    Args:
+      x: [..., width], an array or a view.
+      w_gate: [width, hidden], or with leading dimensions that broadcast as in `jnp.matmul`.
+      w_up: Of the same shape. The two may be views of one array.
+      w_down: [hidden, out], with the same leading dimensions.
+      activation: Any function. An elementwise one is fused; `ps.explain` says when one is not, and why.
+      residual: Broadcasts to the result.
+      out_dtype: That of the operands by default.
+      precision: For float32 operands, in place of `jax.default_matmul_precision`.
+      out_sharding: The result's, on explicit mesh axes, as in `lax.dot_general`.
+    """
+    _check_gate_and_up("gated_mlp", w_gate, w_up)
+    gate, down = np.shape(w_gate), np.shape(w_down)
+    if len(gate) < 2 or down[:-1] != (*gate[:-2], gate[-1]):
+        raise ValueError(
+            f"gated_mlp takes w_gate [..., width, hidden] and w_down [..., hidden, out], but got {gate} and "
+            f"{down}. For a weight stored as [out, in], pass ps.view(w).mT."
+        )
+    try:
+        fused = fuse(activation, "gated_mlp", x, w_gate)
+    except NotFusable:
+        split, out_sharding = mlp_shardings(x, w_gate, w_down, out_sharding)
+        hidden = gated_linear_unit(
+            x, w_gate, w_up, activation=activation, precision=precision, out_sharding=split
+        )
+        return _matmul(hidden, w_down, None, residual, None, out_dtype, precision, None, out_sharding)
+    return _gated_mlp(x, w_gate, w_up, w_down, residual, fused, out_dtype, precision, out_sharding)
+
+
+@entry("activation", "out_dtype", "precision", "out_sharding")
+def _gated_mlp(
+    x: Operand,
+    w_gate: Operand,
+    w_up: Operand,
+    w_down: Operand,
+    residual: Operand | None,
+    activation: Activation,
+    out_dtype: DTypeLike | None,
+    precision: Precision,
+    out_sharding: Sharding,
+) -> jax.Array:
+    split, out_sharding = mlp_shardings(x, w_gate, w_down, out_sharding)
+    layout, factors, options = _gated_call("gated_mlp", x, w_gate, w_up, activation, precision)
+    gated = GATED.placed(layout.shape, split)
+
+    def down(w_down: Operand, residual: Operand | None, hidden: jax.Array, *products: jax.Array) -> jax.Array:
+        a, b = promoted("gated_mlp", hidden=hidden, w_down=w_down)
+        layout, operands, options = _matmul_call(
+            "gated_mlp", a, b, None, residual, None, out_dtype, precision
+        )
+        op, gating = (DOWN, {"gating": activation}) if products else (MATMUL, {})
+        gate_and_up = (layout.left(view(y)) for y in products)
+        return op.placed(layout.shape, out_sharding)(*operands, *gate_and_up, **options, **gating)
+
+    def call(x: View, w_gate: View, w_up: View, w_down: Operand, residual: Any) -> jax.Array:
+        return down(w_down, residual, gated(x, w_gate, w_up, None, **options))
+
+    def training(x: View, w_gate: View, w_up: View, w_down: Operand, residual: Any) -> jax.Array:
+        hidden, gate, up = gated(x, w_gate, w_up, None, **options | {"slopes": True})
+        return down(w_down, residual, lax.stop_gradient(hidden), gate, up)
+
+    require_floats("gated_mlp", w_down=w_down)
+    widened = common_dtype(factors[0], w_down) != factors[0].dtype
+    if settings.current().backend == "xla" or widened or recomputes(*factors, options):
+        return call(*factors, w_down, residual)
+    return with_training_form(call, training, factors, (w_down, residual))
 
 
 @entry("out_dtype", "precision", "config")

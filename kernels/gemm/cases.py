@@ -10,7 +10,8 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from pallas_spec import Suite, Workload, backend, specialize, view
-from pallas_spec.kernels.gemm import gated_linear_unit, matmul, ragged_dot
+from pallas_spec.kernels.gemm import gated_linear_unit, gated_mlp, matmul, ragged_dot
+from pallas_spec.kernels.gemm.gated_ops import RECOMPUTED_WIDTH
 from pallas_spec.kernels.gemm.ops import uneven_sizes
 from pallas_spec.triton_bridge import import_cleanly
 from pallas_spec.workload import normal
@@ -101,6 +102,25 @@ def _gated(m: int, k: int, n: int, dtype: DTypeLike = jnp.bfloat16) -> Workload:
     )
 
 
+def _mlp(m: int, k: int, n: int, dtype: DTypeLike = jnp.bfloat16) -> Workload:
+    def tokamax(x: jax.Array, w_gate: jax.Array, w_up: jax.Array, w_down: jax.Array) -> jax.Array:
+        return _tokamax_gated(x, w_gate, w_up) @ w_down
+
+    return Workload(
+        name=f"{m}x{k}x{n}",
+        fn=gated_mlp,
+        args=lambda: (*_operands(m, k, dtype, (k, n), (k, n)), normal(3, (n, k), dtype, n**-0.5)),
+        grad=(0, 1, 2, 3),
+        flops=18 * m * k * n,
+        bytes=(5 * m * k + 9 * k * n) * jnp.dtype(dtype).itemsize,
+        peers={
+            "xla": lambda x, gate, up, down: (jax.nn.silu(x @ gate) * (x @ up)) @ down,
+            "tokamax": tokamax,
+        },
+        target=_gated(m, k, n).target,
+    )
+
+
 def _tokamax_ragged(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array) -> jax.Array:
     tokamax = import_cleanly("tokamax")
     return tokamax.ragged_dot(lhs, rhs, sizes, implementation="mosaic")
@@ -176,6 +196,14 @@ SUITES = (
         build=_gated,
         small=(_gated(72, 64, 128),),
         board=(_gated(16384, 576, 1536), _gated(8192, 4096, 14336)),
+    ),
+    Suite(
+        name="gated_mlp",
+        dims="TOKENSxWIDTHxHIDDEN",
+        example=(16384, 2048, 8192),
+        build=_mlp,
+        small=(_mlp(40, RECOMPUTED_WIDTH + 64, 64),),
+        board=(_mlp(16384, 576, 1536), _mlp(8192, 4096, 14336)),
     ),
     Suite(
         name="ragged_dot",

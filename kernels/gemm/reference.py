@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 
 from pallas_spec import view
 from pallas_spec.descriptors.view import Operand
+from pallas_spec.dtypes import wide
 from pallas_spec.kernels.gemm.activation import Activation
 from pallas_spec.kernels.gemm.operands import product
 from pallas_spec.kernels.gemm.problem import Epilogue
@@ -51,17 +52,41 @@ def matmul(a: Array, b: Array, bias: Array | None, residual: Array | None, **opt
 def glu_epilogue(
     dtype: DTypeLike, dy: Operand | None, activation: Activation, slopes: bool, fused: bool = False, **_: Any
 ) -> Epilogue:
-    """Describes the gate. `slopes` adds its derivatives by gate and up, and `dy` gives their gradients."""
+    """Describes the gate. `slopes` adds gate and up to its results, and `dy` gives their gradients."""
 
     def results(gate: Array, up: Array, *dy: Array) -> list[Array]:
-        if not (slopes or dy):
-            return [activation(gate, slope=False, fused=fused)[0] * up]
-        value, slope = activation(gate, slope=True, fused=fused)
-        return [slope * up * dy[0], value * dy[0]] if dy else [value * up, slope * up, value]
+        if dy:
+            return _gate_gradients(activation, fused, *dy, gate, up)[:2]
+        return [activation(gate, slope=False, fused=fused)[0] * up, *((gate, up) if slopes else ())]
 
     inputs, count = ((), 3 if slopes else 1) if dy is None else ((view(dy),), 2)
-    instructions = activation.instructions(count > 1) + count
+    instructions = activation.instructions(dy is not None) + (1 if dy is None else 2)
     return Epilogue(results, (dtype,) * count, inputs, instructions=instructions)
+
+
+def _gate_gradients(activation: Activation, fused: bool, dy: Array, gate: Array, up: Array) -> list[Array]:
+    """Returns the gradients of gate and up, and the gate's result."""
+    value, slope = activation(gate, slope=True, fused=fused)
+    return [slope * up * dy, value * dy, value * up]
+
+
+def gate_gradient_epilogue(
+    gate: Operand, up: Operand, activation: Activation, hidden: bool, fused: bool = False, **_: Any
+) -> Epilogue:
+    """Turns the gradient of the gate's result into those of gate and up. `hidden` adds that result."""
+    count = 3 if hidden else 2
+    results = lambda *values: _gate_gradients(activation, fused, *values)[:count]
+    instructions = activation.instructions(True) + count + 1
+    return Epilogue(results, (gate.dtype,) * count, (view(gate), view(up)), instructions=instructions)
+
+
+def gate_gradients(dy: Array, gate: Array, up: Array, **options: Any) -> Results:
+    """Widened, the results become one pass that reads each input once. XLA leaves bare multiplies apart."""
+    return apply_epilogue(gate_gradient_epilogue(gate, up, **options), dy.astype(wide(dy.dtype)))
+
+
+def hidden_gradients(dy: Array, w_down: Array, gate: Array, up: Array, **options: Any) -> Results:
+    return gate_gradients(product(dy, w_down, options["precision"], dy.dtype), gate, up, **options)
 
 
 def glu(x: Array, w_gate: Array, w_up: Array, dy: Array | None, **options: Any) -> Results:

@@ -1,7 +1,6 @@
 """What the NNX and the Linen modules compute once they have their parameters, and their fallback to XLA."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,9 +15,9 @@ from jax.typing import DTypeLike
 from pallas_spec import kernels, settings
 from pallas_spec.dispatch.either import either, may_hide_mesh
 from pallas_spec.dispatch.fallback import served_by_xla
-from pallas_spec.dispatch.plan import spec_of
-from pallas_spec.dispatch.sharding import explicit_entries, mesh_with
+from pallas_spec.dispatch.sharding import mesh_with
 from pallas_spec.dtypes import FLOATS
+from pallas_spec.kernels.gemm.across import mlp_shardings
 
 type ArrayFn = Callable[[Array], Array]
 type KernelAndBias = tuple[Array, Array | None]
@@ -92,30 +91,14 @@ def gated_mlp(
     flat = (array for projection in projections for array in projection)
     promoted: Any = promote_dtype((x, *flat), dtype=module.dtype)
     x, w_gate, b_gate, w_up, b_up, w_down, b_down = promoted
-    activation, split = module.activation, _hidden_sharding(x, w_gate)
-    first: Any = {"precision": module.precision, "out_sharding": split}
-    if b_gate is None:
-        hidden = kernels.gated_linear_unit(x, w_gate, w_up, activation=activation, **first)
-    else:
-        hidden = kernels.matmul(x, w_gate, bias=b_gate, activation=activation, **first)
-        hidden *= kernels.matmul(x, w_up, bias=b_up, **first)
-    if out_sharding is None and split is not None:
-        out_sharding = jax.typeof(x).sharding
-    last: Any = {"precision": module.precision, "out_sharding": out_sharding}
     out_dtype = None if residual is None else jnp.result_type(x, residual)
-    return kernels.matmul(hidden, w_down, bias=b_down, residual=residual, out_dtype=out_dtype, **last)
-
-
-def _hidden_sharding(x: Array, w_gate: Array) -> Any:
-    """Serves sequence parallelism, where an explicit axis splits both the tokens and the hidden features.
-
-    By default the three weights would be gathered. If the tokens weigh less, they are gathered instead, and
-    the result is reduce-scattered.
-    """
-    (*tokens, _), (_, features) = explicit_entries(x), explicit_entries(w_gate)
-    if not set(features) & set(sum(tokens, ())):
-        return None
-    sharding = jax.typeof(x).sharding
-    rest = [tuple(a for a in entry if a not in features) for entry in tokens]
-    gathered = math.prod(x.shape[:-1]) // math.prod(sharding.mesh.shape[a] for a in sum(rest, ()))
-    return sharding.update(spec=spec_of((*rest, features))) if 2 * gathered < 3 * w_gate.shape[1] else None
+    last: Any = {"residual": residual, "out_dtype": out_dtype, "precision": module.precision}
+    if b_gate is None:
+        return kernels.gated_mlp(
+            x, w_gate, w_up, w_down, activation=module.activation, out_sharding=out_sharding, **last
+        )
+    split, out_sharding = mlp_shardings(x, w_gate, w_down, out_sharding)
+    first: Any = {"precision": module.precision, "out_sharding": split}
+    hidden = kernels.matmul(x, w_gate, bias=b_gate, activation=module.activation, **first)
+    hidden *= kernels.matmul(x, w_up, bias=b_up, **first)
+    return kernels.matmul(hidden, w_down, bias=b_down, out_sharding=out_sharding, **last)

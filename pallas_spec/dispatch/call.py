@@ -59,8 +59,8 @@ class Op(OpDefinition):
     def __call__(self, *operands: Operand | None, config: Explicit = None, **options: Any) -> Any:
         return self._call(operands, (options, config, None))
 
-    def placed(self, shape: Sequence[int], out_sharding: Any) -> Callable[..., jax.Array]:
-        """Returns this op as a function whose result is reshaped to `shape`, and has that `out_sharding`.
+    def placed(self, shape: Sequence[int], out_sharding: Any) -> Callable[..., Any]:
+        """Returns this op as a function whose results are reshaped to `shape`, and have that `out_sharding`.
 
         `shape` may differ from that of the op's result in dimensions of 1, and by merging its last ones.
         """
@@ -69,8 +69,10 @@ class Op(OpDefinition):
         if wanted is not None:
             entries = tuple(x for x, n in zip(entries_of(wanted.spec, len(shape)), shape) if n != 1)
 
-        def call(*operands: Operand | None, config: Explicit = None, **options: Any) -> jax.Array:
-            result = self._call(operands, (options, config, entries)).reshape(shape)
+        def call(*operands: Operand | None, config: Explicit = None, **options: Any) -> Any:
+            result = jax.tree.map(
+                lambda x: x.reshape(shape), self._call(operands, (options, config, entries))
+            )
             return result if wanted is None else jax.sharding.reshard(result, wanted)
 
         return call

@@ -77,7 +77,7 @@ class ShardingPlan:
         results are sharded as that first offer has them, so that their types do not depend on sizes.
         """
         operands = {
-            i: Array(x.shape, _stored_bytes(x), names, _view_entries(x, spec))
+            i: Array(x.shape, _stored_bytes(x), names, view_entries(x, spec))
             for i, (x, names, spec) in enumerate(zip(views, call.axes.inputs, specs))
             if x is not None
         }
@@ -266,7 +266,7 @@ def _stored_bytes(x: View) -> int:
     return math.prod(n for n, stride in zip(x.shape, x.strides) if stride != 0) * x.dtype.itemsize
 
 
-def _view_entries(x: View, spec: PartitionSpec | None) -> Entries:
+def view_entries(x: View, spec: PartitionSpec | None) -> Entries:
     by_dim = dict(zip(view_dims(x), entries_of(spec, x.base.ndim)))
     return tuple(by_dim.get(d, ()) for d in range(x.ndim))
 

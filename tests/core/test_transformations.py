@@ -145,7 +145,7 @@ def _linear(x, w):
     return dense.apply({"params": {"kernel": w}}, x)
 
 
-@pytest.mark.parametrize("name", ["matmul", "gated_linear_unit", "layer"])
+@pytest.mark.parametrize("name", ["matmul", "gated_linear_unit", "gated_mlp", "layer"])
 def test_saved_products_spare_a_kernels_second_forward_pass(name):
     fn, args = (_linear, CALLS["matmul"].args[:2]) if name == "layer" else CALLS[name]
     used = lambda *args: jnp.sin(fn(*args))
@@ -156,7 +156,7 @@ def test_saved_products_spare_a_kernels_second_forward_pass(name):
 
     offloaded = POLICIES.offload_dot_with_no_batch_dims("device", "pinned_host")
     saved = {launches(jax.checkpoint(used, policy=policy)) for policy in (POLICIES.dots_saveable, offloaded)}
-    assert saved == {launches(used)} == {launches(jax.checkpoint(used)) - 1}
+    assert saved == {launches(used)} == {launches(jax.checkpoint(used)) - (3 if name == "gated_mlp" else 1)}
 
 
 @pytest.mark.parametrize("ragged_dot", [kernels.ragged_dot, lax.ragged_dot], ids=["ours", "jax"])

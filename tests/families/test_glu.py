@@ -10,9 +10,10 @@ import pallas_spec as ps
 from harness import assert_accurate, explained
 from harness.arrays import shaped
 from harness.meshes import collectives, make_mesh
-from harness.products import F32, assert_lean, check, dot, normal, two_sms
-from pallas_spec.kernels import gated_linear_unit
-from pallas_spec.kernels.gemm import ops
+from harness.op_calls import with_gradients
+from harness.products import F32, assert_lean, check, dot, footprint, normal, two_sms
+from pallas_spec.kernels import gated_linear_unit, gated_mlp
+from pallas_spec.kernels.gemm import gated_ops as ops
 
 
 def plain(x, w_gate, w_up, activation=jax.nn.silu):
@@ -23,7 +24,7 @@ def operands(*rows, k, n):
     return normal(0, (*rows, k)), normal(1, (k, n), scale=k**-0.5), normal(2, (k, n), scale=k**-0.5)
 
 
-def test_wide_unit_saves_its_derivatives(monkeypatch):
+def test_wide_unit_saves_gate_and_up(monkeypatch):
     k = 192  # No other test has this width, so no trace is shared.
     monkeypatch.setattr(ops, "RECOMPUTED_WIDTH", k - 1)
     fn = functools.partial(gated_linear_unit, activation=jax.nn.gelu)
@@ -39,14 +40,14 @@ def test_wide_unit_saves_its_derivatives(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "device, k, derivatives",
+    "device, k, products",
     [("h100", ops.RECOMPUTED_WIDTH, 0), ("h100", ops.RECOMPUTED_WIDTH + 64, 2), ("a100", 64, 2)],
 )
-def test_narrow_unit_saves_only_its_operands_where_a_kernel_recomputes(device, k, derivatives):
+def test_narrow_unit_saves_only_its_operands_where_a_kernel_recomputes(device, k, products):
     args = shaped(4096, k), shaped(k, 2048), shaped(k, 2048)
     with ps.assume_device(device):
         pullback = jax.eval_shape(lambda *args: jax.vjp(gated_linear_unit, *args)[1], *args)
-    assert sum(x.size > args[0].size for x in jax.tree.leaves(pullback)) == derivatives
+    assert sum(x.size > args[0].size for x in jax.tree.leaves(pullback)) == products
 
 
 @pytest.mark.compiling
@@ -123,3 +124,72 @@ def test_sharded_rows_and_columns_need_no_gather(axis_type):
 def test_weights_must_match():
     with pytest.raises(ValueError, match=r"one shape, but got \(64, 64\) and \(64, 32\)"):
         jax.eval_shape(gated_linear_unit, shaped(8, 64), shaped(64, 64), shaped(64, 32))
+
+
+def plain_mlp(x, w_gate, w_up, w_down, activation=jax.nn.silu):
+    return dot(plain(x, w_gate, w_up, activation), w_down).astype(x.dtype)
+
+
+def mlp_operands(*rows, k, n):
+    return *operands(*rows, k=k, n=n), normal(3, (n, 24), scale=n**-0.5)
+
+
+@pytest.mark.parametrize(
+    "device, k, wanted, saved, backward",
+    [
+        ("h100", 2048, (0, 1, 2, 3), 2, "gated_mlp_backward"),
+        ("h100", 2048, (0,), 2, "gated_mlp_backward"),
+        ("h100", 2048, (3,), 1, None),
+        ("h100", 576, (0, 1, 2, 3), 1, "gated_linear_unit_backward"),
+        ("a100", 576, (0, 1, 2, 3), 2, "gated_mlp_backward"),
+    ],
+)
+def test_what_the_mlp_saves(device, k, wanted, saved, backward):
+    args = shaped(16384, k), shaped(k, 4096), shaped(k, 4096), shaped(4096, k)
+
+    def vjp(*args):
+        return jax.vjp(lambda xs: gated_mlp(*map(xs.get, range(4), args)), {i: args[i] for i in wanted})
+
+    with ps.assume_device(device):
+        pullback = jax.eval_shape(lambda *args: vjp(*args)[1], *args)
+        calls = ps.explain(lambda *args: vjp(*args)[1](args[0]), *args)
+        forward = ps.explain(gated_mlp, *args)
+    assert sum(x.size == 16384 * 4096 for x in jax.tree.leaves(pullback)) == saved
+    assert [call.op for call in calls if call.op.endswith("backward")] == [backward] * bool(backward)
+    assert [call.op for call in forward] == ["gated_linear_unit", "matmul"] and "slopes" not in forward[0].key
+
+
+@pytest.mark.compiling
+def test_a_wide_mlp_leaves_no_pass_to_xla():
+    args = shaped(16384, 1024), shaped(1024, 4096), shaped(1024, 4096), shaped(4096, 1024)
+    assert "xla" not in footprint(with_gradients(gated_mlp), *args, device="h100").launches
+
+
+def test_mlp_with_a_frozen_and_transposed_w_down():
+    x, w_gate, w_up, w_down = mlp_operands(8, k=64, n=64)
+    fn = lambda x, w: gated_mlp(x, w_gate, w_up, ps.view(w).T, activation=jax.nn.gelu)
+    reference = lambda x, w: plain_mlp(x, *(y.astype(x.dtype) for y in (w_gate, w_up)), w.T, jax.nn.gelu)
+    for grad in ((0,), (1,), (0, 1)):
+        check("auto", fn, reference, x, w_down.T, grad=grad)
+
+
+def test_mlp_of_batched_weights_and_with_an_activation_that_is_not_fused():
+    x, weights = (
+        normal(0, (8, 16)),
+        [normal(i, (3, *s), scale=0.3) for i, s in enumerate([(16, 8)] * 2 + [(8, 5)])],
+    )
+    check("auto", gated_mlp, plain_mlp, x, *weights, grad=(0, 1, 2, 3))
+    ours, theirs = (functools.partial(fn, activation=jax.nn.softmax) for fn in (gated_mlp, plain_mlp))
+    check("auto", ours, theirs, x, *weights, grad=(0, 1, 2, 3))
+
+
+def test_grad_of_vmap_of_the_mlp_holds_one_weight_gradient():
+    args = shaped(8, 256, 1024), shaped(1024, 512), shaped(1024, 512), shaped(512, 1024)
+    mapped = jax.vmap(gated_mlp, (0, None, None, None))
+    keys = [[call.key for call in explained(with_gradients(fn), *args)] for fn in (mapped, gated_mlp)]
+    assert keys[0] == keys[1]
+
+
+def test_w_down_must_match():
+    with pytest.raises(ValueError, match=r"but got \(64, 32\) and \(64, 32\). For a weight stored"):
+        jax.eval_shape(gated_mlp, shaped(8, 64), *[shaped(64, 32)] * 3)

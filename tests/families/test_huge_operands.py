@@ -73,7 +73,7 @@ STACKED = [name for name in CALLS if name not in (*INDEXED, "linear_cross_entrop
 def test_each_kernel_reads_the_last_layer_of_a_stack(name, backend):
     with forced(backend):
         calls = {call.op: call for call in ps.explain(with_gradients(CALLS[name].fn), *CALLS[name].args)}
-    for call in calls.values():
+    for call in (x for x in calls.values() if x.backend != "composite"):
         problem = call.problem
         with ps.backend("xla"):
             operands = inputs.sampled(problem, 0, inputs.random_operands(problem, 0))

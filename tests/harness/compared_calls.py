@@ -171,6 +171,7 @@ def _scatter(d, table, ids, values):
 CALLS = {
     "matmul": _matmul,
     "gated_linear_unit": lambda d, *x: Call(x, {"activation": d.pick(*ACTIVATIONS)}),
+    "gated_mlp": lambda d, *x: Call(x, {"activation": d.pick(*ACTIVATIONS), "residual": d.maybe(x[0])}),
     "ragged_dot": _ragged_dot,
     "attention": _attention,
     "paged_attention": _paged_attention,

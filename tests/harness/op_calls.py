@@ -63,6 +63,11 @@ LABELS = np.where(IDS % 5, IDS, -100).astype(np.int32)
 CALLS = {
     "matmul": Call(lambda x, w, bias: kernels.matmul(x, w, bias=bias, activation=jnp.tanh), (X, W, BIAS)),
     "gated_linear_unit": Call(kernels.gated_linear_unit, (X, W, V)),
+    # It is wide enough to save gate and up.
+    "gated_mlp": Call(
+        lambda x, *weights: kernels.gated_mlp(x, *weights, residual=x),
+        (*_floats((4, 8, 832)), *_floats((832, 128), (832, 128), (128, 832), scale=0.04)),
+    ),
     "ragged_dot": Call(
         kernels.ragged_dot, (*_floats((32, 128), (4, 128, 128), scale=0.3), np.int32([3, 0, 18, 6]))
     ),

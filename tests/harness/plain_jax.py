@@ -20,6 +20,10 @@ def gated_linear_unit(x, w_gate, w_up, activation=jax.nn.silu):
     return activation(x @ w_gate) * (x @ w_up)
 
 
+def gated_mlp(x, w_gate, w_up, w_down, activation=jax.nn.silu, residual=None):
+    return matmul(gated_linear_unit(x, w_gate, w_up, activation), w_down, residual=residual)
+
+
 ragged_dot = lax.ragged_dot
 attention = jax.nn.dot_product_attention
 

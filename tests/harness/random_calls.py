@@ -146,6 +146,16 @@ def _gated_linear_unit(d, backend):
     )
 
 
+def _gated_mlp(d, backend):
+    dtype, (m, k, n, out) = (
+        d.pick(*HALVES),
+        (d.extent(300), d.pick(d.extent(400), 776, 832), d.extent(300), d.extent(300)),
+    )
+    weights = (d.floats(shape, dtype, max(shape[0], 1) ** -0.5) for shape in ((k, n), (k, n), (n, out)))
+    options = {"activation": d.pick(*ACTIVATIONS), "residual": d.pick(None, d.floats((m, out), dtype))}
+    return Call(kernels.gated_mlp, (d.floats((m, k), dtype), *weights), options)
+
+
 def _ragged_dot(d, backend):
     dtype, groups, (m, k, n) = d.pick(*HALVES), d.extent(6), (d.extent(500), d.extent(300), d.extent(300))
     sizes = np.diff(np.sort(d.integers(m + 1, groups)), prepend=0).astype(np.int32)
@@ -316,6 +326,7 @@ def _scatter(d, backend):
 CALLS = {
     "matmul": _matmul,
     "gated_linear_unit": _gated_linear_unit,
+    "gated_mlp": _gated_mlp,
     "ragged_dot": _ragged_dot,
     "attention": _attention,
     "paged_attention": _paged_attention,

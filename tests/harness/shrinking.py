@@ -115,7 +115,7 @@ def _rows(problem, config, axes):
 
 # For ops whose name starts so: the most that each of their axes keeps, or a function of its extent.
 _RULES = {
-    **dict.fromkeys(("matmul", "gated_linear_unit", "ragged_dot"), _product),
+    **dict.fromkeys(("matmul", "gated_", "ragged_dot"), _product),
     "attention": _attention,
     "paged_attention": _paged,
     "append_pages": _append,

@@ -199,6 +199,12 @@ CASES = {
         lambda x, gate, up: jax.nn.silu(x @ gate) * (x @ up),
         placed=True,
     ),
+    "gated_mlp": Case(
+        f"{_X}, embed hidden, embed hidden, hidden embed -> {_X}",
+        kernels.gated_mlp,
+        lambda x, gate, up, down: (jax.nn.silu(x @ gate) * (x @ up)) @ down,
+        placed=True,
+    ),
     "ragged_dot, up": Case(
         "tokens width, groups embed hidden -> tokens hidden",
         lambda x, w: kernels.ragged_dot(x, w, _SIZES),

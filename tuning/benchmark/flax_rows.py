@@ -60,7 +60,7 @@ _attention = functools.partial(nnx.MultiHeadAttention, HEADS, WIDTH, decode=Fals
 
 WORKLOADS = {
     "matmul": _layer("Linear", functools.partial(_linear, dot_general=layers.dot_general), {"flax": _linear}),
-    "gated_linear_unit": _layer(
+    "gated_mlp": _layer(
         "GatedMLP",
         functools.partial(layers.GatedMLP, WIDTH, HIDDEN),
         {"flax": functools.partial(_PlainMLP, WIDTH, HIDDEN)},
