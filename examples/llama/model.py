@@ -12,7 +12,7 @@ from jax import Array
 
 import pallas_spec as ps
 from pallas_spec import kernels
-from pallas_spec.kernels import flash, layers
+from pallas_spec.kernels import flash, layers, rows
 
 from .config import Config
 from .text import Batch
@@ -21,6 +21,10 @@ type Pages = tuple[Array, Array]  # One layer's keys and values, each [pages, pa
 type Attend = Callable[[Any, Any, Any, Any], tuple[Array, Any]]  # (q, k, v, cache) -> (output, cache)
 
 Linear = functools.partial(nnx.Linear, use_bias=False, dot_general=layers.dot_general)
+POLICIES = jax.checkpoint_policies
+ALL_BUT_NORMS = POLICIES.save_from_both_policies(
+    POLICIES.dots_saveable, POLICIES.save_only_these_names(*rows.RESIDUAL_NAMES)
+)
 
 
 class Block(nnx.Module):
@@ -37,6 +41,9 @@ class Llama(nnx.Module):
     """It computes in the dtype of its parameters."""
 
     paged = True  # Whether a sequence's pages may lie anywhere in the cache.
+    # From this width the backward pass norms again. That saves an eighth of the activations' memory, for a pass
+    # that is small beside the layer's products.
+    recomputed_width: float = 1024
 
     def __init__(self, config: Config, rngs: nnx.Rngs) -> None:
         width, vocabulary = config.hidden_size, config.vocab_size
@@ -55,9 +62,7 @@ class Llama(nnx.Module):
         """The last hidden states [batch, tokens, width], and what `attend` made of each layer's cache."""
         block = lambda *args: self.block(attend, *args)
         if remat:
-            block = jax.checkpoint(
-                block, policy=jax.checkpoint_policies.save_only_these_names(*flash.RESIDUAL_NAMES)
-            )
+            block = jax.checkpoint(block, policy=POLICIES.save_only_these_names(*flash.RESIDUAL_NAMES))
         x, stream, kept = self.embed(tokens), None, []
         for layer, cache in zip(self.layers, caches or [None] * len(self.layers)):
             x, stream, cache = block(layer, x, stream, positions, cache)
@@ -66,16 +71,26 @@ class Llama(nnx.Module):
 
     def block(self, attend: Attend, layer: Block, x: Array, stream: Any, positions: Array, cache: Any) -> Any:
         """Each output joins the residual stream inside the next norm, which spares a pass over both."""
-        x, stream = self.add_and_norm(layer.input_layernorm, x, stream)
-        q, k, v = self.project(layer, x)
+        qkv, stream = self.after_norm(self.linear, layer.qkv_proj, layer.input_layernorm, x, stream)
+        q, k, v = self.split_heads(qkv)
         out, cache = attend(self.rope(q, positions), self.rope(k, positions), v, cache)
         x = self.linear(layer.o_proj, out.reshape(*x.shape[:2], -1))
-        x, stream = self.add_and_norm(layer.post_attention_layernorm, x, stream)
-        return self.mlp(layer.mlp, x), stream, cache
+        return *self.after_norm(self.mlp, layer.mlp, layer.post_attention_layernorm, x, stream), cache
 
-    def project(self, layer: Block, x: Array) -> tuple[Any, Any, Any]:
+    def after_norm(self, apply: Any, module: Any, norm: Any, x: Array, stream: Any) -> tuple[Array, Array]:
+        """Applies `module` to the norm of `x + stream`, and returns that sum too."""
+
+        def call(module: Any, norm: Any, x: Array, stream: Any) -> tuple[Array, Array]:
+            x, stream = self.add_and_norm(norm, x, stream)
+            return apply(module, x), stream
+
+        if self.config.hidden_size >= self.recomputed_width:
+            call = jax.checkpoint(call, policy=ALL_BUT_NORMS)
+        return call(module, norm, x, stream)
+
+    def split_heads(self, qkv: Any) -> tuple[Any, Any, Any]:
         heads, kv = self.config.num_attention_heads, self.config.num_key_value_heads
-        qkv = self.view(self.linear(layer.qkv_proj, x)).reshape(*x.shape[:2], -1, self.config.head_dim)
+        qkv = self.view(qkv).reshape(*qkv.shape[:2], -1, self.config.head_dim)
         return qkv[:, :, :heads], qkv[:, :, heads : heads + kv], qkv[:, :, heads + kv :]
 
     def head(self) -> Any:

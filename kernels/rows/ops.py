@@ -12,6 +12,7 @@ from jax.sharding import AxisType
 
 from pallas_spec import Context, Op, Problem, View, settings, view
 from pallas_spec.descriptors.view import Operand, materialize
+from pallas_spec.dispatch.remat import recomputed_from
 from pallas_spec.dispatch.sharding import mesh_with
 from pallas_spec.kernels.rows import across, reference
 from pallas_spec.kernels.rows.mosaic_sm80 import norm, rope, softmax
@@ -56,9 +57,12 @@ def _norm_op(name: str, centred: bool) -> Op:
     )
 
     def forward(context: Context, *operands: View | None) -> tuple[reference.NormResults, Saved]:
-        x, _, scale, _ = operands
+        x, _, scale, offset = operands
         normed, total = context.launch(*operands)
-        total = None if total is None else checkpoint_name(total, SUM_NAME)
+        if total is not None:
+            total = checkpoint_name(total, SUM_NAME)
+            of_sum = lambda total, *parameters: context.launch(total, None, *parameters)[0]
+            normed = recomputed_from(of_sum, normed, total, scale, offset)
         return (normed, total), (x if total is None else total, scale)
 
     def backward(context: Context, saved: Saved, cotangents: Gradients) -> Gradients:
