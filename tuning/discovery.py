@@ -23,7 +23,7 @@ from pallas_spec.device import Device
 from pallas_spec.dispatch.call import Op
 from pallas_spec.dispatch.launch import SHARDS
 from pallas_spec.explanation import Call, explain
-from pallas_spec.op import Problem
+from pallas_spec.op import Composite, Problem
 from pallas_spec.tracing import trace_references
 from pallas_spec.tuning.autotune.search import Space
 from pallas_spec.tuning.formatting import chosen, one_line
@@ -139,12 +139,19 @@ def find_tasks(device: Device, subject: Any, *args: Any) -> list[Task]:
     with settings.assume_device(device), settings.backend("auto"):
         calls = calls_of(subject, *args)
     groups: dict[str, list[Task]] = {}
-    tasks = [Task(call.problem, call.count) for call in calls if call.source != "config="]
+    tasks = [Task(call.problem, call.count) for call in calls if _is_open(call)]
     for task in [*tasks, *filter(None, map(_special_case, tasks))]:
         if all(x.size for x in task.operands) and task.space.kernels:
             groups.setdefault(task.key, []).append(task)
     size = lambda task: task.count * sum(x.size for x in task.operands)
     return [Task(max(group, key=size).problem, sum(x.count for x in group)) for group in groups.values()]
+
+
+def _is_open(call: Call) -> bool:
+    """Whether a choice is left to tune. A composite with no config only hands on to calls of its own."""
+    kernel = call.choice.kernel
+    settled = call.reason == "forced" or isinstance(kernel, Composite)
+    return call.source != "config=" and not (settled and kernel and not kernel.space(call.problem))
 
 
 def _special_case(task: Task) -> Task | None:

@@ -452,3 +452,11 @@ def test_each_built_in_op_reaches_a_worker_with_operands_that_make_sense(suite):
             Problem.of(task.problem.op, operands, task.problem.options, task.problem.device) == task.problem
         )
         assert all(np.isfinite(x).all() for x in results) and any(x.any() for x in results), task.key
+
+
+def test_discovery_skips_calls_that_leave_no_choice():
+    q, x, w = (jax.ShapeDtypeStruct(s, jnp.bfloat16) for s in ((2, 1024, 4, 64), (1024, 1024), (1024, 1024)))
+    on_cudnn = lambda q: kernels.attention(q, q, q, implementation="cudnn").sum()
+    assert not keys(jax.grad(on_cudnn), q)
+    ops = {key.split()[0] for key in keys(jax.grad(lambda x, w: kernels.gated_mlp(x, w, w, w).sum()), x, w)}
+    assert "gated_mlp_backward" in ops and "gated_mlp" not in ops
