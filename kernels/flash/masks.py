@@ -3,7 +3,7 @@
 A kernel keeps a tile of *rows* and streams blocks of *columns*. Rows are queries and columns are keys,
 except in the pass that computes key gradients, which works on the transpose.
 
-Planning takes about 8 launches in JAX. For a mask that is known while tracing, the same code runs in NumPy.
+Planning takes about 9 launches in JAX. For a mask that is known while tracing, the same code runs in NumPy.
 """
 
 import dataclasses
@@ -236,7 +236,7 @@ def _segment_spans(row_ids: jax.Array, column_ids: jax.Array) -> tuple[jax.Array
     bucket = jnp.where(starts | ends, column_ids % size, size)
     empty = jnp.array([0, 0, 0, jnp.iinfo(jnp.int32).min], jnp.int32)
     table = jnp.broadcast_to(empty, (size, 4)).at[bucket].max(entries, mode="drop")
-    from_end, last_start, end, owner = table[row_ids % size].T
+    from_end, last_start, end, owner = (table[row_ids % size, i] for i in range(4))
     first = size - from_end
     mixed = first != last_start
     return first, jnp.where(mixed | (owner == row_ids), end, 0), mixed

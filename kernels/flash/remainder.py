@@ -40,6 +40,12 @@ def encode(lost: Array, rounded: Array, reciprocal: Array) -> Array:
     return _bits(lost * jnp.maximum(own, reciprocal) + ROUNDER) & 0xFF
 
 
+def decode(packed: Array, place: Array | int, rounded: Array, scale: Array) -> Array:
+    """The remainders in the bytes at bit `place`, given their float32 outputs and their rows' scale."""
+    own = lax.bitcast_convert_type(_bits(rounded) & EXPONENT, jnp.float32) * (2.0**-8 / LEVELS)
+    return (packed << (24 - place) >> 24).astype(jnp.float32) * jnp.minimum(own, scale)
+
+
 def pack(wide: Array, out: Array) -> tuple[Array, Array]:
     """The words [B, T, N, words] and the scales [B, N, T] in plain JAX."""
     rounded = _widened(out)
@@ -55,9 +61,8 @@ def delta(out: Array, packed: Array | None, scale: Array | None, dout: Array) ->
     if packed is None or scale is None:
         return (out.astype(wide) * dout.astype(wide)).sum(axis=3).swapaxes(1, 2)
     rounded = _widened(_grouped(out))
-    levels = packed.reshape(*rounded.shape[:-2], 1, WORDS) << (24 - _places()) >> 24
-    own = lax.bitcast_convert_type(_bits(rounded) & EXPONENT, jnp.float32) * (2.0**-8 / LEVELS)
-    exact = rounded.astype(wide) + levels * jnp.minimum(own, scale.swapaxes(1, 2)[..., None, None, None])
+    packed, scale = packed.reshape(*rounded.shape[:-2], 1, WORDS), scale.swapaxes(1, 2)[..., None, None, None]
+    exact = rounded.astype(wide) + decode(packed, _places(), rounded, scale)
     return (exact * _grouped(dout).astype(wide)).sum(axis=(3, 4, 5)).swapaxes(1, 2)
 
 

@@ -17,12 +17,13 @@ from pallas_spec.kernels.common.in_place import from_zeros
 from pallas_spec.kernels.common.layouts import WARPGROUP_ROWS
 from pallas_spec.kernels.common.tma_store import chunk_width
 from pallas_spec.kernels.flash.masks import pad_to
-from pallas_spec.kernels.flash.mosaic_sm90 import backward_kernel, nan_guard, tiles
+from pallas_spec.kernels.flash.mosaic_sm90 import backward_kernel, nan_guard, statistics, tiles
 from pallas_spec.kernels.flash.mosaic_sm90.backward_kernel import BackwardPass, Inputs, Output, Results
 from pallas_spec.kernels.flash.mosaic_sm90.masking import Bias, TileMask
 from pallas_spec.kernels.flash.mosaic_sm90.scheduler import Order, TileScheduler, by_owner, longest_first
-from pallas_spec.kernels.flash.operands import LOG2E, Operands, is_matrix
-from pallas_spec.kernels.flash.reference import non_finite_rows, sum_to, usable_logsumexp
+from pallas_spec.kernels.flash.mosaic_sm90.statistics import Prepared
+from pallas_spec.kernels.flash.operands import Operands, is_matrix
+from pallas_spec.kernels.flash.reference import sum_to
 from pallas_spec.op import Config, Problem
 
 WIDEST_PAIR = 256  # dK and dV together, that one warpgroup's registers hold.
@@ -54,13 +55,13 @@ def bias_pass(x: Operands, config: Config, ordered: bool = False) -> BackwardPas
     return dataclasses.replace(row_sums_pass(config), roles=(Output.DBIAS,), ordered=ordered)
 
 
-def describe(x: Operands, plan: BackwardPass, statistics: View | None = None) -> tuple[Inputs, Results]:
-    """The descriptors of a pass. For abstract operands, leave `statistics` out."""
+def describe(x: Operands, plan: BackwardPass, per_query: View | None = None) -> tuple[Inputs, Results]:
+    """The descriptors of a pass. For abstract operands, leave out the statistics `per_query`."""
     (batch, length, heads, _), rows, columns = x.q.shape, plan.tile_rows, plan.block_columns
     views = (x.k, x.v, x.q, x.dout) if plan.by_key else (x.q, x.dout, x.k, x.v)
     descs = with_common_swizzle(*map(tiles.head_tiles, views, (rows, rows, columns, columns)))
-    shape = (batch, heads, 3, round_up(length, columns if plan.by_key else rows))
-    given: Any = statistics or jax.ShapeDtypeStruct(shape, jnp.float32)
+    shape = (batch, heads, 3, round_up(length, plan.queries))
+    given: Any = per_query or jax.ShapeDtypeStruct(shape, jnp.float32)
     inputs = Inputs(
         descs[:2],
         descs[2:],
@@ -93,15 +94,18 @@ def describe(x: Operands, plan: BackwardPass, statistics: View | None = None) ->
 def gradients(problem: Problem, config: Config, *operands: View | None) -> tuple[Array, Array, Array]:
     """Returns dQ, dK and dV."""
     x = Operands(*operands)
-    delta, (length, heads), sms = x.delta(), x.q.shape[1:3], problem.device.sms
+    (length, heads), sms = x.q.shape[1:3], problem.device.sms
     by_key, *by_query = gradient_passes(x, config)
+    total = describe(x, by_key)[1].dq_atomic
+    block = max(plan.queries for plan in (by_key, *by_query))
+    prepared = statistics.prepare(x, block, None if total is None else total.ref)
     order = longest_first(heads // by_key.fan, 1, config.band, sms if config.persistent else None)
-    dk, dv, dq, *_ = _run(problem, x, delta, by_key, order)
+    dk, dv, dq, *_ = _run(problem, x, prepared, by_key, order)
     if config.splits > 1:
         dk, dv = (part.reshape(*x.k.shape[:3], config.splits, -1).sum(axis=3) for part in (dk, dv))
     if by_query:
         order = longest_first(heads, x.group, -(-config.band // x.group), sms)
-        dq = _run(problem, x, delta, by_query[0], order).dq_or_dk
+        dq = _run(problem, x, prepared, by_query[0], order).dq_or_dk
     else:
         dq = dq[:, :length] * problem.options["scale"]
     dq, dk, dv = (dx[..., : of.shape[3]].astype(of.dtype) for dx, of in zip((dq, dk, dv), x))
@@ -111,7 +115,8 @@ def gradients(problem: Problem, config: Config, *operands: View | None) -> tuple
 def row_sums(problem: Problem, config: Config, x: Operands, delta: Array, by_key: bool = False) -> Array:
     """The logits' gradient, summed for each query or for each key: float32 [B, N, rows]."""
     order = longest_first(x.q.shape[2], x.group, 1, problem.device.sms)
-    sums = _run(problem, x, delta, row_sums_pass(config, by_key), order).row_sums
+    plan = row_sums_pass(config, by_key)
+    sums = _run(problem, x, statistics.from_delta(x, delta, plan.queries), plan, order).row_sums
     return sums[..., : (x.k if by_key else x.q).shape[1]]
 
 
@@ -123,7 +128,8 @@ def bias_gradient(problem: Problem, config: Config, *operands: View | None) -> A
         sums = row_sums(problem, config, x, x.delta(), by_key=True)
         return sum_to(sums[:, :, None], x.bias.shape).astype(x.bias.dtype)
     order = by_owner(heads, shared) if plan.ordered else longest_first(heads, x.group, 1, problem.device.sms)
-    return _run(problem, x, x.delta(), plan, order).dbias[..., :length, : x.k.shape[1]].astype(x.bias.dtype)
+    dbias = _run(problem, x, statistics.from_delta(x, x.delta(), plan.queries), plan, order).dbias
+    return dbias[..., :length, : x.k.shape[1]].astype(x.bias.dtype)
 
 
 def _shared(x: Operands) -> tuple[bool, bool]:
@@ -135,40 +141,31 @@ def _oriented_bias(x: Operands, plan: BackwardPass) -> View | None:
     return x.bias.mT if plan.by_key and x.bias is not None else x.bias
 
 
-def _run(problem: Problem, x: Operands, delta: Array, plan: BackwardPass, order: Order) -> Results:
+def _run(problem: Problem, x: Operands, prepared: Prepared, plan: BackwardPass, order: Order) -> Results:
     """Launches a pass, and returns its results as arrays."""
     blocks = (plan.tile_rows, plan.block_columns)
     scaling = x.scaling(problem.options)
-    lse = x.lse.materialize()
     mask = x.full_mask().on_host(problem.options["diagonals"])
     mask = mask.transposed() if plan.by_key else mask
-    top, rest = jnp.unstack(usable_logsumexp(lse, delta), axis=2)
-    statistics = pad_to(jnp.stack([top, rest * LOG2E, delta], axis=2), 3, blocks[plan.by_key])
-    inputs, results = describe(x, plan, view(statistics))
-
-    def suspect_keys() -> Array:
-        return non_finite_rows(x.k.materialize())
-
-    def suspect_queries() -> Array:
-        """A query that is not finite shows in its logsumexp, unless a sink or a soft cap covers for it."""
-        suspects = ~(jnp.isfinite(lse).all(axis=2) & jnp.isfinite(delta))
-        return suspects | non_finite_rows(x.q.materialize()) if x.sinks or scaling.soft_cap else suspects
+    inputs, results = describe(x, plan, view(prepared.statistics))
 
     # Only what a wgmma sums over needs cleaning.
-    resident_dirty = streamed_dirty = None
-    if Output.DQ_ATOMIC in plan.outputs:
-        resident_dirty = nan_guard.dirty_blocks(mask, suspect_keys, inputs.resident[0])
+    dirty = None
     if Output.DQ_OR_DK in plan.outputs:
-        suspects = suspect_queries if plan.by_key else suspect_keys
-        streamed_dirty = nan_guard.dirty_blocks(mask, suspects, *inputs.streamed)
+        found = prepared.dirty if plan.by_key else None
+        # A query that is not finite shows in its logsumexp, unless a sink or a soft cap covers for it.
+        if plan.by_key and mask.hides_anything and (x.sinks or scaling.soft_cap):
+            found |= pad_to(nan_guard.non_finite(x.q, WARPGROUP_ROWS), 2, prepared.dirty.shape[2])
+        dirty = nan_guard.dirty_blocks(mask, *inputs.streamed, found=found)
+    if Output.DQ_ATOMIC in plan.outputs:
+        plan = dataclasses.replace(plan, cleans_keys=nan_guard.is_needed(mask, inputs.resident[0]))
     scheduler, bias = TileScheduler.plan(mask, *blocks, order, plan.fan), _oriented_bias(x, plan)
     params = backward_kernel.Params(
         scheduler,
         TileMask.plan(mask, *blocks),
         inputs,
         Bias.of(bias, mask.rows, *blocks),
-        resident_dirty,
-        streamed_dirty,
+        dirty,
     )
 
     def launch(totals: Results) -> Results:
@@ -177,6 +174,8 @@ def _run(problem: Problem, x: Operands, delta: Array, plan: BackwardPass, order:
         return Results(*(None if desc is None else desc.array for desc in written))
 
     def in_place(refs: Results) -> None:
+        if refs.dq_atomic is not None:  # XLA would fill every layer's at once, and keep them all.
+            refs.dq_atomic.set(prepared.dq)
         held = Results(*(None if desc is None else desc.holding(ref) for desc, ref in zip(results, refs)))
         for ref, array in zip(refs, launch(Results(dq_atomic=held.dq_atomic, dbias=held.dbias))):
             if array is not None:

@@ -56,6 +56,7 @@ class BackwardPass:
             64 rows, for heads whose dK and dV do not both fit in one's registers.
         fan: The query heads that one work tile sums over, under GQA.
         ordered: Whether a thread block's additions to global memory must land in order.
+        cleans_keys: Whether the resident K may hold masked NaN, which `DQ_ATOMIC` would sum over.
     """
 
     by_key: bool
@@ -65,6 +66,12 @@ class BackwardPass:
     stages: int
     fan: int = 1
     ordered: bool = False
+    cleans_keys: bool = False
+
+    @property
+    def queries(self) -> int:
+        """How many it takes at a time."""
+        return self.block_columns if self.by_key else self.tile_rows
 
     @property
     def outputs(self) -> Output:
@@ -99,8 +106,7 @@ class Params(NamedTuple):
     mask: TileMask
     inputs: Inputs
     bias: Bias | None
-    resident_dirty: Array | Ref | None
-    streamed_dirty: Array | Ref | None
+    dirty: Array | Ref | None  # Of the streamed blocks.
 
 
 class SharedDq(NamedTuple):
@@ -136,7 +142,7 @@ class Scratch(NamedTuple):
             dq = tma_store.staging(results.dq_atomic, 2, dq_width(k, plan.block_columns), DQ_STAGING_BYTES)
             shared_dq = SharedDq._make([ds.smem(2), plgpu.Barrier(num_arrivals=2), dq])
         return cls(
-            nan_guard.guarded_pipeline(x.resident, 1, plan.consumers),
+            Pipeline.scratch(x.resident, 1, readers=plan.consumers),
             nan_guard.guarded_pipeline(streamed, plan.stages, plan.consumers),
             staging,
             shared_dq,
@@ -194,14 +200,13 @@ def _produce(plan: BackwardPass, group: int, p: Params, smem: Scratch) -> None:
 
     def load_tile(work: WorkTile, done: Progress) -> Array:
         tile = Position(work.batch, work.head, lax.div(work.head * plan.fan, jnp.int32(group)), work.tile)
-        dirty = nan_guard.is_dirty(p.resident_dirty, tile.batch, resident_head(tile), tile.tile)
-        nan_guard.load_clean([(smem.resident, resident)], done.tiles, tile, dirty, clean_keys)
+        smem.resident.load(done.tiles, resident, tile)
 
         @pl.loop(0, work.steps * plan.fan)
         def _(step: Array) -> None:
             columns = _columns(plan, p.scheduler, work, step)
             at = tile._replace(head=columns.head, block=columns.block)
-            dirty = nan_guard.is_dirty(p.streamed_dirty, at.batch, streamed_head(at), at.block)
+            dirty = nan_guard.is_dirty(p.dirty, at.batch, streamed_head(at), at.block)
             clean = clean_queries if plan.by_key else clean_keys
             nan_guard.load_clean([(smem.streamed, streamed)], done.steps + step, at, dirty, clean)
 
@@ -229,6 +234,10 @@ def _consume(
         parts = p.inputs.statistics.blocks(lambda i: (work.batch, work.head, i, rows.start), elements=True)
         by_row = [load(parts.at(i), ROW) for i in range(3)]
     resident = smem.resident.wait(done.tiles)
+    if plan.cleans_keys:  # The other warpgroup reads these rows only after the first step's barrier.
+        k, v = (ref.at[rows.within_tile] for ref in resident)
+        nan_guard.zero_non_finite(k, p.inputs.resident[0].swizzle_width, marked=v, rows=WARPGROUP_ROWS)
+        plgpu.commit_smem()
     summed = {output: desc for output, desc in zip((Output.DQ_OR_DK, Output.DV), results) if output in role}
 
     def store(value: Array, warpgroup: Array, desc: TensorDesc, index_map: Any, add: bool = False) -> None:

@@ -27,7 +27,6 @@ from pallas_spec.kernels.flash.mosaic_sm90.masking import Bias, Columns, Rows, T
 from pallas_spec.kernels.flash.mosaic_sm90.scheduler import TileScheduler, WorkTile, longest_first
 from pallas_spec.kernels.flash.mosaic_sm90.tiles import REGISTERS, Position
 from pallas_spec.kernels.flash.operands import Operands, Scaling
-from pallas_spec.kernels.flash.reference import non_finite_rows
 from pallas_spec.op import Config, Problem
 
 STAGING_BYTES = 16384  # For each warpgroup's output.
@@ -79,7 +78,7 @@ class Scratch(NamedTuple):
     def of(cls, x: Inputs, results: Results, stages: int, q_stages: int, take_turns: bool) -> "Scratch":
         consumers = x.q.tile_shape[0] // WARPGROUP_ROWS
         return cls(
-            nan_guard.guarded_pipeline([x.q], q_stages, consumers),
+            Pipeline.scratch([x.q], q_stages, readers=consumers),
             nan_guard.guarded_pipeline([x.k, *x.bias], stages, consumers),
             nan_guard.guarded_pipeline([x.v], stages, consumers),
             tma_store.staging(results.out, consumers, results.out.shape[3], STAGING_BYTES),
@@ -112,7 +111,7 @@ def run(problem: Problem, config: Config, *views: View | None) -> tuple[Array, .
         inputs,
         Bias.of(x.bias, length, *blocks),
         materialize(x.sinks),
-        nan_guard.dirty_blocks(mask, lambda: non_finite_rows(x.v.materialize()), inputs.v),
+        nan_guard.dirty_blocks(mask, inputs.v),
     )
     consumers = config.block_q // WARPGROUP_ROWS
     out, lse, words, scale = warp_specialized.launch(

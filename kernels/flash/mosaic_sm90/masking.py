@@ -64,7 +64,7 @@ class Columns(NamedTuple):
 class TileMask:
     """A `Mask` as tables, padded to whole tiles and blocks. Parts that a call does not use are None."""
 
-    intervals: Ref | None  # [B, 2, rows]
+    intervals: tuple[Ref, Ref] | None  # [B, rows]
     row_ids: Ref | None
     column_ids: Ref | None
     words: Ref | None  # See `Mask.mask_words`.
@@ -74,7 +74,7 @@ class TileMask:
     def plan(cls, mask: Mask, tile_rows: int, block_columns: int) -> "TileMask":
         tables: list[Any] = [None] * 4
         if mask.hides_anything or mask.columns % block_columns or mask.rows % tile_rows:
-            tables[0] = pad_to(mask.xp.stack(mask.intervals()[:2], axis=1), 2, tile_rows)
+            tables[0] = tuple(pad_to(limit, 1, tile_rows) for limit in mask.intervals()[:2])
         if mask.row_ids is not None and mask.column_ids is not None:
             tables[1:3] = pad_to(mask.row_ids, 1, tile_rows), pad_to(mask.column_ids, 1, block_columns)
         if mask.mask is not None:
@@ -87,7 +87,7 @@ class TileMask:
         rows = Rows(work, pl.multiple_of(work.tile * self.tile_rows + offset, WARPGROUP_ROWS), offset)
         if self.intervals is None:
             return rows
-        return rows._replace(limits=tuple(rows.values(self.intervals.at[work.batch, i]) for i in range(2)))
+        return rows._replace(limits=tuple(rows.values(limit.at[work.batch]) for limit in self.intervals))
 
     def apply[T](self, rows: Rows, columns: Columns, fill: float, compute: Callable[[Select], T]) -> T:
         """Returns the tiles of `compute(select)`, with `fill` wherever a row does not see a column.

@@ -88,10 +88,14 @@ def longest_first(heads: int, share: int, band: int, sms: int | None) -> Order:
         xp: Any = steps.__array_namespace__()
         tiles, count = steps.shape[1], steps.size
         grid = min(sms or count * heads, count * heads)
-        index = xp.arange(count, dtype=xp.int32)
-        band_steps = xp.repeat(blocked(steps, 1, band).max(axis=2), band, axis=1)[:, :tiles]
-        band_start = index - index % tiles % band
-        ranked = xp.lexsort((-steps.ravel(), band_start, -band_steps.ravel())).astype(xp.int32)
+        # Bands go by their longest tile, and a band's tiles by their own length. Written as two reductions
+        # over a tile's neighbours, the keys take one launch.
+        bands = blocked(steps, 1, band)
+        own, neighbours = bands[..., None], bands[..., None, :]
+        number = xp.arange(bands.size // band, dtype=xp.int32).reshape(len(bands), -1, 1, 1)
+        place = (number + (neighbours > own)).sum(axis=3, dtype=xp.int32)
+        keys = place, xp.minimum(-own, -neighbours).min(axis=3)
+        ranked = xp.lexsort([key.reshape(len(key), -1)[:, :tiles].ravel() for key in keys]).astype(xp.int32)
 
         # Every other wave runs backwards, so that a thread block's long tiles are offset by short ones.
         wave, block = xp.divmod(xp.arange(count * heads, dtype=xp.int32), grid)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 from jax import Array
 
-from pallas_spec.descriptors.tensor import Blocks, TensorDesc, round_up
+from pallas_spec.descriptors.tensor import Access, Blocks, TensorDesc, round_up
 from pallas_spec.descriptors.view import View
 from pallas_spec.kernels.common.indices import broadcast_index
 from pallas_spec.kernels.common.layouts import WARPGROUP_ROWS
@@ -34,11 +34,13 @@ def width_of(x: View) -> int:
     return round_up(x.shape[3], WGMMA_DEPTH)
 
 
-def row_major(x: View, block: Sequence[int | None], masked: Sequence[int]) -> TensorDesc:
-    """An addressable wgmma descriptor whose last dimension is contiguous."""
-    desc = TensorDesc(x, block, "wgmma", masked).addressable()
+def row_major(
+    x: View, block: Sequence[int | None], masked: Sequence[int], access: Access = "wgmma"
+) -> TensorDesc:
+    """An addressable descriptor whose last dimension is contiguous."""
+    desc = TensorDesc(x, block, access, masked).addressable()
     if desc.transposed:
-        return row_major(copied(x, "its last dimension is not contiguous"), block, masked)
+        return row_major(copied(x, "its last dimension is not contiguous"), block, masked, access)
     return desc
 
 
