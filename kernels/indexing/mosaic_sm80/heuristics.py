@@ -17,7 +17,7 @@ from pallas_spec.descriptors.scatter import ScatterDesc
 from pallas_spec.descriptors.tensor import TensorDesc
 from pallas_spec.descriptors.view import View
 from pallas_spec.kernels.indexing.mosaic_sm80.segment_sum import partial_sums
-from pallas_spec.kernels.indexing.mosaic_sm80.spans import Spans
+from pallas_spec.kernels.indexing.mosaic_sm80.threads import Threads
 from pallas_spec.kernels.indexing.segments import atomics_beat_the_kernel
 from pallas_spec.kernels.rows.mosaic_sm80.layout import THREADS
 from pallas_spec.kernels.rows.ties import untimed_tie
@@ -31,6 +31,11 @@ _LEAST_COPY_BYTES = 2**24  # The kernel was timed 7% behind XLA on 3 MiB, and 11
 _DATA_REGISTERS, _OTHER_REGISTERS = 96, 24  # Per thread: for the loads in flight, and for all else.
 
 type Describe = Callable[..., ScatterDesc]  # From an op's operands and options, its flat descriptor.
+
+
+def _tile(config: Config) -> int:
+    """Returns the lanes that one thread takes."""
+    return config.get("tile", config.lanes)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,31 +64,38 @@ class CopyHeuristics(Heuristics):
         return {"lanes": (1, 2, 4, 8, 16, 32)}
 
     def blocks(self, config: Config) -> Mapping[str, TensorDesc]:
-        """Returns the part of the values that one thread block reads or writes."""
-        block = config.get("tile", config.lanes), Spans(self.desc).width
+        """Returns the part of the values that one thread block reads or writes, in whole tiles."""
+        threads = Threads(self.desc)
+        block = (
+            _tile(config) * max(THREADS // threads.columns, 1),
+            min(threads.columns, THREADS) * threads.size,
+        )
         return {"values": TensorDesc(jax.ShapeDtypeStruct(self.desc.shape, self.desc.dtype), block, "direct")}
 
-    def _registers(self, config: Config) -> int:
-        """Returns a thread's registers for the lanes in flight: each has a span and an offset."""
-        spans = Spans(self.desc)
-        loads = sum(pl.cdiv(f.size, THREADS * f.vector) for f in spans.fragments(0, spans.width))
-        return config.lanes * (max(loads, pl.cdiv(spans.width * self.desc.dtype.itemsize, 4 * THREADS)) + 1)
+    def _tiles(self, config: Config) -> int:
+        return pl.cdiv(self.desc.offsets.size, _tile(config))
 
-    def _traffic(self, values: TensorDesc) -> int:
-        return 2 * values.view.nbytes
+    def _registers(self, config: Config) -> int:
+        """Returns a thread's registers for the lanes in flight: each has a vector and an offset."""
+        return config.lanes * (pl.cdiv(Threads(self.desc).size * self.desc.dtype.itemsize, 4) + 1)
+
+    def _traffic(self, config: Config) -> int:
+        return 2 * math.prod(self.desc.shape) * self.desc.dtype.itemsize
 
     def illegal(self, config: Config) -> str | None:
-        if self._registers(config) > _DATA_REGISTERS:
-            return f"the loads of {config.lanes} lanes do not fit in registers"
+        if Threads(self.desc).blocks(self._tiles(config)) * THREADS >= 2**31:
+            return f"tiles of {_tile(config)} lanes would take 2**31 threads"
         return None
 
     def cost(self, config: Config) -> float:
-        values, device = self.blocks(config)["values"], self.problem.device
+        if self._registers(config) > _DATA_REGISTERS:  # The factors were not fitted to so many.
+            return math.inf
+        blocks, device = Threads(self.desc).blocks(self._tiles(config)), self.problem.device
         resident = device.registers // THREADS // (self._registers(config) + _OTHER_REGISTERS)
-        waves = pl.cdiv(math.prod(values.grid), device.sms * min(resident, _BLOCKS_PER_SM))
-        waiting = waves * values.tile_shape[0] / config.lanes * _STEP_LOADS * device.load_seconds
+        waves = pl.cdiv(blocks, device.sms * min(resident, _BLOCKS_PER_SM))
+        waiting = waves * _tile(config) / config.lanes * _STEP_LOADS * device.load_seconds
         unrolling = config.lanes**2 * _UNROLL_LOADS * device.load_seconds
-        return math.hypot(self._traffic(values) / device.bandwidth, waiting) + unrolling
+        return math.hypot(self._traffic(config) / device.bandwidth, waiting) + unrolling
 
     def unsupported(self) -> str | None:
         if self.problem.options.get("mode", self.mode) != self.mode:
@@ -92,7 +104,7 @@ class CopyHeuristics(Heuristics):
 
     def slower(self) -> str | None:
         if self.desc.chunk_size < self.least_chunk:
-            return f"{self.desc.chunk_size} adjacent elements leave most of a warpgroup idle"
+            return f"the kernel has not been timed on fewer than {self.least_chunk} adjacent elements"
         return self._why_xla_is_as_fast()
 
     def _why_xla_is_as_fast(self) -> str | None:
@@ -110,10 +122,10 @@ class SegmentSumHeuristics(CopyHeuristics):
     def _registers(self, config: Config) -> int:
         return 2 * super()._registers(config)  # A lane loads the old values too.
 
-    def _traffic(self, values: TensorDesc) -> int:
-        """Adds the partial sums, which are written and read again, in whole spans."""
-        sums = partial_sums(self.desc, values.grid[0]).replace(block=(2, values.tile_shape[1]))
-        return super()._traffic(values) + 2 * math.prod(sums.grid) * sums.block_bytes
+    def _traffic(self, config: Config) -> int:
+        """Adds the partial sums, which are written and read again."""
+        sums = partial_sums(self.desc, self._tiles(config))
+        return super()._traffic(config) + 2 * sums.size * sums.dtype.itemsize
 
     def _why_xla_is_as_fast(self) -> str | None:
         if not self.problem.options["deterministic"] and atomics_beat_the_kernel(self.desc):
