@@ -13,7 +13,7 @@ import numpy as np
 from pallas_spec import Op, View, entry, view
 from pallas_spec.descriptors.view import Operand
 from pallas_spec.dtypes import require_floats, wide
-from pallas_spec.kernels.rows.ops import LAYER_NORM, RMS_NORM, ROPE, SOFTMAX, leading_dims
+from pallas_spec.kernels.rows.ops import LAYER_NORM, RMS_NORM, ROPE, ROPE_QKV, SOFTMAX, leading_dims
 
 
 @entry("eps", "config")
@@ -88,7 +88,7 @@ def softmax(x: Operand, axis: int = -1, *, config: Mapping[str, Any] | None = No
     return jnp.moveaxis(SOFTMAX(moved, leading=leading_dims(moved), config=config), -1, axis)
 
 
-@entry("theta", "interleaved", "rotary_dim", "config")
+@entry("theta", "interleaved", "rotary_dim", "kv_heads", "config")
 def rope(
     x: Operand,
     positions: Operand,
@@ -97,8 +97,9 @@ def rope(
     interleaved: bool = False,
     rotary_dim: int | None = None,
     frequencies: Operand | None = None,
+    kv_heads: int | None = None,
     config: Mapping[str, Any] | None = None,
-) -> jax.Array:
+) -> Any:
     """Rotates pair `i` of each head by the float32 angle `position * frequencies[i]`.
 
     Args:
@@ -108,6 +109,8 @@ def rope(
       interleaved: Pairs are columns `2i` and `2i + 1`, and otherwise `i` and `i + rotary_dim / 2`.
       rotary_dim: The leading columns that rotate; the rest are copied. By default all, or two per frequency.
       frequencies: float32 [rotary_dim / 2], in radians per position, in place of `theta`.
+      kv_heads: `x` is a fused projection: the query heads, then so many key heads and as many value heads.
+        Returns `(q, k, v)`, of which the first two are rotated.
       config: Fields of the kernel's config, in place of the tuned or the modelled choice.
     """
     require_floats("rope", x=x, frequencies=frequencies)
@@ -119,8 +122,23 @@ def rope(
     frequencies = _frequencies(x, theta, rotary_dim, frequencies)
     positions = _positions(x, view(positions))
     leading = max(leading_dims(x, trailing=2), leading_dims(positions, trailing=0))
-    options = {"interleaved": bool(interleaved), "inverse": False, "leading": leading}
-    return ROPE(x, positions, frequencies, config=config, **options)
+    options = {"interleaved": bool(interleaved), "leading": leading}
+    if kv_heads is None:
+        return ROPE(x, positions, frequencies, config=config, **options)
+    return ROPE_QKV(x, positions, frequencies, config=config, kv_heads=_kv_heads(x, kv_heads), **options)
+
+
+def _kv_heads(x: Operand, kv_heads: int) -> int:
+    if isinstance(kv_heads, bool) or not hasattr(kv_heads, "__index__"):
+        raise TypeError(f"rope: `kv_heads` counts the key heads, but got {kv_heads!r}. Pass an integer.")
+    kv_heads, heads = operator.index(kv_heads), x.shape[-2]
+    if not 0 < 3 * kv_heads <= heads or heads % kv_heads:
+        raise ValueError(
+            f"rope: a fused projection has `kv_heads` key heads, as many value heads, and before them a "
+            f"multiple of that many query heads, but got kv_heads={kv_heads} for {heads} heads in all. "
+            f"Reshape `x` to [..., query_heads + 2 * kv_heads, head_dim]."
+        )
+    return kv_heads
 
 
 def _require_precision(name: str, x: Operand) -> None:

@@ -1,6 +1,7 @@
 """Example calls of the norms, softmax and rope."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -78,6 +79,18 @@ def _rope(
     )
 
 
+def _rope_qkv(tokens: int, heads: int, kv_heads: int, head_dim: int) -> Workload:
+    shape = tokens, heads + 2 * kv_heads, head_dim
+    return Workload(
+        name="qkv-" + case_name(tokens, heads, kv_heads, head_dim, grad=True),
+        fn=functools.partial(rope, kv_heads=kv_heads),
+        args=lambda: (normal(0, shape), jnp.arange(tokens) % 4096),
+        grad=(0,),
+        bytes=4 * math.prod(shape) * jnp.dtype(jnp.bfloat16).itemsize,
+        target=OF_COPY,
+    )
+
+
 SUITES = [
     _norm_suite(
         rms_norm,
@@ -108,13 +121,15 @@ SUITES = [
                 fn=lambda x, at: rope(view(x)[:, :, :2], at, config={"vector": 8, "lanes": 4, "heads": 2}),
                 args=lambda: (normal(0, (2, 5, 4, 64)), 1000 * jnp.arange(10).reshape(2, 5)),
                 grad=(0,),
-            )
+            ),
+            _rope_qkv(5, 4, 2, 64),
         ],
         board=[
             _rope(32768, 32, 128),
             _rope(131072, 9, 64),
             _rope(8192, 128, 128),
             _rope(32768, 32, 128, interleaved=True),
+            _rope_qkv(32768, 32, 8, 128),
         ],
     ),
 ]

@@ -1,5 +1,6 @@
 """The records of the row ops, and their gradients."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -105,19 +106,27 @@ def _sample_probabilities(problem: Problem, views: Sequence[View], rng: object) 
     return views if problem.options["from_logits"] else (view(reference.softmax(y.materialize())), dy)
 
 
-def _rope_forward(context: Context, x: View, positions: View, frequencies: View) -> tuple[Array, Saved]:
+def _rope_forward(context: Context, x: View, positions: View, frequencies: View) -> tuple[Any, Saved]:
     learned = context.wanted.positions or context.wanted.frequencies
     return context.launch(x, positions, frequencies), (x if learned else None, positions, frequencies)
 
 
-def _rope_backward(context: Context, saved: Saved, dy: Array) -> Gradients:
-    """Rotates back. XLA finds the gradients of learned frequencies or positions."""
-    x, *factors = saved
-    dx = ROPE(dy, *factors, **{**context.options, "inverse": not context.options["inverse"]})
+def _rope_backward(context: Context, saved: Any, dy: Any) -> Gradients:
+    """Rotates back, by negated frequencies, so that one compiled kernel can serve both directions.
+
+    XLA finds the gradients of learned frequencies or positions.
+    """
+    x, positions, frequencies = saved
+    options, frequencies = dict(context.options), view(frequencies)
+    backwards = dataclasses.replace(frequencies, base=-frequencies.base)
+    if options.pop("kv_heads", None):
+        forward, dx = ROPE_QKV, ROPE_QKV_BACKWARD(*dy, positions, backwards, **options)
+    else:
+        forward, dx = ROPE, ROPE(dy, positions, backwards, **options)
     if x is None:
         return dx, None, None
-    of_factors = lambda *factors: reference.rope(materialize(x), *factors, **context.options)
-    return dx, *jax.vjp(of_factors, *map(materialize, factors))[1](dy)
+    of_factors = lambda *factors: forward.reference(materialize(x), *factors, **context.options)
+    return dx, *jax.vjp(of_factors, materialize(positions), materialize(frequencies))[1](dy)
 
 
 RMS_NORM = _norm_op("rms_norm", centred=False)
@@ -143,9 +152,24 @@ SOFTMAX = row_op(
 ROPE = row_op(
     "rope",
     "x: ... heads _width, positions: ..., frequencies: _pairs -> ... heads _width",
-    untuned=("inverse",),
     reference=reference.rope,
     kernels=[rope.KERNEL],
     forward=_rope_forward,
     backward=_rope_backward,
+)
+ROPE_QKV = row_op(
+    "rope_qkv",
+    "x: ... _fused _width, positions: ..., frequencies: _pairs "
+    "-> ... _heads _width, ... _kv _width, ... _kv _width",
+    reference=reference.rope_qkv,
+    kernels=[rope.KERNEL],
+    forward=_rope_forward,
+    backward=_rope_backward,
+)
+ROPE_QKV_BACKWARD = row_op(
+    "rope_qkv_backward",
+    "dq: ... _heads _width, dk: ... _kv _width, dv: ... _kv _width, positions: ..., frequencies: _pairs "
+    "-> ... _fused _width",
+    reference=reference.rope_joined,
+    kernels=[rope.KERNEL],
 )

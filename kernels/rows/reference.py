@@ -68,15 +68,24 @@ def softmax_backward(y: Array, dy: Array, *, from_logits: bool, **_: object) -> 
     return (p * (dp - at_peak - mean_beyond_peak(at_peak, *others))).astype(y.dtype)
 
 
-def rope(
-    x: Array, positions: Array, frequencies: Array, *, interleaved: bool, inverse: bool, **_: object
-) -> Array:
+def rope(x: Array, positions: Array, frequencies: Array, *, interleaved: bool, **_: object) -> Array:
     dtype, pairs = wide(x.dtype), len(frequencies)
     frequencies = frequencies.astype(dtype).reshape(*[1] * (x.ndim - 1), pairs)
     angles = positions.astype(dtype)[..., None, None] * frequencies
-    cos, sin = jnp.cos(angles), -jnp.sin(angles) if inverse else jnp.sin(angles)
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
     split, axis = ((pairs, 2), -1) if interleaved else ((2, pairs), -2)
     rotary = x[..., : 2 * pairs].astype(dtype)
     a, b = jnp.unstack(rotary.reshape(*x.shape[:-1], *split), axis=axis)
     rotated = jnp.stack([a * cos - b * sin, b * cos + a * sin], axis).reshape(rotary.shape)
     return jnp.concatenate([rotated.astype(x.dtype), x[..., 2 * pairs :]], -1)
+
+
+def rope_qkv(x: Array, *factors: Array, kv_heads: int, **options: Any) -> tuple[Array, Array, Array]:
+    """Splits a fused projection, and rotates its queries and keys."""
+    q, k, v = lax.split(x, (x.shape[-2] - 2 * kv_heads, kv_heads, kv_heads), x.ndim - 2)
+    return rope(q, *factors, **options), rope(k, *factors, **options), v
+
+
+def rope_joined(q: Array, k: Array, v: Array, *factors: Array, **options: Any) -> Array:
+    """Rotates `q` and `k`, and joins all three. With negated frequencies, that undoes `rope_qkv`."""
+    return jnp.concatenate([rope(q, *factors, **options), rope(k, *factors, **options), v], -2)

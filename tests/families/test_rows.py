@@ -18,6 +18,7 @@ from harness.meshes import collectives, make_mesh
 from pallas_spec.device import DEVICES
 from pallas_spec.kernels import layer_norm, rms_norm, rope, softmax
 from pallas_spec.kernels.rows import RESIDUAL_NAMES
+from pallas_spec.tuning.measure import hlo
 from pallas_spec.workload import normal
 
 F32, F16, BF16 = jnp.float32, jnp.float16, jnp.bfloat16
@@ -50,6 +51,8 @@ def test_references_match_the_definitions():
         y = np.asarray(rope(x, np.arange(3), theta=500.0, rotary_dim=8, interleaved=interleaved))
         close(y[..., a] + 1j * y[..., b], (x[..., a] + 1j * x[..., b]) * phases)
         np.testing.assert_array_equal(y[..., 8:], x[..., 8:])
+    apart = rope(x[:, :2], np.arange(3)), rope(x[:, 2:3], np.arange(3)), x[:, 3:]
+    jax.tree.map(close, rope(x, np.arange(3), kv_heads=1), apart)
 
 
 def test_variance_does_not_cancel(backend):
@@ -158,6 +161,7 @@ ROPES = {
     "interleaved": ((5, 2, 64), {"interleaved": True, "rotary_dim": 48, "config": {"vector": 8}}),
     "interleaved in an odd head": ((3, 1, 7), {"interleaved": True, "rotary_dim": 4}),
     "little of a wide head": ((3, 1, 256), {"rotary_dim": 16, "config": {"vector": 8}}),
+    "fewer key heads than blocks": ((5, 6, 64), {"kv_heads": 1, "rotary_dim": 32, "config": {"heads": 2}}),
 }
 
 
@@ -178,10 +182,29 @@ def test_narrow_and_ragged_shapes_lower():
             assert "mosaic_gpu" in compiler.lower(jax.value_and_grad(summed(ops)), shaped(*shape)).as_text()
 
 
-def test_rope_has_gradients_for_learned_frequencies():
-    x, frequencies = normal(0, (2, 3, 2, 8), F32), normal(1, (3,), F32)
-    loss = lambda x, f: jnp.sum(jnp.sin(rope(x, jnp.arange(3), frequencies=f)))
+@pytest.mark.parametrize("kv_heads", [None, 1])
+def test_rope_has_gradients_for_learned_frequencies(kv_heads):
+    x, frequencies = normal(0, (2, 3, 4, 8), F32), normal(1, (3,), F32)
+    rotated = lambda x, f: jax.tree.leaves(rope(x, jnp.arange(3), frequencies=f, kv_heads=kv_heads))
+    loss = lambda x, f: sum(jnp.sum(jnp.sin(y)) for y in rotated(x, f))
     assert_accurate("auto", jax.grad(loss, (0, 1)), x, frequencies)
+
+
+def test_one_kernel_rotates_in_both_directions():
+    (call,) = calls_of(jax.grad(summed(rope)), shaped(64, 2, 128), shaped(64, dtype=jnp.int32))
+    assert (call.backend, call.count) == ("mosaic", 2)
+
+
+@pytest.mark.compiling
+def test_a_fused_projection_and_its_gradient_take_one_launch_each():
+    def step(qkv, positions, *cotangents):
+        results, pullback = jax.vjp(lambda qkv: rope(qkv, positions, kv_heads=3), qkv)
+        return results, pullback(cotangents)
+
+    args = shaped(2, 64, 15, 64), shaped(2, 64, dtype=jnp.int32), *(shaped(2, 64, n, 64) for n in (9, 3, 3))
+    with compiler.without_bodies():
+        steps = hlo.steps(compiler.compile_for(step, *args).as_text())
+    assert [step.kind for step in steps] == ["kernel"] * 2
 
 
 @pytest.mark.parametrize("shape", [(0, 2, 8), (3, 2, 0)])
@@ -278,6 +301,8 @@ REFUSALS = [
     (ValueError, "must broadcast", lambda: rope(X, jnp.arange(3))),
     (ValueError, "even number", lambda: rope(X, AT, rotary_dim=3)),
     (ValueError, "even number", lambda: rope(X, AT, frequencies=ROW)),
+    (ValueError, "kv_heads=2 for 3 heads", lambda: rope(X, AT, kv_heads=2)),
+    (TypeError, "`kv_heads` counts", lambda: rope(X, AT, kv_heads=1.0)),
     (ValueError, "`theta`", lambda: rope(X, AT, theta=0)),
     (TypeError, "`positions` in float32", lambda: rope(X, AT.astype(jnp.bfloat16))),
     (TypeError, "`frequencies` in float32", lambda: rope(X, AT, frequencies=ROW[:4].astype(F16))),
