@@ -12,14 +12,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_spec.descriptors.tensor import TensorDesc, round_up, with_common_swizzle
-from pallas_spec.descriptors.view import View, view
+from pallas_spec.descriptors.view import View
 from pallas_spec.kernels.common.in_place import from_zeros
 from pallas_spec.kernels.common.layouts import WARPGROUP_ROWS
 from pallas_spec.kernels.common.tma_store import chunk_width
 from pallas_spec.kernels.flash.masks import pad_to
 from pallas_spec.kernels.flash.mosaic_sm90 import backward_kernel, nan_guard, statistics, tiles
 from pallas_spec.kernels.flash.mosaic_sm90.backward_kernel import BackwardPass, Inputs, Output, Results
-from pallas_spec.kernels.flash.mosaic_sm90.masking import Bias, TileMask
+from pallas_spec.kernels.flash.mosaic_sm90.masking import Bias, TileDropout, TileMask
 from pallas_spec.kernels.flash.mosaic_sm90.scheduler import Order, TileScheduler, by_owner, longest_first
 from pallas_spec.kernels.flash.mosaic_sm90.statistics import Prepared
 from pallas_spec.kernels.flash.operands import Operands, is_matrix
@@ -55,18 +55,23 @@ def bias_pass(x: Operands, config: Config, ordered: bool = False) -> BackwardPas
     return dataclasses.replace(row_sums_pass(config), roles=(Output.DBIAS,), ordered=ordered)
 
 
-def describe(x: Operands, plan: BackwardPass, per_query: View | None = None) -> tuple[Inputs, Results]:
-    """The descriptors of a pass. For abstract operands, leave out the statistics `per_query`."""
+def describe(
+    x: Operands, plan: BackwardPass, per_query: Array | None = None, words: Array | None = None
+) -> tuple[Inputs, Results]:
+    """The descriptors of a pass. Its statistics and its columns' dropout `words` are abstract by default."""
     (batch, length, heads, _), rows, columns = x.q.shape, plan.tile_rows, plan.block_columns
     views = (x.k, x.v, x.q, x.dout) if plan.by_key else (x.q, x.dout, x.k, x.v)
     descs = with_common_swizzle(*map(tiles.head_tiles, views, (rows, rows, columns, columns)))
     shape = (batch, heads, 3, round_up(length, plan.queries))
-    given: Any = per_query or jax.ShapeDtypeStruct(shape, jnp.float32)
+    given: Any = jax.ShapeDtypeStruct(shape, jnp.float32) if per_query is None else per_query
+    shape = (batch, heads, 1, round_up(views[2].shape[1], columns))
+    by_column: Any = jax.ShapeDtypeStruct(shape, jnp.uint32) if words is None else words.reshape(shape)
     inputs = Inputs(
         descs[:2],
         descs[2:],
         tiles.bias_tiles(_oriented_bias(x, plan), rows, columns),
         TensorDesc(given, (None, None, 3, columns), "tma") if plan.by_key else tiles.row_values(given),
+        [] if x.seeds is None else [TensorDesc(by_column, (None, None, 1, columns), "tma")],
     )
 
     results: dict[str, TensorDesc] = {}
@@ -147,7 +152,8 @@ def _run(problem: Problem, x: Operands, prepared: Prepared, plan: BackwardPass, 
     scaling = x.scaling(problem.options)
     mask = x.full_mask().on_host(problem.options["diagonals"])
     mask = mask.transposed() if plan.by_key else mask
-    inputs, results = describe(x, plan, view(prepared.statistics))
+    dropout = TileDropout.of(x, problem.options, *blocks, plan.by_key)
+    inputs, results = describe(x, plan, prepared.statistics, dropout and dropout.by_column)
 
     # Only what a wgmma sums over needs cleaning.
     dirty = None
@@ -165,6 +171,7 @@ def _run(problem: Problem, x: Operands, prepared: Prepared, plan: BackwardPass, 
         TileMask.plan(mask, *blocks),
         inputs,
         Bias.of(bias, mask.rows, *blocks),
+        dropout and dataclasses.replace(dropout, by_column=None),
         dirty,
     )
 

@@ -30,7 +30,15 @@ from pallas_spec.kernels.common.pipeline import Pipeline
 from pallas_spec.kernels.common.types import Accumulator, Barrier, Ref
 from pallas_spec.kernels.common.warp_specialized import Progress, accumulator, wait_for
 from pallas_spec.kernels.flash.mosaic_sm90 import nan_guard, softmax, tiles
-from pallas_spec.kernels.flash.mosaic_sm90.masking import Bias, Columns, Rows, Select, TileMask
+from pallas_spec.kernels.flash.mosaic_sm90.masking import (
+    Bias,
+    Columns,
+    Rows,
+    Select,
+    TileDropout,
+    TileMask,
+    where,
+)
 from pallas_spec.kernels.flash.mosaic_sm90.scheduler import TileScheduler, WorkTile
 from pallas_spec.kernels.flash.mosaic_sm90.tiles import REGISTERS, Position
 from pallas_spec.kernels.flash.operands import LOG2E, Scaling
@@ -87,6 +95,7 @@ class Inputs(NamedTuple):
     streamed: Sequence[TensorDesc]
     bias: Sequence[TensorDesc]  # One if it is a matrix.
     statistics: TensorDesc  # [B, N, 3, T]: the largest logit, the rest of the logsumexp in base 2, and delta.
+    words: Sequence[TensorDesc]  # One with dropout: [B, N, 1, columns].
 
 
 class Results(NamedTuple):
@@ -106,7 +115,13 @@ class Params(NamedTuple):
     mask: TileMask
     inputs: Inputs
     bias: Bias | None
+    dropout: TileDropout | None
     dirty: Array | Ref | None  # Of the streamed blocks.
+
+    @property
+    def gain(self) -> float:
+        """Of the weights that dropout keeps."""
+        return 1 if self.dropout is None else self.dropout.rate.gain
 
 
 class SharedDq(NamedTuple):
@@ -125,13 +140,13 @@ def dq_width(k: TensorDesc, block_q: int) -> int:
 
 class Scratch(NamedTuple):
     resident: Pipeline
-    streamed: Pipeline  # Then the bias, then the statistics if they go by column.
+    streamed: Pipeline  # Then any bias, any words, and the statistics if they go by column.
     staging: Ref | None
     shared_dq: SharedDq | None
 
     @classmethod
     def of(cls, plan: BackwardPass, x: Inputs, results: Results) -> "Scratch":
-        streamed = [*x.streamed, *x.bias, *([x.statistics] if plan.by_key else [])]
+        streamed = [*x.streamed, *x.bias, *x.words, *([x.statistics] if plan.by_key else [])]
         staging = shared_dq = None
         if stored := [desc for desc in (results.dq_or_dk, results.dv, results.dbias) if desc is not None]:
             width = max(desc.shape[3] for desc in stored) if results.dbias is None else plan.block_columns
@@ -187,8 +202,8 @@ def _produce(plan: BackwardPass, group: int, p: Params, smem: Scratch) -> None:
     resident = [desc.blocks(lambda at: (at.batch, at.tile, resident_head(at), 0)) for desc in x.resident]
     streamed = [desc.blocks(lambda at: (at.batch, at.block, streamed_head(at), 0)) for desc in x.streamed]
     streamed += map(tiles.bias_blocks, x.bias)
-    if plan.by_key:
-        streamed.append(x.statistics.blocks(lambda at: (at.batch, at.head, 0, at.block)))
+    vectors = [*x.words, *([x.statistics] if plan.by_key else [])]
+    streamed += [desc.blocks(lambda at: (at.batch, at.head, 0, at.block)) for desc in vectors]
 
     def clean_keys(k: Ref, v: Ref, *_: Ref) -> None:
         nan_guard.zero_non_finite(k, width, marked=v)
@@ -230,6 +245,7 @@ def _consume(
 ) -> Array:
     offset = lambda warpgroup: lax.div(warpgroup, jnp.int32(len(plan.roles))) * WARPGROUP_ROWS
     rows, by_row = p.mask.rows(work, offset(warpgroup)), []
+    rows = rows if p.dropout is None else p.dropout.with_words(rows, work.head * plan.fan)
     if not plan.by_key:
         parts = p.inputs.statistics.blocks(lambda i: (work.batch, work.head, i, rows.start), elements=True)
         by_row = [load(parts.at(i), ROW) for i in range(3)]
@@ -278,8 +294,9 @@ def _consume(
         smem.resident.release(done.tiles)
         # The epilogue.
         for output, desc in summed.items():
-            value = wait_for(accumulators[output])
-            value = value * scaling.scale if output is Output.DQ_OR_DK else value
+            value = softmax.times(
+                wait_for(accumulators[output]), p.gain if output is Output.DV else scaling.scale
+            )
             store(value, warpgroup, desc, lambda column: (work.batch, rows.start, work.head, column))
         if row_sums is not None:
             layouts.store(results.row_sums.starting_at(work.batch, work.head, rows.start), row_sums)
@@ -303,7 +320,7 @@ class _Step:
     rows: Rows
     columns: Columns
     resident: list[Ref]
-    streamed: list[Ref]  # The two operands, then any bias, then the statistics if they go by column.
+    streamed: list[Ref]  # As in `Scratch`.
     by_row: list[Array]  # The statistics otherwise.
 
     def p_and_ds(self) -> dict[Output, Array]:
@@ -311,30 +328,43 @@ class _Step:
         scaling, needs_p, needs_ds = self.scaling, Output.DV in self.role, self.role != Output.DV
         for_wgmma = bool(self.role & (Output.DQ_OR_DK | Output.DV))
 
-        def multiply(*products: Accumulator) -> list[Array]:
-            for acc, left, right in zip(products, self.resident, self.streamed):
-                plgpu.wgmma(acc, left.at[self.rows.within_tile], right.transpose((1, 0)))
-            return [wait_for(acc) for acc in products]
-
-        # S and dP.
-        s, *dp = pl.run_scoped(multiply, *[accumulator(self.columns.width)] * (2 if needs_ds else 1))
-
-        def compute(select: Select) -> list[Array]:
-            # P = exp(S - lse).
+        def weights(s: Array) -> tuple[Array, Array]:
+            """P = exp(S - lse), and the capped scores."""
             capped = softmax.capped(s, scaling)
             logits = softmax.times(capped, scaling.factor)
             if self.p.bias is not None:
                 logits += self.p.bias.read(self.rows, self.columns, *self.streamed[2:])
-            probs = jnp.exp2((logits - self._statistic(0)) * (scaling.unit * LOG2E) - self._statistic(1))
-            values = [probs] if needs_p else []
-            # dS = P (dP - delta).
-            if needs_ds:
-                ds = probs * (dp[0] - self._statistic(2))
-                values.append(ds * (1.0 - capped * capped) if scaling.soft_cap and for_wgmma else ds)
-            return [select(x).astype(self.resident[0].dtype if for_wgmma else jnp.float32) for x in values]
+            return jnp.exp2(
+                (logits - self._statistic(0)) * (scaling.unit * LOG2E) - self._statistic(1)
+            ), capped
+
+        def multiply(*products: Accumulator) -> list[Array]:
+            # Start S and dP, and take the exponential while dP runs. A soft cap's slope would then need the
+            # registers of a third tile, so it waits for both.
+            for acc, left, right in zip(products, self.resident, self.streamed):
+                plgpu.wgmma(acc, left.at[self.rows.within_tile], right.transpose((1, 0)))
+            s = wait_for(products[0], len(products) - 1)
+            early = None if scaling.soft_cap else lax.optimization_barrier(weights(s)[0])
+
+            def compute(select: Select) -> list[Array]:
+                probs, capped = weights(s) if early is None else (early, None)
+                dp, kept = [wait_for(acc) for acc in products[1:]], self._kept()
+                values = [probs if kept is None else where(kept, probs, 0.0)] if needs_p else []
+                # dS = P (dP - delta), where dropout scales dP or zeroes it.
+                if needs_ds:
+                    delta = self._statistic(2)
+                    difference = softmax.times(dp[0], self.p.gain) - delta
+                    ds = probs * (difference if kept is None else where(kept, difference, -delta))
+                    values.append(ds * (1.0 - capped * capped) if capped is not None and for_wgmma else ds)
+                return [
+                    select(x).astype(self.resident[0].dtype if for_wgmma else jnp.float32) for x in values
+                ]
+
+            return self.p.mask.apply(self.rows, self.columns, 0.0, compute)
 
         outputs = [x for x, needed in ((Output.DV, needs_p), (Output.DQ_OR_DK, needs_ds)) if needed]
-        return dict(zip(outputs, self.p.mask.apply(self.rows, self.columns, 0.0, compute)))
+        products = [accumulator(self.columns.width)] * (2 if needs_ds else 1)
+        return dict(zip(outputs, pl.run_scoped(multiply, *products)))
 
     def accumulate(
         self, sums: Mapping[Output, Accumulator], left: Mapping[Output, Array], output: Output
@@ -350,6 +380,11 @@ class _Step:
             streamed = [ref.at[part] if j < 2 else ref.at[:, part] for j, ref in enumerate(self.streamed)]
             columns = self.columns._replace(block=self.columns.block * count + i, width=WARPGROUP_ROWS)
             yield dataclasses.replace(self, columns=columns, streamed=streamed)
+
+    def _kept(self) -> Array | None:
+        if self.p.dropout is None:
+            return None
+        return self.p.dropout.keeps(self.rows, self.columns, self.streamed[2 + len(self.p.inputs.bias)])
 
     def _statistic(self, i: int) -> Array:
         if self.by_row:

@@ -23,7 +23,7 @@ from pallas_spec.kernels.common.types import Accumulator, Barrier, Ref
 from pallas_spec.kernels.common.warp_specialized import Progress, accumulator, wait_for
 from pallas_spec.kernels.flash import remainder
 from pallas_spec.kernels.flash.mosaic_sm90 import nan_guard, softmax, tiles
-from pallas_spec.kernels.flash.mosaic_sm90.masking import Bias, Columns, Rows, TileMask
+from pallas_spec.kernels.flash.mosaic_sm90.masking import Bias, Columns, Rows, TileDropout, TileMask, where
 from pallas_spec.kernels.flash.mosaic_sm90.scheduler import TileScheduler, WorkTile, longest_first
 from pallas_spec.kernels.flash.mosaic_sm90.tiles import REGISTERS, Position
 from pallas_spec.kernels.flash.operands import Operands, Scaling
@@ -93,6 +93,7 @@ class Params(NamedTuple):
     mask: TileMask
     inputs: Inputs
     bias: Bias | None
+    dropout: TileDropout | None
     sinks: Array | Ref | None
     dirty: Array | Ref | None  # Of the blocks of v.
 
@@ -110,6 +111,7 @@ def run(problem: Problem, config: Config, *views: View | None) -> tuple[Array, .
         TileMask.plan(mask, *blocks),
         inputs,
         Bias.of(x.bias, length, *blocks),
+        TileDropout.of(x, problem.options, *blocks),
         materialize(x.sinks),
         nan_guard.dirty_blocks(mask, inputs.v),
     )
@@ -171,6 +173,7 @@ def _consume(scaling: Scaling, warpgroup: Array, p: Params, results: Results, sm
 
     def compute_tile(work: WorkTile, done: Progress) -> Array:
         rows = p.mask.rows(work, warpgroup * WARPGROUP_ROWS)
+        rows = rows if p.dropout is None else p.dropout.with_words(rows, work.head)
         (q,) = smem.q.wait(done.tiles)
 
         def start_scores(s: Accumulator, k: Ref) -> None:
@@ -190,7 +193,11 @@ def _consume(scaling: Scaling, warpgroup: Array, p: Params, results: Results, sm
             smem.k.release(done.steps + step)
             smem.q.release(done.tiles, predicate=step == work.steps - 1)
             masked = p.mask.apply(rows, columns, -jnp.inf, lambda select: select(logits))
-            return softmax.advance(state, masked, scaling.unit, fused)
+            if p.dropout is None:
+                return softmax.advance(state, masked, scaling.unit, fused)
+            kept = p.dropout.keeps(rows, columns)  # First, so that the exponentials hide its loads.
+            state, probs, decay = softmax.advance(state, masked, scaling.unit, fused)
+            return state, where(kept, probs, 0.0), decay
 
         def first_step(s: Accumulator) -> Softmax:
             # S = Q Kᵀ and P = softmax(S), with nothing to overlap yet.
@@ -226,6 +233,7 @@ def _consume(scaling: Scaling, warpgroup: Array, p: Params, results: Results, sm
             plgpu.wgmma(o, probs, *smem.v.tiles(done.steps + work.steps - 1))
             sink = None if p.sinks is None else jnp.full_like(state.top, p.sinks[work.head])
             normalizer, top, rest = softmax.finish(state, scaling.unit, fused, dtype, sink)
+            normalizer = softmax.times(normalizer, 1 if p.dropout is None else p.dropout.rate.gain)
             weighted = wait_for(o)
             smem.v.release(done.steps + work.steps - 1)
             return weighted * along_rows(normalizer, o.shape), top, rest

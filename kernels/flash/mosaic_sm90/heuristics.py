@@ -47,8 +47,6 @@ class _Attention(Heuristics):
         return self.pattern.window or self.x.q_ids is not None
 
     def unsupported(self) -> str | None:
-        if self.x.seeds is not None:
-            return "it has no dropout"
         if self.x.q.dtype == jnp.float32:
             return "it takes bfloat16 and float16, as wgmma cannot transpose float32 values"
         if max(self.widths) > MAX_HEAD_SIZE:
@@ -112,7 +110,7 @@ class Forward(_Attention):
             return "one warpgroup has no other to take turns with"
         if config.q_stages > 1 and not config.persistent:
             return "only a persistent block has a next tile of queries to load"
-        per_score = 1.5 + 0.5 * (self.x.bias is not None) + 0.5 * bool(self.problem.options["soft_cap"])
+        per_score = 1.5 + 0.5 * sum(map(bool, (self.x.bias, self.problem.options["soft_cap"], self.x.seeds)))
         return _register_overflow(
             consumers, (self.widths[1] + config.block_k * per_score) / 2
         ) or self._smem_overflow(

@@ -1,8 +1,8 @@
-"""The mask and the bias of one warpgroup's scores, inside a kernel."""
+"""The mask, the bias and the dropout of one warpgroup's scores, inside a kernel."""
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -11,14 +11,16 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_spec.descriptors.tensor import round_up
 from pallas_spec.descriptors.view import View
 from pallas_spec.kernels.common import layouts
 from pallas_spec.kernels.common.indices import broadcast_index
 from pallas_spec.kernels.common.layouts import COLUMN, ROW, TILE, WARPGROUP_ROWS, load
 from pallas_spec.kernels.common.types import Index, Ref
+from pallas_spec.kernels.flash import dropout
 from pallas_spec.kernels.flash.masks import WORD_BITS, Mask, pad_to
 from pallas_spec.kernels.flash.mosaic_sm90.scheduler import WorkTile
-from pallas_spec.kernels.flash.operands import is_matrix
+from pallas_spec.kernels.flash.operands import Operands, is_matrix
 
 type Select = Callable[[Array], Array]  # Replaces the masked elements of a tile.
 
@@ -30,6 +32,7 @@ class Rows(NamedTuple):
     start: Array
     offset: Index  # Within the tile.
     limits: tuple[Array, ...] = ()  # Each row sees no column outside [lo, hi).
+    words: Array | None = None  # For dropout.
 
     @property
     def within_tile(self) -> pl.Slice:
@@ -109,8 +112,7 @@ class TileMask:
             visible = _in_interval(rows, columns)
             if self.words is not None:
                 visible &= _in_words(self.words, rows, columns)
-            # The barrier stops LLVM from selecting after the narrowing, which takes twice as long.
-            tiles = compute(lambda tile: lax.optimization_barrier(jnp.where(visible, tile, fill)))
+            tiles = compute(lambda tile: where(visible, tile, fill))
             if self.row_ids is None:
                 return tiles
             return lax.cond(rows.work.mixed == 1, by_segment, lambda tiles: tiles, tiles)
@@ -172,3 +174,42 @@ class Bias(NamedTuple):
         if self.by_column is not None:
             return columns.spread(of_head(self.by_column))
         return load(tile[0].at[rows.within_tile], TILE).astype(jnp.float32)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class TileDropout:
+    """The random words of `dropout` for the rows and the columns, padded to whole tiles and blocks."""
+
+    by_row: Ref  # uint32 [B, N, rows]
+    by_column: Ref  # None where a pipeline streams them.
+    rate: dropout.Dropout = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(
+        cls, x: Operands, options: Mapping[str, Any], tile_rows: int, block_columns: int, by_key: bool = False
+    ) -> "TileDropout | None":
+        if (rate := dropout.Dropout.of(options)) is None:
+            return None
+        turn = slice(None, None, -1 if by_key else 1)
+        counts = map(round_up, (x.q.shape[1], x.k.shape[1]), (tile_rows, block_columns)[turn])
+        words: Any = dropout.words(x.seeds.materialize(), *counts)[turn]
+        return cls(words[0], words[1], rate)
+
+    def with_words(self, rows: Rows, head: Array) -> Rows:
+        """Loads the rows' words. Those of keys are the same for all heads."""
+        return rows._replace(words=rows.values(self.by_row.at[rows.work.batch, head]))
+
+    def keeps(self, rows: Rows, columns: Columns, streamed: Ref | None = None) -> Array:
+        """Which of a warpgroup's weights are kept. `streamed` is [1, columns] in shared memory."""
+        assert rows.words is not None
+        if streamed is None:
+            theirs = columns.spread(self.by_column.at[rows.work.batch, columns.head])
+        else:
+            theirs = layouts.along_columns(load(streamed.at[0], COLUMN), columns.shape)
+        return self.rate.keeps(layouts.along_rows(rows.words, columns.shape), theirs)
+
+
+def where(condition: Array, tile: Array, fill: Array | float) -> Array:
+    """`jnp.where`. The barrier stops LLVM from selecting after a later narrowing, which takes twice as long."""
+    return lax.optimization_barrier(jnp.where(condition, tile, fill))
