@@ -72,8 +72,7 @@ class Llama(nnx.Module):
     def block(self, attend: Attend, layer: Block, x: Array, stream: Any, positions: Array, cache: Any) -> Any:
         """Each output joins the residual stream inside the next norm, which spares a pass over both."""
         qkv, stream = self.after_norm(self.linear, layer.qkv_proj, layer.input_layernorm, x, stream)
-        q, k, v = self.split_heads(qkv)
-        out, cache = attend(self.rope(q, positions), self.rope(k, positions), v, cache)
+        out, cache = attend(*self.rope(qkv.reshape(*x.shape[:2], -1, self.config.head_dim), positions), cache)
         x = self.linear(layer.o_proj, out.reshape(*x.shape[:2], -1))
         return *self.after_norm(self.mlp, layer.mlp, layer.post_attention_layernorm, x, stream), cache
 
@@ -88,11 +87,6 @@ class Llama(nnx.Module):
             call = jax.checkpoint(call, policy=ALL_BUT_NORMS)
         return call(module, norm, x, stream)
 
-    def split_heads(self, qkv: Any) -> tuple[Any, Any, Any]:
-        heads, kv = self.config.num_attention_heads, self.config.num_key_value_heads
-        qkv = self.view(qkv).reshape(*qkv.shape[:2], -1, self.config.head_dim)
-        return qkv[:, :, :heads], qkv[:, :, heads : heads + kv], qkv[:, :, heads + kv :]
-
     def head(self) -> Any:
         """[width, vocabulary]."""
         return (
@@ -103,8 +97,7 @@ class Llama(nnx.Module):
 
     def loss(self, batch: Batch, remat: bool = False) -> Array:
         """The mean cross entropy of packed documents, none of which sees another."""
-        # As a view, v would keep all of qkv for the backward pass, which is several times as large.
-        attend = lambda q, k, v, _: (self.attention(q, k, ps.view(v).materialize(), batch.segments), None)
+        attend = lambda q, k, v, _: (self.attention(q, k, v, batch.segments), None)
         x, _ = self.hidden(batch.tokens, batch.positions, attend, remat=remat)
         return self.cross_entropy(x, batch.labels)
 
@@ -124,8 +117,10 @@ class Llama(nnx.Module):
     def mlp(self, mlp: layers.GatedMLP, x: Array) -> Array:
         return mlp(x)
 
-    def rope(self, x: Any, positions: Array) -> Array:
-        return kernels.rope(x, positions, frequencies=np.float32(self.config.frequencies))
+    def rope(self, qkv: Array, positions: Array) -> tuple[Array, Array, Array]:
+        """Splits the heads of the joint projection, and rotates those of q and k."""
+        frequencies, kv_heads = np.float32(self.config.frequencies), self.config.num_key_value_heads
+        return kernels.rope(qkv, positions, frequencies=frequencies, kv_heads=kv_heads)
 
     def attention(self, q: Any, k: Any, v: Any, segments: Array | None = None) -> Array:
         return kernels.attention(q, k, v, is_causal=True, segment_ids=segments)

@@ -38,10 +38,14 @@ class PlainLlama(Llama):
         hidden = jax.nn.silu(self.linear(mlp.gate_proj, x)) * self.linear(mlp.up_proj, x)
         return self.linear(mlp.down_proj, hidden)
 
-    def rope(self, x: Array, positions: Array) -> Array:
-        angles = positions[..., None, None] * np.float32(self.config.frequencies)
-        (a, b), cos, sin = jnp.split(x, 2, axis=-1), jnp.cos(angles), jnp.sin(angles)
-        return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
+    def rope(self, qkv: Array, positions: Array) -> tuple[Array, Array, Array]:
+        def rotated(x: Array) -> Array:
+            angles = positions[..., None, None] * np.float32(self.config.frequencies)
+            (a, b), cos, sin = jnp.split(x, 2, axis=-1), jnp.cos(angles), jnp.sin(angles)
+            return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
+
+        heads, kv = self.config.num_attention_heads, self.config.num_key_value_heads
+        return rotated(qkv[:, :, :heads]), rotated(qkv[:, :, heads : heads + kv]), qkv[:, :, heads + kv :]
 
     def attention(self, q: Array, k: Array, v: Array, segments: Array | None = None) -> Array:
         mask = None if segments is None else segments[:, None, :, None] == segments[:, None, None, :]

@@ -13,10 +13,11 @@ from pallas_spec import View, view
 from pallas_spec.descriptors.view import Operand, materialize
 from pallas_spec.dispatch.across import Across, MeshAxes
 from pallas_spec.dispatch.plan import spec_of, view_entries
+from pallas_spec.dispatch.remat import saved_like
 from pallas_spec.dispatch.sharding import vary, varying_axes
 from pallas_spec.dtypes import wide
 from pallas_spec.kernels.gemm import reference
-from pallas_spec.kernels.gemm.operands import checked_sizes
+from pallas_spec.kernels.gemm.operands import checked_sizes, plain_product
 from pallas_spec.kernels.gemm.problem import Epilogue
 from pallas_spec.kernels.gemm.reference import Results
 from pallas_spec.notes import after_kernel
@@ -31,11 +32,16 @@ def _finish(epilogue: Epilogue, *totals: Array) -> Results:
     return after_kernel("the epilogue, because devices share the contraction", finish)(*totals)
 
 
+def _total(mesh: MeshAxes, a: View, b: View, term: Array) -> Array:
+    """Sums the devices' terms of a product. A policy that saves products saves this sum, as it does JAX's."""
+    return saved_like(plain_product, (a, b), mesh.total(term))
+
+
 def _matmul(
     launch: Launch, mesh: MeshAxes, a: View, b: View, bias: View | None, residual: View | None, **options: Any
 ) -> Results:
     """Sums the products of the devices that share the contraction, and only then runs the epilogue."""
-    total = mesh.total(launch(a, b, None, None, **{**options, **_BARE}))
+    total = _total(mesh, a, b, launch(a, b, None, None, **{**options, **_BARE}))
     if bias is None and residual is None and options["activation"] is None:
         return total
     if bias is not None:  # Here the rows may still be several dimensions.
@@ -66,7 +72,9 @@ def glu_across(matmul: Launch) -> Across:
     ) -> Results:
         shared = {name: options[name] for name in ("batch_dims", "precision")}
         terms = (matmul(x, w, None, None, out_dtype=None, **_BARE, **shared) for w in (w_gate, w_up))
-        return _finish(reference.glu_epilogue(x.dtype, dy, **options), *map(mesh.total, terms))
+        return _finish(
+            reference.glu_epilogue(x.dtype, dy, **options), *(_total(mesh, x, w_gate, y) for y in terms)
+        )
 
     # A backward that did not save gate and up multiplies again, for which it needs the whole contraction.
     backward_names = lambda saved: {} if saved[-1] is None else {"_k": "k"}

@@ -44,6 +44,12 @@ def product(a: jax.Array, b: jax.Array, precision: str | None, dtype: DTypeLike)
     return jnp.matmul(a, b, precision=precision, preferred_element_type=result)
 
 
+def plain_product(a: jax.Array, b: jax.Array) -> jax.Array:
+    """What remat policies take the dense ops for. The rows of `a` may still be several dimensions."""
+    batch = b.ndim - 2
+    return a.reshape(*a.shape[:batch], math.prod(a.shape[batch:-1]), a.shape[-1]) @ b
+
+
 @dataclasses.dataclass(frozen=True)
 class Layout:
     """How `a @ b` is put to an op: [1, *batch, *rows, k] @ [1, *batch, k, n], where extents of 1 broadcast.

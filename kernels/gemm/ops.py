@@ -1,6 +1,5 @@
 """The ops of the dense and the grouped product: what their kernels compute, and their gradients."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,17 +15,11 @@ from pallas_spec.dtypes import wide
 from pallas_spec.kernels.gemm import ragged_reference, reference
 from pallas_spec.kernels.gemm.across import matmul_across, ragged_across
 from pallas_spec.kernels.gemm.mosaic_sm90.heuristics import mosaic_kernel
-from pallas_spec.kernels.gemm.operands import broadcast_dims, is_transposed, unrounded
+from pallas_spec.kernels.gemm.operands import broadcast_dims, is_transposed, plain_product, unrounded
 from pallas_spec.kernels.gemm.problem import Epilogue, Product
 from pallas_spec.kernels.gemm.triton.heuristics import ragged_kernel, strided_kernel
 
 type Gradients = Sequence[Operand | None]
-
-
-def _plain_product(a: Array, b: Array) -> Array:
-    """What remat policies take these ops for. The rows of `a` may still be several dimensions."""
-    batch = b.ndim - 2
-    return a.reshape(*a.shape[:batch], math.prod(a.shape[batch:-1]), a.shape[-1]) @ b
 
 
 def batched_op(name: str, axes: str | Callable[..., str], **fields: Any) -> ProductOp:
@@ -37,7 +30,7 @@ def batched_op(name: str, axes: str | Callable[..., str], **fields: Any) -> Prod
         return text.replace("...", " ".join(f"batch{d}" for d in range(batch_dims + 1)))
 
     return ProductOp(
-        name=name, axes=named, like=_plain_product, bucketed=("m",), untuned=("batch_dims",), **fields
+        name=name, axes=named, like=plain_product, bucketed=("m",), untuned=("batch_dims",), **fields
     )
 
 

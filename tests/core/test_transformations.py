@@ -1,6 +1,7 @@
 """Every op under scan, remat, donation and export."""
 
 import collections
+import collections
 import functools
 import re
 
@@ -157,6 +158,24 @@ def test_saved_products_spare_a_kernels_second_forward_pass(name):
     offloaded = POLICIES.offload_dot_with_no_batch_dims("device", "pinned_host")
     saved = {launches(jax.checkpoint(used, policy=policy)) for policy in (POLICIES.dots_saveable, offloaded)}
     assert saved == {launches(used)} == {launches(jax.checkpoint(used)) - (3 if name == "gated_mlp" else 1)}
+
+
+@pytest.mark.parametrize(("names", "repeated"), [(["norm_sum"], ["rms_norm"]), ([], ["matmul", "rms_norm"])])
+def test_a_norm_is_recomputed_from_its_saved_sum(names, repeated):
+    (x, stream, scale), w = CALLS["rms_norm"].args, CALLS["matmul"].args[1][:, :128]
+    block = lambda x, stream, scale: jnp.sin(
+        kernels.rms_norm(kernels.matmul(x, w), scale, residual=stream)[0]
+    )
+    steps = [
+        with_gradients(fn)
+        for fn in (block, jax.checkpoint(block, policy=POLICIES.save_only_these_names(*names)))
+    ]
+    once, again = (
+        collections.Counter(c.op for c in ps.explain(step, x, stream, scale) for _ in range(c.count))
+        for step in steps
+    )
+    assert sorted((again - once).elements()) == repeated
+    assert_close(*(jax.jit(step)(x, stream, scale) for step in steps), TOLERANCE)
 
 
 @pytest.mark.parametrize("ragged_dot", [kernels.ragged_dot, lax.ragged_dot], ids=["ours", "jax"])

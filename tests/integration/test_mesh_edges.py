@@ -8,7 +8,7 @@ from jax.sharding import AxisType
 
 import pallas_spec as ps
 from harness.arrays import normal
-from harness.meshes import make_mesh
+from harness.meshes import make_mesh, received_bytes
 from pallas_spec import kernels
 
 pytestmark = pytest.mark.host
@@ -60,3 +60,25 @@ def test_calls_that_differ_in_an_option_differ_for_the_persistent_cache():
         return [line for line in text.splitlines() if "func.func" in line]
 
     assert functions(jax.nn.relu) == functions(jax.nn.relu) != functions(jnp.tanh)
+
+
+def test_the_gradient_of_an_empty_contraction():
+    loss = lambda x, w, bias: kernels.matmul(x, w, bias=bias).sum()
+    with jax.set_mesh(make_mesh(AxisType.Explicit)):
+        x, w = (
+            jnp.zeros((8, 0), out_sharding=jax.P("data")),
+            jnp.zeros((0, 4), out_sharding=jax.P(None, "model")),
+        )
+        dx, dw, d_bias = jax.jit(jax.grad(loss, (0, 1, 2)))(x, w, jnp.ones(4))
+    assert (dx.shape, dw.shape, d_bias.tolist()) == (x.shape, w.shape, [8] * 4)
+
+
+def test_dots_saveable_saves_a_products_sum_between_devices():
+    layer = lambda x, w: jnp.sin(kernels.matmul(x, w, activation=jnp.tanh)).sum()
+    saving = jax.checkpoint(layer, policy=jax.checkpoint_policies.dots_saveable)
+    with jax.set_mesh(make_mesh(AxisType.Explicit)):
+        args = jax.device_put(
+            (normal(0, (8, 8)), normal(1, (8, 4))), (jax.P("data", "model"), jax.P("model"))
+        )
+        steps = (jax.jit(jax.value_and_grad(fn, (0, 1))).lower(*args).compile() for fn in (layer, saving))
+        assert len(set(map(received_bytes, steps))) == 1
