@@ -3,14 +3,13 @@
 A causal mask or a window that is known while tracing narrows each chunk to the keys that it can see.
 """
 
-import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental.pallas import align_to, cdiv, next_power_of_2
+from jax.experimental.pallas import align_to, cdiv
 
 from pallas_spec.dtypes import wide
 from pallas_spec.kernels.common.wide_gradient import through
@@ -20,7 +19,7 @@ from pallas_spec.sizes import is_symbolic
 
 QUERIES = 512  # In a chunk, as long as its scores stay between the next two.
 LEAST_SCORES, MOST_SCORES = 2**24, 2**27
-BANDS = 4  # Each is compiled by itself. Four visit 5/8 of a causal call's scores, and two 3/4.
+BANDS = 3  # Each is compiled by itself. Of a causal call's scores, two visit 3/4, three 2/3 and four 5/8.
 BAND_SCORES = 2**20  # Fewer take less time to compute than a band's launches.
 ALIGNMENT = 64
 
@@ -32,6 +31,12 @@ class Band(NamedTuple):
     height: int
     width: int
     lowest: int = 0
+
+    def runs(self) -> list[tuple[int, int]]:
+        """The first query and the count of those in whole chunks, and of the rest, if there are any."""
+        start, count, *_ = self.whole
+        rest = count % self.height
+        return [run for run in ((start, count - rest), (start + count - rest, rest)) if run[1]]
 
     def chunk(self, start: Array | int, count: int) -> Block:
         first, spare = self.whole.first, self.whole.width - self.width
@@ -65,8 +70,9 @@ def _bands(x: Operands, lowest: int, highest: int) -> Iterator[Band]:
     bands = BANDS if every > LEAST_SCORES else 2 if every > BAND_SCORES else 1
 
     def queries(total: int, width: int) -> int:
-        """A power of two of chunks mostly leaves no last one of another size, which is compiled apart."""
-        count = cdiv(total, next_power_of_2(cdiv(total * batch * heads * width, scores)))
+        """If it can, it leaves no last chunk of another size, which would be compiled apart."""
+        least = cdiv(total * batch * heads * width, scores)
+        count = cdiv(total, next((n for n in range(least, 2 * least) if total % (8 * n) == 0), least))
         return min(align_to(count, 8) if count > ALIGNMENT else count, total)
 
     count = max(align_to(highest - lowest + 1, ALIGNMENT), QUERIES // 2)
@@ -83,29 +89,36 @@ def _bands(x: Operands, lowest: int, highest: int) -> Iterator[Band]:
         yield Band(Block(start, count, first, width), queries(count, width), width)
 
 
-def over(plan: Plan, compute: Callable[[Block], Any]) -> Any:
-    """Joins the results [B, queries, ...] of `compute` on each chunk."""
+def over(plan: Plan, compute: Callable[..., Any], q: Array, k: Array, v: Array) -> Any:
+    """Joins the results [B, queries, ...] of `compute(block, q, k, v)` on each chunk.
 
-    def one(band: Band, count: int, start: Array | int) -> Any:
-        run = lambda: compute(band.chunk(start, count))
-        return jax.checkpoint(run)() if plan.recomputes else run()
-
-    parts = []
-    for band in plan.bands:
-        start, count, *_ = band.whole
-        loops, rest = (0, count) if count == band.height else divmod(count, band.height)
-        if loops:
-            starts = start + band.height * lax.iota(jnp.int32, loops)
-            rows = lax.map(functools.partial(one, band, band.height), starts)
-            parts.append(jax.tree.map(lambda x: lax.collapse(x.swapaxes(0, 1), 1, 3), rows))
-        if not loops or rest:
-            parts.append(one(band, rest, start + count - rest))
-    return jax.tree.map(lambda *xs: jnp.concatenate(xs, axis=1), *parts)
-
-
-def reader(plan: Plan, x: Array) -> Callable[[Block], Array]:
-    """Returns a function from a chunk to its part of K or V. The chunks' gradients are summed in float32."""
+    k, v and the chunk's parts of all three have their heads first. The queries are split, not sliced, so
+    that their gradient is joined and not summed. The gradients of k and v are summed in float32.
+    """
     if plan.is_one_chunk:
-        return lambda block: block.columns(x)
-    narrow, widened = lax.stop_gradient(x), x.astype(wide(x.dtype))
-    return lambda block: through(block.columns(narrow), block.columns(widened))
+        block = plan.bands[0].chunk(0, q.shape[1])
+        run = lambda q, *kv: compute(block, q.swapaxes(1, 2), *(block.columns(x, 2) for x in kv))
+        return (jax.checkpoint(run) if plan.recomputes else run)(q, k, v)
+    copies = [(lax.stop_gradient(x), x.astype(wide(x.dtype))) for x in (k, v)]
+
+    def part(band: Band, start: int, q: Array) -> Any:
+        of_band = jax.tree.map(lambda x: band.whole.columns(x, 2), copies)
+
+        def run(start: Array | int, q: Array) -> Any:
+            block = band.chunk(start, q.shape[2])
+            within = block._replace(first=block.first - band.whole.first)
+            return compute(block, q, *(through(*(within.columns(x, 2) for x in pair)) for pair in of_band))
+
+        def one(start: Array | int, q: Array) -> Any:
+            return jax.checkpoint(lambda q: run(start, q))(q) if plan.recomputes else run(start, q)
+
+        if q.shape[1] <= band.height:
+            return one(start, q.swapaxes(1, 2))
+        count = q.shape[1] // band.height
+        q = q.reshape(len(q), count, band.height, *q.shape[2:]).transpose(1, 0, 3, 2, 4)
+        rows = lax.map(lambda x: one(*x), (start + band.height * lax.iota(jnp.int32, count), q))
+        return jax.tree.map(lambda x: lax.collapse(x.swapaxes(0, 1), 1, 3), rows)
+
+    bands, starts, counts = zip(*((band, *run) for band in plan.bands for run in band.runs()))
+    parts = map(part, bands, starts, lax.split(q, counts, axis=1))
+    return jax.tree.map(lambda *xs: jnp.concatenate(xs, axis=1), *parts)

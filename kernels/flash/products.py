@@ -1,4 +1,8 @@
-"""Attention's two products in plain JAX, with gradients that keep NaN from crossing a mask's zeros."""
+"""Attention's two products in plain JAX, with gradients that keep NaN from crossing a mask's zeros.
+
+Heads come first: Q is [B, N, T, H], K and V are [B, K, S, _], and S and P are [B, N, T, S]. XLA then uses one
+copy of each operand in both directions, and the guards against NaN fuse into making it.
+"""
 
 import functools
 from typing import Any
@@ -18,17 +22,6 @@ def finite_part(x: Array) -> Array:
     return jnp.where(jnp.isfinite(x), x, 0)
 
 
-def grouped(x: Array, kv_heads: int) -> Array:
-    """[B, N, ...] as [B, K, G, ...], where N may be 1. With the two merged, XLA would not fuse a softmax."""
-    heads = (1, 1) if x.shape[1] == 1 else (kv_heads, x.shape[1] // kv_heads)
-    return x.reshape(x.shape[0], *heads, *x.shape[2:])
-
-
-def by_token(x: Array) -> Array:
-    """[B, K, G, T, _] as [B, T, N, _]."""
-    return lax.collapse(x, 1, 3).swapaxes(1, 2)
-
-
 def precisions(dtype: DTypeLike) -> tuple[Any, Any]:
     """Those of the two products, as they are now: JAX traces the rules below after the caller's contexts end.
 
@@ -40,63 +33,87 @@ def precisions(dtype: DTypeLike) -> tuple[Any, Any]:
     return lax.DotAlgorithmPreset.BF16_BF16_F32 if narrow else given, given
 
 
-def scores(precision: Any, q: Array, k: Array) -> Array:
-    """Q Kᵀ as [B, K, G, T, S]."""
-    return _product(grouped(q.swapaxes(1, 2), k.shape[2]), k, 3, precision, dtypes.wide(q.dtype))
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def scores(precision: Any, masked: bool, q: Array, k: Array) -> Array:
+    """Q Kᵀ in float32 or wider."""
+    return _pinned(_product(q, k, 3, precision, dtypes.wide(q.dtype)), k)
 
 
-def _product(x: Array, kv: Array, axis: int, precision: Any, dtype: DTypeLike) -> Array:
-    """Contracts x [B, K, G, T, _] with an axis of K or V. A GQA group's heads are rows of one matrix."""
-    product = lax.dot_general(lax.collapse(x, 2, 4), kv, (([3], [axis]), ([0, 1], [0, 2])), precision, dtype)
-    return product.reshape(*x.shape[:4], product.shape[3])
-
-
-masked_scores = jax.custom_jvp(scores, nondiff_argnums=(0,))
-
-
-@masked_scores.defjvp
-def _(precision: Any, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    (q, k), (dq, dk) = primals, tangents
-    tangent = scores(precision, dq, finite_part(k)) + scores(precision, finite_part(q), dk)
-    return masked_scores(precision, q, k), tangent
+@scores.defjvp
+def _(precision: Any, masked: bool, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    (q, k), (dq, dk) = map(finite_part, primals) if masked else primals, tangents
+    product = lambda q, k: _product(q, k, 3, precision, dtypes.wide(q.dtype))
+    tangent = product(dq, k) + product(q, dk)
+    if q.dtype == jnp.float16 or precision == lax.DotAlgorithmPreset.BF16_BF16_F32:
+        tangent = _guard_p.bind(tangent, forward=None, backward=_ROUNDED[q.dtype])
+    else:
+        tangent = _pinned(tangent, k)
+    return scores(precision, masked, *primals), tangent
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
 def weighted(precision: Any, dtype: DTypeLike, masked: bool, probs: Array, v: Array) -> Array:
     """P V as [B, T, N, V], with P rounded to the dtype of V. If `masked`, V is finite."""
-    return by_token(_product(probs.astype(v.dtype), v, 1, precision, dtype))
+    return _product(_pinned(probs.astype(v.dtype), v), v, 2, precision, dtype).swapaxes(1, 2)
 
 
 @weighted.defjvp
 def _(precision: Any, dtype: DTypeLike, masked: bool, primals: Any, tangents: Any) -> tuple[Array, Array]:
     (probs, v), (dprobs, dv) = primals, tangents
-    product = lambda p, v, dtype: by_token(_product(p, v, 1, precision, dtype))
+    product = lambda p, v, dtype: _product(_pinned(p, v), v, 2, precision, dtype).swapaxes(1, 2)
     if v.dtype == jnp.float16:  # Under a loss scale, dP would overflow.
         of_probs = product(dprobs, v, dprobs.dtype).astype(dtype)
     else:
         of_probs = product(dprobs.astype(v.dtype), v, dtype)
     of_values = product(probs.astype(v.dtype), dv, dtype)
-    of_values = _of_cotangent_p.bind(of_values, part=finite_part) if masked else of_values
+    of_values = _guard_p.bind(of_values, forward=None, backward=finite_part) if masked else of_values
     return weighted(precision, dtype, masked, probs, v), of_probs + of_values
+
+
+def _pinned(x: Array, kv: Array) -> Array:
+    """Keeps the reshapes of GQA out of the softmax, which XLA would then not fuse."""
+    return x if x.shape[1] == kv.shape[1] else lax.optimization_barrier(x)
+
+
+def _product(x: Array, kv: Array, axis: int, precision: Any, dtype: DTypeLike) -> Array:
+    """Contracts x [B, N, T, _] with an axis of K or V. A GQA group's heads are rows of one matrix."""
+    rows = x.reshape(*kv.shape[:2], x.shape[1] // kv.shape[1] * x.shape[2], x.shape[3])
+    product = lax.dot_general(rows, kv, (([3], [axis]), ([0, 1], [0, 1])), precision, dtype)
+    return product.reshape(*x.shape[:3], product.shape[3])
 
 
 def moving_nan(k: Array, v: Array) -> tuple[Array, Array]:
     """Moves what is not finite in V to K as NaN, since the mask selects among the scores.
 
     In the gradient, dV leaves out a cotangent that is not finite, and takes its NaN from dK.
+    Where the heads have one size this is elementwise, and so takes no pass of its own.
     """
-    rows = jnp.broadcast_to((0 * v).sum(axis=3, keepdims=True), k.shape)
-    return k + _of_cotangent_p.bind(rows, part=_nan_part), finite_part(v)
+    nans = 0 * v if v.shape == k.shape else jnp.broadcast_to((0 * v).sum(axis=3, keepdims=True), k.shape)
+    nans = _guard_p.bind(nans, forward=None, backward=_nan_part)
+    return k + nans, _guard_p.bind(v, forward=finite_part, backward=None)
 
 
 def _nan_part(x: Array) -> Array:
     return jnp.where(jnp.isnan(x), x, 0)
 
 
-# An identity, whose transpose keeps a `part` of the cotangent.
-_of_cotangent_p = Primitive("part_of_cotangent")
-_of_cotangent_p.def_impl(lambda x, part: x)
-_of_cotangent_p.def_abstract_eval(lambda x, part: x)
-ad.deflinear2(_of_cotangent_p, lambda cotangent, _, part: [part(cotangent)])
-batching.defvectorized(_of_cotangent_p)
-mlir.register_lowering(_of_cotangent_p, lambda _, x, part: [x])
+def _rounded(dtype: DTypeLike, ds: Array) -> Array:
+    """On a GPU, dS is stored in 16 bits. The kernels and `jax.nn` round it for the tensor cores too."""
+    stored = lambda x: lax.optimization_barrier(x.astype(dtype)).astype(x.dtype)
+    return lax.platform_dependent(ds, cuda=stored, default=lambda x: x)
+
+
+_ROUNDED = {jnp.dtype(x): functools.partial(_rounded, x) for x in (jnp.bfloat16, jnp.float16)}
+
+
+def _guarded(x: Array, forward: Any, backward: Any) -> Array:
+    return forward(x) if forward else x
+
+
+# JAX takes it for an identity, but it applies `forward` to values and tangents, and `backward` to cotangents.
+_guard_p = Primitive("guard")
+_guard_p.def_impl(_guarded)
+_guard_p.def_abstract_eval(lambda x, **_: x)
+ad.deflinear2(_guard_p, lambda x, _, forward, backward: [_guarded(x, backward, forward)])
+batching.defvectorized(_guard_p)
+mlir.register_lowering(_guard_p, mlir.lower_fun(_guarded, multiple_results=False))

@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from pallas_spec import dtypes
 from pallas_spec.kernels.flash import chunks, dropout, products, remainder
-from pallas_spec.kernels.flash.masks import Block
+from pallas_spec.kernels.flash.masks import Block, Mask
 from pallas_spec.kernels.flash.operands import Operands, Scaling
 
 
@@ -23,24 +23,20 @@ def forward(*operands: Array | None, **options: Any) -> tuple[Array, ...]:
     dtype, wide, keeps = x.q.dtype, dtypes.wide(x.q.dtype), options.get("keep_remainder")
     mask, scaling, plan = x.full_mask(), x.scaling(options), chunks.plan(x, options)
     masked = mask.hides_anything
-    k, v = products.moving_nan(x.k, x.v) if masked else (x.k, x.v)
-    multiply = products.masked_scores if masked else products.scores
+    k, v = (y.swapaxes(1, 2) for y in (x.k, x.v))
+    k, v = products.moving_nan(k, v) if masked else (k, v)
     precisions = products.precisions(dtype)
-    keys, values = (chunks.reader(plan, y) for y in (k, v))
     bias = x.bias if x.bias is None or x.bias.shape[2] > 1 else x.bias.astype(wide)
-    grouped = functools.partial(products.grouped, kv_heads=x.k.shape[2])
-    sinks = None if x.sinks is None else grouped(x.sinks.astype(wide)[None, :, None, None])
+    sinks = None if x.sinks is None else x.sinks.astype(wide)[None, :, None, None]
     drops = dropout.Dropout.of(options)
     if drops:
-        query_words, key_words = map(grouped, dropout.words(x.seeds, x.q.shape[1], x.k.shape[1]))
+        query_words, key_words = dropout.words(x.seeds, x.q.shape[1], x.k.shape[1])
 
-    def chunk(block: Block) -> list[Array]:
-        visible = grouped(mask.dense(block))
-        if masked:  # Fused into the softmax, its arithmetic takes XLA seconds to tile.
-            visible = lax.optimization_barrier(visible)
-        logits = _logits(multiply(precisions[0], block.rows(x.q), keys(block)), scaling)
+    def chunk(block: Block, q: Array, k: Array, v: Array) -> list[Array]:
+        visible = _visible(mask, options.get("diagonals") if plan.is_one_chunk else None, block)
+        logits = _logits(products.scores(precisions[0], masked, q, k), scaling)
         if bias is not None:
-            logits += grouped(block.of(bias)).astype(wide)
+            logits += block.of(bias).astype(wide)
             visible &= logits != -jnp.inf
         # JAX would hoist the broadcast of a constant out of the loop over chunks, and hold it in memory.
         zero = jnp.asarray(0 * block.start, wide)
@@ -48,23 +44,30 @@ def forward(*operands: Array | None, **options: Any) -> tuple[Array, ...]:
         probs, lse = _softmax(select(logits, zero - jnp.inf), sinks, scaling.unit)
         probs = select(probs, zero)
         if drops:
-            kept = drops.keeps(
-                block.rows(query_words, 3)[..., None], block.columns(key_words, 3)[..., None, :]
-            )
-            probs *= jnp.where(kept, drops.gain, zero)
-        out = products.weighted(precisions[1], wide if keeps else dtype, masked, probs, values(block))
-        results = [out.astype(dtype), products.by_token(lse)]
+            rows, columns = block.rows(query_words, 2), block.columns(key_words, 2)
+            probs *= jnp.where(drops.keeps(rows[..., None], columns[:, :, None]), drops.gain, zero)
+        out = products.weighted(precisions[1], wide if keeps else dtype, masked, probs, v)
+        results = [out.astype(dtype), lse.swapaxes(1, 2)]
         if keeps:  # The rounding of a probability near 1 would show as well.
-            rounded = lax.reduce_precision(probs, 8, jnp.finfo(dtype).nmant).sum(axis=4)
-            exact = out * products.by_token(jnp.where(rounded > 0, probs.sum(axis=4) / rounded, 1)[..., None])
+            rounded = lax.reduce_precision(probs, 8, jnp.finfo(dtype).nmant).sum(axis=3)
+            exact = out * jnp.where(rounded > 0, probs.sum(axis=3) / rounded, 1).swapaxes(1, 2)[..., None]
             words, scale = remainder.pack(exact.astype(jnp.float32), results[0])
             results += [words, scale.swapaxes(1, 2)]
         return results
 
-    out, lse, *kept = chunks.over(plan, chunk)
+    out, lse, *kept = chunks.over(plan, chunk, x.q, k, v)
     if options.get("out_only"):
         return (out,)
     return out, lse.transpose(0, 2, 3, 1), *([kept[0], kept[1].swapaxes(1, 2)] if kept else [])
+
+
+def _visible(mask: Mask, diagonals: tuple[int, int] | None, block: Block) -> Array:
+    """A chunk's mask. It is stored, or XLA takes seconds to tile the softmax, unless `diagonals` give it."""
+    if diagonals is None:
+        return lax.optimization_barrier(mask.dense(block)) if mask.hides_anything else mask.dense(block)
+    query, key = (lax.broadcasted_iota(jnp.int32, (1, 1, block.height, block.width), d) for d in (2, 3))
+    distance, (lowest, highest) = key - query + (block.first - block.start), diagonals
+    return (distance <= highest) & (distance >= lowest)
 
 
 def _logits(scores: Array, scaling: Scaling) -> Array:
@@ -80,17 +83,30 @@ def _softmax(logits: Array, sinks: Array | None, unit: float) -> tuple[Array, Ar
 
     Without sinks P is a bare softmax, which XLA runs in one pass, and so is NaN in an empty row.
     """
-    top = lax.stop_gradient(logits).max(axis=4, keepdims=True, initial=-jnp.inf)
+    top = lax.stop_gradient(logits).max(axis=3, keepdims=True, initial=-jnp.inf)
     sink = jnp.full((), -jnp.inf, top.dtype) if sinks is None else sinks
     weights_from = lambda x, shift: jnp.exp((x - shift) * unit)
-    bare = weights_from(logits, top)
     top = jnp.maximum(top, lax.stop_gradient(sink))
     shift = jnp.where(top == -jnp.inf, 0, top)
     weights = weights_from(logits, shift)
-    total = weights.sum(axis=4, keepdims=True) + weights_from(sink, shift)
+    total = weights.sum(axis=3, keepdims=True) + weights_from(sink, shift)
     total = jnp.where(total == 0, 1, total)
-    probs = bare / bare.sum(axis=4, keepdims=True) if sinks is None else weights / total
-    return probs, jnp.concatenate([top, jnp.log(total)], axis=4)
+    probs = _bare_softmax(unit, logits) if sinks is None else weights / total
+    return probs, jnp.concatenate([top, jnp.log(total)], axis=3)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _bare_softmax(unit: float, logits: Array) -> Array:
+    """Its own derivative has fewer operations than JAX's, and XLA searches for tiles again for each."""
+    weights = jnp.exp((logits - logits.max(axis=3, keepdims=True, initial=-jnp.inf)) * unit)
+    return weights / weights.sum(axis=3, keepdims=True)
+
+
+@_bare_softmax.defjvp
+def _(unit: float, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    probs = _bare_softmax(unit, *primals)
+    weighted = probs * (tangents[0] * unit)
+    return probs, weighted - probs * weighted.sum(axis=3, keepdims=True)
 
 
 def gradients(*operands: Array | None, **options: Any) -> tuple[Array, Array, Array, Array | None]:
