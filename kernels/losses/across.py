@@ -7,7 +7,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_spec import View, view
+from pallas_spec.descriptors.view import materialize
 from pallas_spec.dispatch.across import Across, MeshAxes
+from pallas_spec.dispatch.sharding import known_equal
 from pallas_spec.kernels.losses.objective import Statistics
 
 type Launch = Callable[..., Any]
@@ -28,17 +30,28 @@ def _rows(
 
 def _statistics(launch: Launch, mesh: MeshAxes, logits: View, *rest: Any, **options: Any) -> Any:
     local = Statistics(*_rows(launch, mesh, logits, *rest, **options))
-    return tuple(local.across(mesh["@vocab"], logits.shape[-1]))
+    return tuple(local.across(mesh["@vocab"], logits.shape[-1], materialize(rest[-1])))
 
 
-def _linear(launch: Launch, mesh: MeshAxes, x: View, w: View, *rest: Any, **options: Any) -> Any:
-    """Sums the loss, or the losses and both gradients. Those are summed in the operands' dtype."""
+def _projected(launch: Launch, mesh: MeshAxes, *views: Any, **options: Any) -> Any:
+    x, w, labels, weights, ids, *rest = views
     options["vocab_axes"] += mesh.get("@vocab", ())
-    terms = launch(x, w, *rest[:-1], _class_ids(mesh, rest[-1], w.shape[1]), **options)
-    if "summed" in options:
-        return mesh.total(terms)
-    gradients = (g if g is None else _narrow_total(mesh, g, i, x.dtype) for i, g in enumerate(terms[1:], 1))
-    return mesh.total(terms[0]), *gradients
+    return launch(x, w, labels, weights, _class_ids(mesh, ids, w.shape[1]), *rest, **options)
+
+
+def _linear(launch: Launch, mesh: MeshAxes, *views: Any, **options: Any) -> Any:
+    (_, w, *_, scale), over = views, mesh.get("@vocab", ())
+    results = _projected(launch, mesh, *views, **options)
+    if options["summed"]:
+        return mesh.total(results[0]), *known_equal(results[1:], over)
+    return tuple(Statistics(*results).across(over, w.shape[1], materialize(scale)))
+
+
+def _linear_gradients(launch: Launch, mesh: MeshAxes, x: View, *rest: Any, **options: Any) -> Any:
+    """Sums the gradients, in the operands' dtype. The values of each token are whole already."""
+    results = _projected(launch, mesh, x, *rest, **options)
+    gradients = (g if g is None else _narrow_total(mesh, g, i, x.dtype) for i, g in enumerate(results[3:], 3))
+    return *known_equal(results[:3], mesh.get("@vocab", ())), *gradients
 
 
 def _narrow_total(mesh: MeshAxes, term: Array, result: int, dtype: Any) -> Array:
@@ -51,6 +64,7 @@ def _narrow_total(mesh: MeshAxes, term: Array, result: int, dtype: Any) -> Array
     return mesh.total((term * scale).astype(dtype), result).astype(term.dtype) / scale
 
 
-statistics_across, gradient_across, linear_across = (
-    Across(run, names=lambda *_, **__: {"vocab": "@vocab"}) for run in (_statistics, _rows, _linear)
+statistics_across, gradient_across, linear_across, linear_gradients_across = (
+    Across(run, names=lambda *_, **__: {"vocab": "@vocab"})
+    for run in (_statistics, _rows, _linear, _linear_gradients)
 )

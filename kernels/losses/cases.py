@@ -8,12 +8,13 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from pallas_spec import Suite, Workload, view
-from pallas_spec.kernels.losses import cross_entropy, linear_cross_entropy
+from pallas_spec.kernels.losses import cross_entropy, linear_cross_entropy, linear_log_probs
 from pallas_spec.kernels.rows.cases import OF_COPY, VOCABULARY_SHAPES, case_name
 from pallas_spec.triton_bridge import import_cleanly
 from pallas_spec.workload import normal
 
 EVERY_TERM: dict[str, Any] = {"label_smoothing": 0.1, "z_loss": 1e-3, "soft_cap": 5.0}
+TEMPERATURE = 0.7
 
 
 def random_labels(tokens: int, classes: int) -> jax.Array:
@@ -43,22 +44,40 @@ def _cross_entropy(tokens: int, classes: int, dtype: DTypeLike = jnp.bfloat16) -
     )
 
 
+def _projection(tokens: int, width: int, classes: int, dtype: DTypeLike) -> tuple[jax.Array, ...]:
+    x, w = normal(0, (tokens, width), dtype), normal(1, (width, classes), dtype, width**-0.5)
+    return x, w, random_labels(tokens, classes)
+
+
 def _linear(
     tokens: int, width: int, classes: int, dtype: DTypeLike = jnp.bfloat16, speed: str = "level with"
 ) -> Workload:
     return Workload(
         name=case_name(tokens, width, classes, grad=True),
         fn=linear_cross_entropy,
-        args=lambda: (
-            normal(0, (tokens, width), dtype),
-            normal(1, (width, classes), dtype, width**-0.5),
-            random_labels(tokens, classes),
-        ),
+        args=lambda: _projection(tokens, width, classes, dtype),
         grad=(0, 1),
         flops=6 * tokens * width * classes,
         peers={"xla": lambda x, w, labels: _plain(x @ w, labels).mean(), "tokamax": _tokamax},
         forms={"float32 logits": functools.partial(linear_cross_entropy, logits_dtype=jnp.float32)},
         target=f"{speed} XLA; 2x Tokamax; temporary memory at most the float32 weight gradient plus 1.1 GB",
+    )
+
+
+def _plain_log_probs(x: jax.Array, w: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
+    log_p = jax.nn.log_softmax((x @ w).astype(jnp.float32) / TEMPERATURE)
+    return jnp.take_along_axis(log_p, labels[:, None], -1)[:, 0], -(jnp.exp(log_p) * log_p).sum(-1)
+
+
+def _log_probs(tokens: int, width: int, classes: int, dtype: DTypeLike = jnp.bfloat16) -> Workload:
+    return Workload(
+        name=case_name(tokens, width, classes, grad=True),
+        fn=functools.partial(linear_log_probs, temperature=TEMPERATURE),
+        args=lambda: _projection(tokens, width, classes, dtype),
+        grad=(0, 1),
+        flops=6 * tokens * width * classes,
+        peers={"xla": _plain_log_probs},
+        target="level with XLA; temporary memory at most the float32 weight gradient plus 1.1 GB",
     )
 
 
@@ -100,5 +119,27 @@ SUITES = [
             )
         ],
         board=[_linear(16384, 576, 49152, speed="1.5x"), _linear(16384, 4096, 128256)],
+    ),
+    Suite(
+        name="linear_log_probs",
+        dims="TOKENSxWIDTHxCLASSES",
+        example=(4096, 1024, 32768),
+        build=_log_probs,
+        small=[
+            Workload(
+                name="bias-cap-temperatures-two-chunks",
+                fn=lambda x, w, labels, bias, heat: linear_log_probs(
+                    x, w, labels, bias=bias, temperature=heat, soft_cap=5.0, chunk_bytes=16 * 100 * 4
+                ),
+                args=lambda: (
+                    *_projection(24, 64, 100, jnp.bfloat16)[:2],
+                    random_labels(24, 100).at[9].set(-100),
+                    normal(2, (100,)),
+                    0.5 + jnp.abs(normal(3, (24,), jnp.float32)),
+                ),
+                grad=(0, 1, 3),
+            )
+        ],
+        board=[_log_probs(16384, 1536, 151936)],
     ),
 ]

@@ -42,6 +42,30 @@ def _reverse_only(op: OpDefinition, x: jax.Array) -> jax.Array:
     return identity(x)
 
 
+def _raise(*_: object, message: str) -> NoReturn:
+    raise TypeError(message)
+
+
+# A tangent that does not exist. It raises only if it is evaluated, or gets a cotangent.
+_no_tangent_p = Primitive("no_tangent")
+_no_tangent_p.def_impl(_raise)
+_no_tangent_p.def_abstract_eval(lambda x, message: x)
+ad.deflinear2(_no_tangent_p, _raise)
+batching.defvectorized(_no_tangent_p)
+mlir.register_lowering(_no_tangent_p, _raise)
+
+
+def refusing_gradient(x: jax.Array, beside: jax.Array, message: str) -> jax.Array:
+    """Returns `x`, whose derivative raises `message`. The scalar `beside` has the same inputs."""
+
+    def jvp(primals: Sequence[jax.Array], tangents: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
+        return guarded(*primals), jnp.ones_like(primals[0]) * _no_tangent_p.bind(tangents[1], message=message)
+
+    guarded = jax.custom_jvp(lambda x, _: x)
+    guarded.defjvp(jvp)
+    return guarded(x, beside)
+
+
 def without_gradient(op: OpDefinition, launch: Callable[..., Any]) -> Callable[..., Any]:
     """Wraps `launch`, so that differentiating a kernel's body raises a clear error."""
 

@@ -10,15 +10,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive
-from jax.interpreters import mlir
 
 from pallas_spec.caches import cached
 from pallas_spec.descriptors.view import View, poison
 from pallas_spec.dispatch.cpython import with_stack_room, without_collections
 from pallas_spec.dispatch.portable import on_cuda_alone
 from pallas_spec.dispatch.selection import Choice
-from pallas_spec.dispatch.sharding import vary, varying_axes
+from pallas_spec.dispatch.sharding import unvary, vary, varying_axes
 from pallas_spec.notes import after_kernel, named_jit
 from pallas_spec.op import Problem
 
@@ -65,7 +63,8 @@ class Launch:
     def _kernel(self, *operands: View | None) -> Any:
         kernel = self.choice.kernel
         assert kernel is not None
-        result = kernel.run(self.problem, self.choice.config, *_unvarying(operands))
+        # Pallas cannot update in place an array that is marked as varying.
+        result = kernel.run(self.problem, self.choice.config, *unvary(operands))
         if not kernel.poisons and any(x is not None and x.traced for x in operands):
             result = after_kernel("NaN if a traced index is out of range", poisoned)(result, operands)
         return vary(result, varying_axes(operands))
@@ -99,16 +98,3 @@ def poisoned(result: Any, operands: Sequence[Any]) -> Any:
         return result
     valid = functools.reduce(jnp.logical_and, checks)
     return jax.tree.map(lambda x: jnp.where(valid, x, poison(x.dtype)), result)
-
-
-def _unvarying(tree: Any) -> Any:
-    """Undoes `vary` in the types alone: Pallas cannot update in place an array that is marked as varying."""
-    return jax.tree.map(lambda x: _unvary_p.bind(x) if varying_axes(x) else x, tree)
-
-
-_unvary_p = Primitive("unvary")
-_unvary_p.def_abstract_eval(
-    lambda x: x.update(manual_axis_type=x.manual_axis_type.update(varying=frozenset()))
-)
-_unvary_p.def_impl(lambda x: x)
-mlir.register_lowering(_unvary_p, lambda _, x: [x])

@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from pallas_spec import settings
@@ -69,6 +71,8 @@ def per_shard(
             continue
         if not plan.follows(x, i):
             x = view(dataclasses.replace(x, base=_noted(plan, i, reshard, x.base, ())).materialize())
+        if not x.base.size:  # XLA's partitioner crashes on a shard_map with an empty gradient.
+            x = dataclasses.replace(x, base=lax.stop_gradient(x.base))
         entries = plan.base_entries(x, i)
         gathers[i] = _gathered_inside(plan, explicit_entries(x.base), entries)
         outside = tuple(map(tuple.__add__, entries, gathers[i]))
@@ -212,3 +216,27 @@ def vary(tree: Any, axes: frozenset[Any]) -> Any:
         return lax.pcast(x, missing, to="varying") if missing else x
 
     return jax.tree.map(cast, tree) if axes else tree
+
+
+def unvary(tree: Any, axes: Entry | None = None) -> Any:
+    """Undoes `vary` over `axes`, or over all, in the types alone. It has no gradient."""
+
+    def cast(x: Any) -> Any:
+        kept = frozenset() if axes is None else varying_axes(x) - set(axes)
+        return x if kept == varying_axes(x) else _unvary_p.bind(x, kept=kept)
+
+    return jax.tree.map(cast, tree)
+
+
+def known_equal(tree: Any, axes: Entry) -> Any:
+    """Marks values that the devices along `axes` have each found as the same on all, with no collective."""
+    return unvary(lax.stop_gradient(tree), axes)
+
+
+_unvary_p = Primitive("unvary")
+_unvary_p.def_abstract_eval(
+    lambda x, kept: x.update(manual_axis_type=x.manual_axis_type.update(varying=kept))
+)
+_unvary_p.def_impl(lambda x, kept: x)
+batching.defvectorized(_unvary_p)
+mlir.register_lowering(_unvary_p, lambda _, x, kept: [x])

@@ -64,7 +64,7 @@ def in_a_stack(x):
 
 
 INDEXED = ("gather", "scatter", "embedding", "append_pages")  # The tests below are for these.
-STACKED = [name for name in CALLS if name not in (*INDEXED, "linear_cross_entropy")]
+STACKED = [name for name in CALLS if name not in (*INDEXED, "linear_cross_entropy", "linear_log_probs")]
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""cross_entropy and linear_cross_entropy."""
+"""cross_entropy, linear_cross_entropy and linear_log_probs."""
 
 import functools
 import math
@@ -11,11 +11,14 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import pallas_spec as ps
-from harness import assert_accurate, compiler, exact, is_left_to_cublas, run
+from harness import assert_accurate, compiler, exact, is_left_to_cublas, plain_jax, run
 from harness.meshes import collectives, make_mesh
-from pallas_spec.kernels import cross_entropy, linear_cross_entropy
+from pallas_spec.kernels import cross_entropy, linear_cross_entropy, linear_log_probs
 from pallas_spec.kernels.losses.cases import EVERY_TERM, random_labels
 from pallas_spec.kernels.losses.chunked import TokenChunks
+from pallas_spec.kernels.losses.objective import Objective, Statistics, token_entropies
+from pallas_spec.kernels.losses.ops import GRADIENT, STATISTICS
+from pallas_spec.tuning.measure import hlo
 from pallas_spec.tuning.measure.accuracy import widened
 from pallas_spec.workload import normal
 
@@ -23,6 +26,8 @@ pytestmark = pytest.mark.usefixtures("exact_products")
 
 F32, BF16 = jnp.float32, jnp.bfloat16
 MESH_KINDS = [AxisType.Explicit, AxisType.Auto]
+EXTRAS = {"return_argmax": True, "return_logsumexp": True}
+BIAS = np.linspace(-1, 1, 40, dtype=np.float32)
 
 
 def textbook(logits, labels, label_smoothing=0.0, z_loss=0.0, soft_cap=None):
@@ -35,15 +40,31 @@ def textbook(logits, labels, label_smoothing=0.0, z_loss=0.0, soft_cap=None):
     return jnp.where(labels == -100, 0, loss)
 
 
-def textbook_linear(x, w, labels, weights, reduction="mean", **options):
-    losses = weights * textbook(x @ w, labels, **options)
+def textbook_linear(x, w, labels, weights, bias=0, reduction="mean", **options):
+    losses = weights * textbook(x @ w + bias, labels, **options)
     return {"none": losses, "sum": losses.sum(), "mean": losses.sum() / (weights * (labels != -100)).sum()}[
         reduction
     ]
 
 
-def linear(x, w, labels, weights, **options):
-    return linear_cross_entropy(x, w, labels, weights=weights, **options)
+def linear(x, w, labels, weights, bias=None, **options):
+    return linear_cross_entropy(x, w, labels, weights=weights, bias=bias, **options)
+
+
+def log_probs(x, w, labels, temperature, bias=None, **options):
+    return jnp.stack(linear_log_probs(x, w, labels, temperature=temperature, bias=bias, **options))
+
+
+def textbook_log_probs(x, w, labels, temperature, bias=None, soft_cap=None):
+    both = plain_jax.linear_log_probs(x, w, jnp.maximum(labels, 0), bias, temperature[..., None], soft_cap)
+    return jnp.where(labels == -100, 0, jnp.stack(both))
+
+
+def textbook_extras(x, w, labels, bias=0, soft_cap=None):
+    logits = x @ w + bias if soft_cap is None else soft_cap * jnp.tanh((x @ w + bias) / soft_cap)
+    return jnp.where(labels < 0, -1, logits.argmax(-1)), jnp.where(
+        labels < 0, 0, jax.nn.logsumexp(logits, -1)
+    )
 
 
 def with_gradients(fn, *argnums):
@@ -77,11 +98,97 @@ def test_cross_entropy_is_the_textbooks(name, options):
 @pytest.mark.parametrize("name", ["auto", "xla"])
 @pytest.mark.parametrize(("reduction", "tokens"), [("mean", 24), ("none", 21)])
 def test_linear_is_the_textbooks_over_chunks_that_overlap(name, reduction, tokens):
-    args, options = problem(tokens), {"reduction": reduction, **EVERY_TERM}
-    got = run(
-        name, with_gradients(functools.partial(linear, chunk_bytes=16 * 40 * 8, **options), 0, 1, 3), *args
+    args, options = (*problem(tokens), BIAS), {"reduction": reduction, **EVERY_TERM}
+    fn = functools.partial(linear, chunk_bytes=8 * 40 * 8, **options)
+    got = run(name, with_gradients(fn, 0, 1, 3, 4), *args)
+    assert_close(
+        got, jax.jit(with_gradients(functools.partial(textbook_linear, **options), 0, 1, 3, 4))(*args)
     )
-    assert_close(got, jax.jit(with_gradients(functools.partial(textbook_linear, **options), 0, 1, 3))(*args))
+
+
+@pytest.mark.parametrize(("name", "cap"), [("auto", None), ("auto", 3.0), ("xla", 3.0)])
+def test_log_probs_are_the_textbooks(name, cap):
+    """The weights serve as temperatures, which only JAX's own gradient reaches."""
+    args, argnums = (*problem(21), BIAS), (0, 1, 3, 4) if name == "xla" else (0, 1, 4)
+    fn, plain = (functools.partial(f, soft_cap=cap) for f in (log_probs, textbook_log_probs))
+    got = run(name, with_gradients(functools.partial(fn, chunk_bytes=8 * 40 * 8), *argnums), *args)
+    assert_close(got, jax.jit(with_gradients(plain, *argnums))(*args))
+
+
+def test_log_probs_with_forbidden_classes_nan_and_extreme_temperatures(backend):
+    x, w = normal(0, (8, 64)).at[0].set(jnp.nan), normal(1, (64, 64))
+    bias = jnp.where(jnp.arange(64) < 32, 0, -jnp.inf).astype(BF16)
+    best = (x @ w + bias).argmax(1)
+    labels, heat = best.at[0].set(-100), jnp.array([jnp.nan, 1e-9, 1e9, 1, 1, 1, 1, 1])
+    fn = with_gradients(log_probs, 0, 1, 4)
+    both = lambda heats: jax.lax.map(lambda heat: fn(x, w, labels, heat, bias), heats)
+    gradients, results = run(backend, both, jnp.stack([heat, heat.at[3].set(-1)]))
+    np.testing.assert_allclose(results[0, :, :3], np.log(32) * np.array([[0, 0, -1], [0, 0, 1]]), atol=1e-6)
+    assert all(np.isfinite(g[0].astype(F32)).all() for g in gradients)
+    assert not gradients[2][0, 32:].any()
+    np.testing.assert_array_equal(np.isnan(results[1]), [np.arange(8) == 3] * 2)
+
+
+@pytest.mark.parametrize(("name", "reduction"), [("auto", "mean"), ("auto", "none"), ("xla", "sum")])
+def test_argmax_and_logsumexp(name, reduction):
+    x, w, labels, weights = problem(21)
+    options = {"reduction": reduction, "soft_cap": 3.0}
+
+    def fn(w, factor=None):
+        loss, extras = linear(x, w, labels, weights, BIAS, chunk_bytes=8 * 40 * 8, **options, **EXTRAS)
+        return loss.sum() + (0 if factor is None else factor * extras.logsumexp.sum()), tuple(extras)
+
+    def plain(w, factor=0):
+        extras = textbook_extras(x, w, labels, BIAS, 3.0)
+        return textbook_linear(x, w, labels, weights, BIAS, **options).sum() + factor * extras[
+            1
+        ].sum(), extras
+
+    step = lambda fn: jax.value_and_grad(fn, has_aux=True)
+    args = (w, 0.5) if reduction == "none" else (w,)
+    with ps.backend(name):
+        got, want = step(fn)(*args), jax.jit(step(plain))(*args)
+        assert_close((got, fn(*args)), (want, want[0]))
+        assert got[0][1][0].dtype == jnp.int32
+        if reduction != "none":
+            with pytest.raises(TypeError, match='gradient only with reduction="none"'):
+                jax.eval_shape(step(fn), w, 0.5)
+
+
+@pytest.mark.numbers
+@pytest.mark.parametrize(
+    ("dtype", "classes", "config"), [(F32, 200, {"lanes": 8}), (BF16, 4229, {"chunk": 16, "vector": 4})]
+)
+def test_the_kernel_finds_the_first_maximum_and_the_digits_of_a_tiny_entropy(dtype, classes, config):
+    logits, labels = with_peak(16, classes, 30, dtype)
+    # Ties among the first, the last and a middle column, which odd widths visit out of order.
+    for row, columns in enumerate([(0, -1), (1, 99), (-2, -1), (150, -1), (-70, 99)]):
+        logits = logits.at[row, np.array(columns)].set(50)
+    objective = Objective(classes, -100, 0.0, 0.0, None, entropy=True, argmax=True)
+
+    def fn(logits, scale):
+        options = {"objective": objective, "padding": 0, "leading": 1, "config": config}
+        found = Statistics(*STATISTICS(logits, labels, None, scale, **options))
+        return found.best, token_entropies(objective, found.tempered(scale), labels)
+
+    best, entropies = run("mosaic", fn, logits, jnp.full(16, 1.25))
+    gaps = np.asarray(logits, np.float64) * 1.25
+    np.testing.assert_array_equal(best, gaps.argmax(1))
+    gaps -= gaps.max(1, keepdims=True)
+    odds = np.where(np.arange(classes) == gaps.argmax(1)[:, None], 0, np.exp(gaps)).sum(1)
+    np.testing.assert_allclose(
+        entropies, np.log1p(odds) - (gaps * np.exp(gaps)).sum(1) / (1 + odds), rtol=2e-5
+    )
+
+
+@pytest.mark.numbers
+def test_the_fused_kernel_finds_the_argmax_beside_padding():
+    """All logits are below the zeros that pad them."""
+    x, w, labels = jnp.eye(32, 64, dtype=BF16), -1 - jnp.abs(normal(0, (64, 100))), random_labels(32, 100)
+    fn = lambda x: linear_cross_entropy(x, w, labels, return_argmax=True, chunk_bytes=16 * 100 * 4)
+    _, extras = run("mosaic", jax.grad(fn, has_aux=True), x)
+    np.testing.assert_array_equal(extras.argmax, w[:32].argmax(1))
+    assert extras.logsumexp is None
 
 
 def with_peak(tokens, classes, height, dtype=F32):
@@ -255,8 +362,8 @@ def test_the_gradients_reference_runs_in_float64_with_the_same_options():
         call = ps.explain(jax.grad(linear, (0, 1)), *problem(dtype=BF16))[0].problem
     with jax.enable_x64(True):
         reference = functools.partial(call.op.reference, **call.options)
-        results = jax.eval_shape(reference, *widened(problem()), None)
-    assert [x.dtype for x in results] == [jnp.float64] * 3
+        results = jax.eval_shape(reference, *widened(problem()), *[None] * 8)
+    assert [x.dtype for x in jax.tree.leaves(results)] == [jnp.float64] * 3
 
 
 def test_xla_has_forward_mode_and_higher_orders():
@@ -280,8 +387,8 @@ def test_chunks_cover_the_tokens_within_the_limit(tokens):
     assert size <= min(2066, tokens) and (chunks.count - 1) * size < tokens <= chunks.count * size
 
 
-def large(tokens, width=4096, classes=128256):
-    shapes = [((tokens, width), BF16), ((classes, width), BF16), ((tokens,), jnp.int32)]
+def large(tokens, width=4096, classes=128256, dtype=BF16):
+    shapes = [((tokens, width), dtype), ((classes, width), dtype), ((tokens,), jnp.int32)]
     return [jax.ShapeDtypeStruct(*shape) for shape in shapes]
 
 
@@ -300,13 +407,17 @@ def test_matmuls_for_each_chunk(reduction, argnums, count):
     assert all(call.backend in ("mosaic", "composite") or is_left_to_cublas(call) for call in calls)
     assert not any(call.copies for call in calls)
     with ps.backend("xla"):
-        assert jax.jit(fn).lower(*large(16384)).as_text().count("dot_general") == count
+        steps = hlo.steps(jax.jit(fn).lower(*large(16384, dtype=F32)).compile().as_text())
+    assert sum(step.times * step.flops for step in steps) == count * 2 * 16384 * 4096 * 128256
 
 
 @pytest.mark.compiling
 def test_temporary_memory_is_the_weight_gradient_and_one_chunk():
     executable = compiler.compile_for(jax.value_and_grad(tied, (0, 1)), *large(262144))
     assert executable.memory_analysis().temp_size_in_bytes <= 4 * 4096 * 128256 + 1.1e9
+    # XLA's only pass over a whole gradient rounds that of the table.
+    steps = hlo.steps(executable.as_text())
+    assert [step.bytes for step in steps if step.kind == "xla" and step.bytes > 2**27] == [6 * 4096 * 128256]
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
@@ -355,6 +466,27 @@ def test_tokens_and_a_tied_vocabulary_sharded(name, axis_type, reduction):
     assert set(found) == {"all-reduce"}
 
 
+@pytest.mark.parametrize(
+    ("name", "axis_type"), [("auto", MESH_KINDS[0]), ("auto", MESH_KINDS[1]), ("xla", MESH_KINDS[0])]
+)
+def test_extras_and_log_probs_of_a_split_vocabulary(name, axis_type):
+    def step(x, w, labels, weights, bias):
+        loss = lambda bias: linear(x, w, labels, weights, bias, chunk_bytes=8 * 40 * 8, **EXTRAS)
+        d_bias, extras = jax.grad(loss, has_aux=True)(bias)
+        both = lambda *args: jnp.subtract(*log_probs(*args, chunk_bytes=8 * 40 * 8))
+        return d_bias, tuple(extras), with_gradients(both, 0, 1, 4)(x, w, labels, weights, bias)
+
+    def plain(x, w, labels, weights, bias):
+        args, both = (x, w, labels, weights, bias), lambda *args: jnp.subtract(*textbook_log_probs(*args))
+        d_bias = jax.grad(textbook_linear, 4)(*args)
+        return d_bias, textbook_extras(x, w, labels, bias), with_gradients(both, 0, 1, 4)(*args)
+
+    args, specs = (*problem(64), BIAS), [P("data"), P(None, "model"), P("data"), P("data"), P("model")]
+    got, found = sharded(axis_type, step, args, specs, name)
+    assert_close(got, jax.jit(plain)(*args))
+    assert set(found) == {"all-reduce"}
+
+
 def test_batch_and_sequence_sharded():
     x, w, labels, weights = problem(32)
     args = x.reshape(4, 8, -1), w, labels.reshape(4, 8), weights.reshape(4, 8)
@@ -376,12 +508,14 @@ def test_logits_sharded_both_ways(axis_type):
 def test_a_vocabulary_split_by_the_callers_shard_map():
     def local(x, w, labels, weights):
         direct = cross_entropy(x @ w, labels, axis_name="model", **EVERY_TERM).sum()
-        return direct + linear(x, w, labels, weights, axis_name="model", **EVERY_TERM)
+        loss, extras = linear(x, w, labels, weights, axis_name="model", return_argmax=True, **EVERY_TERM)
+        scores = log_probs(x, w, labels, 0.7, axis_name="model")
+        return direct + loss + jnp.sum(scores * extras.argmax) / 100
 
     def plain(x, w, labels, weights):
-        return textbook(x @ w, labels, **EVERY_TERM).sum() + textbook_linear(
-            x, w, labels, weights, **EVERY_TERM
-        )
+        scores = textbook_log_probs(x, w, labels, np.float32(0.7)) * textbook_extras(x, w, labels)[0]
+        loss = textbook_linear(x, w, labels, weights, **EVERY_TERM)
+        return textbook(x @ w, labels, **EVERY_TERM).sum() + loss + scores.sum() / 100
 
     specs = (P(), P(None, "model"), P(), P())
     fn = with_gradients(jax.shard_map(local, in_specs=specs, out_specs=P()), 0, 1, 3)
@@ -394,21 +528,15 @@ def test_a_vocabulary_split_by_the_callers_shard_map():
 def test_the_kernels_find_a_label_in_their_own_shard():
     """A shard of 150 classes from number 150 on, with labels before, inside and after it."""
     logits, labels = normal(0, (4, 150)), jnp.array([149, 150, 299, 300])
-    with ps.assume_device("h100"):
-        calls = ps.explain(jax.grad(lambda x: cross_entropy(x, labels).sum()), logits)
-    forward, backward = (call.problem for call in calls)
+    options = {"objective": Objective(450, -100, 0.0, 0.0, None, argmax=True), "padding": 0, "leading": 1}
 
     def both(logits, numbers):
-        top, others, own, picked, _ = forward.op(
-            logits, labels, numbers, config={"lanes": 128}, **forward.options
-        )
-        return (
-            own,
-            picked,
-            backward.op(logits, labels, numbers, top, 1 / others, top * 0 - 1, None, **backward.options),
-        )
+        found = Statistics(*STATISTICS(logits, labels, numbers, None, config={"lanes": 128}, **options))
+        slopes = found.top, 1 / found.others, found.top * 0 - 1, None, None
+        return found, GRADIENT(logits, labels, numbers, *slopes, None, dtype="bfloat16", **options)
 
-    own, picked, gradient = run("mosaic", both, logits, 150 + jnp.arange(150))
+    (_, _, own, picked, *_, best), gradient = run("mosaic", both, logits, 150 + jnp.arange(150))
+    np.testing.assert_array_equal(best, 150 + logits.argmax(1))
     np.testing.assert_array_equal(own > 0, [False, True, True, False])
     np.testing.assert_array_equal(picked, np.array([0, logits[1, 0], logits[2, 149], 0], np.float32))
     np.testing.assert_array_equal(np.argwhere(gradient < 0), [[1, 0], [2, 149]])
@@ -428,6 +556,20 @@ REFUSALS = [
     (ValueError, "`weights`", lambda: linear_cross_entropy(X, W, Y, weights=W[0])),
     (ValueError, "`reduction`", lambda: linear_cross_entropy(X, W, Y, reduction="average")),
     (TypeError, "`logits_dtype`", lambda: linear_cross_entropy(X, W, Y, logits_dtype=BF16)),
+    (ValueError, "`bias` has one value for each class", lambda: linear_cross_entropy(X, W, Y, bias=X[0])),
+    (TypeError, "`bias` must be", lambda: linear_log_probs(X, W, Y, bias=jnp.arange(5))),
+    (ValueError, "`temperature` is positive", lambda: linear_log_probs(X, W, Y, temperature=0)),
+    (ValueError, "`temperature` must broadcast", lambda: linear_log_probs(X, W, Y, temperature=W[0])),
+    (
+        TypeError,
+        "no gradient for `temperature`",
+        lambda: jax.grad(lambda t: log_probs(X, W, Y, t).sum())(2.0),
+    ),
+    (
+        ValueError,
+        "`return_argmax`",
+        lambda: jax.eval_shape(functools.partial(tied, **EXTRAS), *large(1, 1, 2**25)),
+    ),
     (ValueError, "`chunk_bytes`", lambda: linear_cross_entropy(X, W, Y, chunk_bytes=0)),
 ]
 

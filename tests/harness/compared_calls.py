@@ -130,17 +130,26 @@ def _objective(d):
     return d.pick({}, {}, {"label_smoothing": 0.1}, {"z_loss": 1e-4}, {"soft_cap": 30.0, "z_loss": 1e-4})
 
 
-def _linear_cross_entropy(d, x, w, labels):
-    """To bound its memory, each further chunk reads `w` twice and adds to its float32 gradient."""
-    reduction, size = d.pick("mean", "mean", "sum", "none"), w.dtype.itemsize
+def _chunked(x, w, labels, options, per_token):
+    """To bound its memory, each further chunk reads `w` again and adds to its float32 gradient."""
+    size = w.dtype.itemsize
     more = TokenChunks.of(labels.size, CHUNK_BYTES // (2 * size * w.shape[1])).count - 1
     return Call(
         (x, w, labels),
-        {"reduction": reduction, **_objective(d)},
+        options,
         launches=6 + 24 * more,
         more_bytes=more * w.size * (2 * size + 8),
-        flops=1.05 * (4 / 3 if more and reduction == "none" else 1),
+        flops=1.05 * (4 / 3 if more and per_token else 1),
     )
+
+
+def _linear_cross_entropy(d, *operands):
+    reduction = d.pick("mean", "mean", "sum", "none")
+    return _chunked(*operands, {"reduction": reduction, **_objective(d)}, per_token=reduction == "none")
+
+
+def _linear_log_probs(d, *operands):
+    return _chunked(*operands, {"temperature": d.pick(1.0, 0.7), "soft_cap": d.maybe(30.0)}, per_token=True)
 
 
 def _norm(d, x, *parameters):
@@ -182,6 +191,7 @@ CALLS = {
     "rope": _rope,
     "cross_entropy": lambda d, *x: Call(x, _objective(d), launches=3),
     "linear_cross_entropy": _linear_cross_entropy,
+    "linear_log_probs": _linear_log_probs,
     "embedding": lambda d, table, ids: _lookup(table, ids, {}),
     "gather": lambda d, table, ids: _lookup(table, ids, _mask(d, ids)),
     "scatter": _scatter,

@@ -87,6 +87,10 @@ CALLS = {
     "rope": Call(kernels.rope, (Q, _integers(99, 4, 32))),
     "cross_entropy": Call(kernels.cross_entropy, (*_floats((4, 8, 256)), LABELS)),
     "linear_cross_entropy": Call(kernels.linear_cross_entropy, (X, W, LABELS)),
+    "linear_log_probs": Call(
+        lambda x, w, labels, bias: kernels.linear_log_probs(x, w, labels, bias=bias, temperature=0.7),
+        (X, W, LABELS, BIAS),
+    ),
     "embedding": Call(kernels.embedding, (W.T.copy(), IDS)),
     "gather": Call(lambda x, ids: kernels.gather(_rows(x, ids)), (W.T.copy(), IDS)),
     "scatter": Call(lambda x, ids, rows: kernels.scatter(_rows(x, ids), rows, "add"), (W.T.copy(), IDS, X)),

@@ -88,6 +88,13 @@ def linear_cross_entropy(x, w, labels, reduction="mean", **options):
     return {"mean": losses.mean(), "sum": losses.sum(), "none": losses}[reduction]
 
 
+def linear_log_probs(x, w, labels, bias=None, temperature=1.0, soft_cap=None):
+    logits = (x @ w if bias is None else x @ w + bias).astype(F32)
+    logits = logits if soft_cap is None else soft_cap * jnp.tanh(logits / soft_cap)
+    log_p = jax.nn.log_softmax(logits / temperature)
+    return jnp.take_along_axis(log_p, labels[..., None], -1)[..., 0], -(jnp.exp(log_p) * log_p).sum(-1)
+
+
 def embedding(table, ids):
     return table.astype(F32)[ids].astype(table.dtype)
 

@@ -256,10 +256,12 @@ def _softmax(d, backend):
 def _rope(d, backend):
     tokens, size = (*d.pick((), (2,)), d.extent(70)), 2 * d.extent(128)
     options = {"interleaved": d.pick(False, True), "rotary_dim": d.maybe(2 * d.extent(size // 2))}
+    kv_heads = d.maybe(d.extent(3))
+    heads = kv_heads * (2 + d.extent(6)) if kv_heads else d.extent(9)
     return Call(
         kernels.rope,
-        (d.floats((*tokens, d.extent(9), size), d.pick(*FLOATS)), d.integers(5000, *tokens)),
-        options,
+        (d.floats((*tokens, heads, size), d.pick(*FLOATS)), d.integers(5000, *tokens)),
+        {**options, "kv_heads": kv_heads},
     )
 
 
@@ -278,17 +280,30 @@ def _cross_entropy(d, backend):
     return Call(kernels.cross_entropy, (d.floats(shape, d.pick(*FLOATS), 2.0), labels), options)
 
 
-def _linear_cross_entropy(d, backend):
+def _projection(d):
+    """The operands and options that the linear losses share."""
     dtype, (tokens, width, classes) = d.pick(*HALVES), (d.extent(200), d.extent(200), d.extent(1200))
     labels, options = _objective(d, (tokens, classes))
     options |= {
-        "reduction": d.pick("mean", "sum", "none"),
-        "weights": d.maybe(Operand(d.rng.uniform(0.5, 2, tokens).astype(np.float32))),
+        "bias": d.maybe(d.floats((classes,), d.pick(dtype, jnp.float32))),
         "logits_dtype": d.maybe(jnp.float32),
         "chunk_bytes": d.pick(2**30, 4 * classes * 64),
     }
-    operands = d.floats((tokens, width), dtype), d.floats((width, classes), dtype, width**-0.5), labels
+    return (d.floats((tokens, width), dtype), d.floats((width, classes), dtype, width**-0.5), labels), options
+
+
+def _linear_cross_entropy(d, backend):
+    operands, options = _projection(d)
+    weights = d.maybe(Operand(d.rng.uniform(0.5, 2, operands[2].shape).astype(np.float32)))
+    options |= {"reduction": d.pick("mean", "sum", "none"), "weights": weights}
     return Call(kernels.linear_cross_entropy, operands, options)
+
+
+def _linear_log_probs(d, backend):
+    operands, options = _projection(d)
+    del options["label_smoothing"], options["z_loss"]
+    options["temperature"] = d.pick(1.0, 0.6, d.rng.uniform(0.3, 2, operands[2].shape).astype(np.float32))
+    return Call(kernels.linear_log_probs, operands, options)
 
 
 def _embedding(d, backend):
@@ -337,6 +352,7 @@ CALLS = {
     "rope": _rope,
     "cross_entropy": _cross_entropy,
     "linear_cross_entropy": _linear_cross_entropy,
+    "linear_log_probs": _linear_log_probs,
     "embedding": _embedding,
     "gather": _gather,
     "scatter": _scatter,

@@ -12,6 +12,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import pallas_spec as ps
+from harness import plain_jax
 from harness.arrays import normal
 from pallas_spec import kernels
 from pallas_spec.kernels import layers
@@ -241,6 +242,11 @@ CASES = {
         f"{_X}, embed vocab, {_IDS} ->",
         kernels.linear_cross_entropy,
         lambda x, w, labels: _cross_entropy(x @ w, labels).mean(),
+    ),
+    "linear_log_probs": Case(
+        f"{_X}, embed vocab, {_IDS}, vocab -> batch time",
+        lambda x, w, labels, bias: sum(kernels.linear_log_probs(x, w, labels, bias=bias, temperature=0.7)),
+        lambda *operands: sum(plain_jax.linear_log_probs(*operands, temperature=0.7)),
     ),
     "embedding": Case(f"vocab embed, {_IDS} -> {_X}", kernels.embedding, lambda x, ids: x[ids], placed=True),
     "gather": Case(

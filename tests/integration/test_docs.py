@@ -27,7 +27,9 @@ GIVEN = {
     ),
     "flax": lambda: dict(nnx=nnx, rngs=nnx.Rngs(0), x=ones(2, 1024)),
     "indexing": lambda: dict(x=ones(4, 8), table=ones(4, 8), row_ids=ints(2), token_ids=ints(2), width=8),
-    "losses": lambda: dict(logits=ones(2, 8), labels=ints(2), x=ones(2, 4), embedding=ones(8, 4)),
+    "losses": lambda: dict(
+        logits=ones(2, 8), labels=ints(2), x=ones(2, 4), embedding=ones(8, 4), w=ones(4, 8)
+    ),
     "matmul": lambda: dict(
         dict.fromkeys(["x", "w", "skip", "w_gate", "w_up", "sorted_tokens"], ones(8, 8)),
         b=ones(8), stack=ones(2, 8, 8), experts=ones(2, 8, 8), layer=jnp.int32(1), group_sizes=ints(2),

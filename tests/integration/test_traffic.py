@@ -27,7 +27,6 @@ def allowance(name, layout, mode):
     axes = LAYOUTS[layout]
     excesses = [
         (5 / 3, name in ("rms_norm", "layer_norm", "softmax") and mode != "explicit" and "width" in axes),
-        (1.05, name == "linear_cross_entropy" and mode != "explicit" and "vocab" in axes),
         (1.03, name == "scatter, add" and mode != "explicit" and layout == "fsdp"),
     ]
     return max([1, *(factor for factor, applies in excesses if applies)])

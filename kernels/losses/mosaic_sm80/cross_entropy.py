@@ -9,7 +9,15 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_spec import View
-from pallas_spec.kernels.losses.objective import Capped, Objective, Slopes, Statistics, capped
+from pallas_spec.kernels.losses.objective import (
+    Capped,
+    Objective,
+    Slopes,
+    Statistics,
+    capped,
+    gap_below,
+    times_gap,
+)
 from pallas_spec.kernels.rows.mosaic_sm80.kernel import row_kernel
 from pallas_spec.kernels.rows.mosaic_sm80.passes import Arrays, Chunk, RowPasses
 from pallas_spec.kernels.rows.mosaic_sm80.problem import RowProblem, present
@@ -18,13 +26,16 @@ from pallas_spec.kernels.rows.reference import LOWEST
 
 
 class Running(NamedTuple):
-    """The `Statistics` of the columns so far. The last two are None without label smoothing."""
+    """The `Statistics` of the columns so far. Those that the objective does not use are None."""
 
     top: Array
     others: list[Array]
     logit: Array  # The label's, before the cap.
     plain: Any
     columns: Any  # How many `plain` sums.
+    moment: Any
+    largest: Any  # The logit of `best`, before the cap.
+    best: Any
 
 
 def _describe(
@@ -32,76 +43,117 @@ def _describe(
 ) -> RowProblem:
     """Describes any of the three ops. A `dtype` asks for the gradient, and `weights` for both parts."""
     precise, fused, cap = logits.dtype == jnp.float32, "weights" in given, objective.soft_cap is not None
-    statistics = Statistics._fields[: None if objective.label_smoothing else -1]
-    per_token = ("labels", "weights", "top", "total", "picked", "plain")
-    extras = (0.5, precise), (1.25, cap), (0.5, objective.label_smoothing), (0.75, padding)
+    statistics = objective.statistics if fused or dtype is None else ()
+    per_token = ("labels", "weights", "top", "total", "picked", "plain", "moment", "scale")
+    smoothing, entropy, argmax = objective.label_smoothing, objective.entropy, "best" in statistics
+    extras = (0.5, precise), (1.25, cap), (0.5, smoothing), (0.75, padding), (0.5, entropy), (2, argmax)
     return RowProblem(
         inputs={"logits": logits},
         outputs=present(gradient=dtype),
         row_inputs=present(**{name: given.get(name) for name in per_token}),
-        row_outputs=statistics if fused or dtype is None else (),
+        row_outputs=statistics,
         constants=present(first=given.get("class_ids")),
         kept=("logits",) if fused else (),
         live=0.5 + sum(registers for registers, used in extras if used),
-        work=(30 if cap else 8) * (2 if precise else 1) * (2.3 if fused else 1),
+        work=(30 if cap else 8) * (2 if precise else 1) * (2.3 if fused else 1) + 3 * (entropy + argmax),
         # The hardware's tanh is good to 11 bits, which a cap of 30 would turn into an error of 0.01.
         approx_math=not (precise or cap),
         tie_width=math.inf if "top" in given else 0,  # Given the slopes, the gradient is elementwise.
     )
 
 
+def _first_column(chunk: Chunk, holds: Array) -> Array:
+    """Returns the first column of each row in which `holds` is true, as a float, or inf if there is none."""
+    width = chunk.span.columns
+    columns = chunk.tile.spread(chunk.tile.iota(1, width).astype(jnp.float32), 1, width)
+    return jnp.float32(chunk.at.start) - chunk.max(jnp.where(holds, -columns, -jnp.inf))
+
+
 def _program(rows: RowPasses, *, objective: Objective, padding: int, **_: object) -> None:
     given, classes, precise = rows.values, rows.problem.width - padding, rows.is_float32
-    cap = lambda logits: capped(logits, objective.soft_cap, precise)
+    cap, scale = lambda logits: capped(logits, objective.soft_cap, precise), given.get("scale")
     label_columns = lambda: given["labels"] - given["first"] if "first" in given else given["labels"]
 
     def unpadded(chunk: Chunk, values: Array) -> Array:
         return jnp.where(chunk.is_before(classes), values, -jnp.inf) if padding else values
 
+    def scales(chunk: Chunk) -> Array | None:
+        return None if scale is None else chunk.spread(scale)
+
+    def gap(logits: Capped, top: Array, scale: Array | None) -> Array:
+        found = gap_below(top, logits.value, scale)
+        return (
+            found if logits.rest is None else found + (logits.rest if scale is None else logits.rest * scale)
+        )
+
+    def exp_of_gap(logits: Capped, top: Array, scale: Array | None) -> Array:
+        if scale is None:
+            return exponential(logits.value, top, precise, logits.rest)
+        return jnp.exp(gap(logits, top, scale))
+
     def exponentials(chunk: Chunk, logits: Capped, top: Array) -> Array:
-        return exponential(unpadded(chunk, logits.value), chunk.spread(top), precise, logits.rest)
+        return exp_of_gap(
+            logits._replace(value=unpadded(chunk, logits.value)), chunk.spread(top), scales(chunk)
+        )
 
     def find_statistics() -> Statistics:
         # A row that has a block to itself looks its label's logit up. Others select it in passing.
         alone, columns = rows.tiling.tile.rows == 1, label_columns()
 
         def step(so_far: Running, chunk: Chunk) -> Running:
-            before, others, logit, plain, seen = so_far
-            top = jnp.maximum(before, cap(chunk.max(unpadded(chunk, chunk.load("logits")))).value)
+            before, others, logit, plain, seen, moment, largest, best = so_far
+            peak = chunk.max(unpadded(chunk, chunk.load("logits")))
+            top = jnp.maximum(before, cap(peak).value)
+            if best is not None:  # Chunks come in any order, and the lowest column wins a tie.
+                column = _first_column(chunk, chunk["logits"] == chunk.spread(peak))
+                best = jnp.where(peak == largest, jnp.minimum(best, column), best)
+                best, largest = jnp.where(peak > largest, column, best), jnp.maximum(largest, peak)
 
-            def sums(mask_label: Callable[[Array], Array]) -> tuple[list[Array], Any]:
-                logits = cap(chunk["logits"])
-                added = partial_sums(chunk, mask_label(exponentials(chunk, logits, top)))
-                return added, None if plain is None else chunk.sum(logits.value - chunk.spread(top))
+            def sums(mask_label: Callable[[Array], Array]) -> tuple[list[Array], Any, Any]:
+                logits, tops = cap(chunk["logits"]), chunk.spread(top)
+                terms = mask_label(exponentials(chunk, logits, top))
+                return (
+                    partial_sums(chunk, terms),
+                    None if plain is None else chunk.sum(gap_below(tops, logits.value, scales(chunk))),
+                    None if moment is None else chunk.sum(times_gap(terms, gap(logits, tops, scales(chunk)))),
+                )
 
             if not alone:
                 logit += chunk.sum(jnp.where(chunk.is_column(columns), chunk["logits"], 0.0))
-            added, shifted = chunk.without(columns, sums)
+            added, gaps, moments = chunk.without(columns, sums)
+            # Move the sums so far to the new top.
+            drop, decay = gap_below(top, before, scale), exp_of_gap(Capped(before), top, scale)
             if plain is not None:
-                plain += jnp.where(seen > 0, seen * (before - top), 0.0) + shifted
+                plain += jnp.where(seen > 0, seen * drop, 0.0) + gaps
                 seen += chunk.count()
-            decay = exponential(before, top, precise)
-            return Running(top, [old * decay + new for old, new in zip(others, added)], logit, plain, seen)
+            if moment is not None:
+                moment = moment * decay + times_gap(sum(others[1:], others[0]) * decay, drop) + moments
+            others = [old * decay + new for old, new in zip(others, added)]
+            return Running(top, others, logit, plain, seen, moment, largest, best)
 
         # An online softmax over every class but the label.
         zeros = rows.full(0)
-        others, plain = [zeros] * (2 if precise else 1), zeros if objective.label_smoothing else None
-        top, others, logit, plain, _ = rows.fold(
-            step, Running(rows.full(LOWEST), others, zeros, plain, plain)
+        plain, moment = (zeros if used else None for used in (objective.label_smoothing, objective.entropy))
+        largest, best = (rows.full(x) if objective.argmax else None for x in (-math.inf, math.inf))
+        start = Running(
+            rows.full(LOWEST), [zeros] * (2 if precise else 1), zeros, plain, plain, moment, largest, best
         )
+        top, others, logit, plain, _, moment, _, best = rows.fold(step, start)
         if padding and plain is not None:
-            plain += padding * top  # Those columns hold zeros.
+            plain -= padding * gap_below(top, zeros, scale)  # Those columns hold zeros.
+        if best is not None and "first" in given:
+            best += given["first"].astype(jnp.float32)
         # The label's own term, if it is in this shard.
         picked = cap(rows.element("logits", columns) if alone else logit)
         is_here = (columns >= 0) & (columns < classes)
-        own = jnp.where(is_here, exponential(picked.value, top, precise, picked.rest), 0.0)
-        statistics = Statistics(top, sum(others[1:], others[0]), own, picked.value, plain)
+        own = jnp.where(is_here, exp_of_gap(picked, top, scale), 0.0)
+        statistics = Statistics(top, sum(others[1:], others[0]), own, picked.value, plain, moment, best)
         return statistics.unless(given["labels"] == objective.ignore_index)
 
     def gradient(chunk: Chunk) -> Arrays:
         logits = cap(chunk["logits"])
         terms, is_label = exponentials(chunk, logits, slopes.top), chunk.is_column(label_columns())
-        result = jax.tree.map(chunk.spread, slopes).of_logits(logits, terms, is_label)
+        result = jax.tree.map(chunk.spread, slopes).of_logits(logits, terms, is_label, scales(chunk))
         return {"gradient": jnp.where(chunk.spread(given["labels"]) == objective.ignore_index, 0.0, result)}
 
     # First pass: the statistics, unless the slopes are operands.
@@ -113,7 +165,9 @@ def _program(rows: RowPasses, *, objective: Objective, padding: int, **_: object
     if "weights" in given:
         slopes = objective.slopes(statistics, given["labels"], given["weights"])
     elif "top" in given:
-        slopes = Slopes(given["top"], given["total"], given["picked"], given.get("plain"))
+        slopes = Slopes(
+            given["top"], given["total"], given["picked"], given.get("plain"), given.get("moment")
+        )
     if rows.problem.outputs:
         rows.write(gradient)
 
