@@ -52,6 +52,14 @@ def run(body, threads=32, **options):
             "redux.sync.add.u32 result, a, -1;",
             497,
         ),
+        (  # Each lane stores its number for its neighbour, and an mbarrier counts the bytes.
+            "setp.eq.u32 p, tid, 0; @p mbarrier.init.shared.b64 [smem], 1;"
+            "@p mbarrier.arrive.expect_tx.shared.b64 _, [smem], 128;"
+            "mov.b32 a, smem; mad.lo.u32 b, tid, 4, a;"
+            "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [b+128], tid, [a];"
+            "mbarrier.try_wait.parity.shared.b64 p, [a], 0; xor.b32 b, b, 4; ld.shared.b32 result, [b+128];",
+            LANE ^ 1,
+        ),
     ],
 )
 def test_values(body, wanted):

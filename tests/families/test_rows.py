@@ -11,7 +11,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import pallas_spec as ps
-from harness import assert_accurate, compiler, exact, run
+from harness import BOTH, assert_accurate, compiler, exact, run
 from harness.arrays import shaped
 from harness.executor.ops import arithmetic
 from harness.meshes import collectives, make_mesh
@@ -106,6 +106,7 @@ BACKWARD_PATHS = {
     "the next row prefetched into the stash": ((3, 2696), {"vector": 4, "chunk": 16, "prefetch": True}),
     "part of the row read again": ((2, 4104), {"vector": 8, "chunk": 16, "blocks": 1}),
     "column sums in global memory": ((3, 6152), {"vector": 8, "chunk": 32, "blocks": 1}),
+    "a cluster that takes row after row": ((5, 2624), {"vector": 4, "lanes": 256, "prefetch": True}),
 }
 
 
@@ -117,6 +118,16 @@ def test_each_path_of_the_backward_kernel(shape, config):
     fn = lambda x, scale, dy: problem.op(x, scale, dy, None, config=config, **problem.options)
     with ps.assume_device(TINY):
         assert_accurate("mosaic", fn, x, scale, dy)
+
+
+@pytest.mark.numbers
+@pytest.mark.parametrize(("dtype", "chunk"), [(BF16, 16), (F32, 0)], ids=["streamed", "resident"])
+def test_a_cluster_shares_each_row_of_softmax(dtype, chunk):
+    """One block has nothing but -inf, and the maximum of the other row is in the last one's tail."""
+    x = normal(0, (2, 4 * 3120), dtype, 2.0).at[0, :3120].set(-jnp.inf).at[1, -1].set(20)
+    fn = functools.partial(softmax, config={"lanes": 512, "vector": 4, "chunk": chunk})
+    with ps.assume_device(TINY):
+        assert_accurate("mosaic", fn, x, schedules=BOTH)
 
 
 def test_odd_rows_use_wide_accesses_in_every_phase():

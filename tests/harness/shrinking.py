@@ -107,7 +107,7 @@ def _lanes(problem, config, axes):
 
 
 def _rows(problem, config, axes):
-    tile = 128 // config.lanes * config.depth
+    tile = max(128 // config.lanes, 1) * config.depth
     if "norm_backward" not in problem.op.name:
         return {"rows": 2 * tile + 1}
     return {"rows": 2 * SMS * config.blocks * tile + (tile if config.prefetch else 1)}  # It is persistent.

@@ -13,6 +13,7 @@ from jax.experimental import pallas as pl
 
 from pallas_spec.descriptors.tensor import round_up
 from pallas_spec.kernels.common.cost import smooth_max
+from pallas_spec.kernels.rows.mosaic_sm80.cluster import MAX_BLOCKS
 from pallas_spec.kernels.rows.mosaic_sm80.layout import ACCESS_BYTES, THREADS, WARP, powers_of_two
 from pallas_spec.kernels.rows.mosaic_sm80.problem import Descs, RowProblem, copy_first, obstacle
 from pallas_spec.kernels.rows.mosaic_sm80.tiling import RESIDENT, RowTiling
@@ -29,6 +30,8 @@ BARRIER_CYCLES = 237.8  # More for a chunk, where several warps share a row.
 ACCESS_LOSS, ROW_LOSS = 0.26, 1.3  # Bytes that each access, and each row of a tile, cost beyond their own.
 ACCESS_WORK = 6.4  # Instructions for each access.
 REREAD = 0.5  # The cost of a byte that is read again from the cache.
+EXCHANGE_CYCLES = 600  # Not fitted: a store to another SM and the wait for the cluster's slowest block.
+SECTOR_ELEMENTS = 16  # A block's part of a row is a multiple of this, so that no sector has two owners.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,13 +42,25 @@ class RowHeuristics(Heuristics):
     def rows(self) -> RowProblem:
         return self.describe(**self.problem.operands._asdict(), **self.problem.options).merged()
 
+    @functools.cached_property
+    def clusters(self) -> Sequence[int]:
+        """The sizes of the clusters that may share a row, if it would leave only one block on an SM."""
+        rows, device = self.rows, self.problem.device
+        is_crowded = 2 * rows.smem_bytes(rows.width, rows.width, 0) > device.smem_bytes
+        if not (rows.splittable and is_crowded and device.capability[0] >= 9):
+            return ()
+        return [n for n in powers_of_two(MAX_BLOCKS)[1:] if rows.width % (n * SECTOR_ELEMENTS) == 0]
+
     def space(self) -> Mapping[str, Sequence[int]]:
         """Returns the fields that docs/rows.md describes."""
         rows, wide = self.rows, self.rows.width > 16 * THREADS
         dtypes = (*(x.dtype for x in rows.inputs.values()), *map(jnp.dtype, rows.outputs.values()))
         return {
             "vector": powers_of_two(ACCESS_BYTES // max(dtype.itemsize for dtype in dtypes))[::-1],
-            "lanes": powers_of_two(min(THREADS, rows.width))[-3 if wide else -6 :],
+            "lanes": (
+                *powers_of_two(min(THREADS, rows.width))[-3 if wide else -6 :],
+                *(n * THREADS for n in self.clusters),
+            ),
             "depth": (1, 2) if wide else (1, 2, 4),
             "chunk": (RESIDENT, 16, 32, 64, 128) if wide else (RESIDENT,),
             "blocks": (1, 2, 3, 4, 6, 8) if rows.column_sums or (rows.kept and wide) else (1,),
@@ -66,17 +81,18 @@ class RowHeuristics(Heuristics):
         rows, width = math.prod(self.rows.leading), self.rows.width
         if why := copy_first(*map(obstacle, self.rows.inputs.values())):
             return why
-        if rows < self.problem.device.sms // 2 and width > FEW_WIDE_ROWS:
-            return f"one block takes a whole row, so {rows} rows of {width} leave most of the GPU idle"
+        blocks = rows * max(self.clusters, default=1)
+        if blocks < self.problem.device.sms // 2 and width > FEW_WIDE_ROWS:
+            return f"{rows} rows of {width} make {blocks} thread blocks, which leave most of the GPU idle"
         return None
 
     def illegal(self, config: Config) -> str | None:
         rows, tiling = self.rows, RowTiling(self.rows, config, self.problem.device)
         # The tile must suit the rows.
-        one_row = config.lanes == THREADS and config.depth == 1
-        if config.chunk != RESIDENT and not one_row:
-            return f"a row that is read in chunks takes {THREADS} lanes and a depth of 1"
-        if tiling.shifted and not (one_row and _is_in_phase(rows, config.vector)):
+        one_row = config.lanes >= THREADS and config.depth == 1
+        if (config.chunk != RESIDENT or tiling.cluster > 1) and not one_row:
+            return f"a row that is read in chunks or split takes {THREADS} lanes or more, and a depth of 1"
+        if tiling.shifted and not (one_row and tiling.cluster == 1 and _is_in_phase(rows, config.vector)):
             return f"the rows are not aligned to vectors of {config.vector}"
         if tiling.tile.columns > tiling.interior:
             return f"{config.lanes} lanes with vectors of {config.vector} are wider than a row"
@@ -106,10 +122,10 @@ class RowHeuristics(Heuristics):
     def cost(self, config: Config) -> float:
         """Returns a smooth maximum of the times that memory, instruction issue and latency would allow."""
         tiling, device = RowTiling(self.rows, config, self.problem.device), self.problem.device
-        resident = min(tiling.grid, _occupancy(tiling) * device.sms)
+        resident = min(tiling.grid, tiling.resident(_occupancy(tiling)))
         issuing, alone = _tile_cycles(tiling)
         waves = pl.cdiv(tiling.tiles, resident) + (1 if self.rows.leading[-1] % tiling.tile.rows else 0)
-        cycles = smooth_max(pl.cdiv(tiling.tiles, device.sms) * issuing, waves * alone)
+        cycles = smooth_max(pl.cdiv(tiling.tiles * tiling.cluster, device.sms) * issuing, waves * alone)
         return smooth_max(_memory_seconds(tiling, resident), cycles / device.clock)
 
 
@@ -126,7 +142,9 @@ def _per_thread(tiling: RowTiling, columns: int) -> int:
 def _registers(tiling: RowTiling) -> int:
     rows, config = tiling.problem, tiling.config
     held = _per_thread(tiling, sum(span.columns for span in tiling.held))
-    chunk = _per_thread(tiling, sum(span.columns for span in tiling.streamed[:1]))
+    # A cluster's part may be so short that no span loops, and ptxas then works on all of them at once.
+    unrolled = tiling.cluster > 1 and all(span.chunks == 1 for span in tiling.streamed)
+    chunk = _per_thread(tiling, sum(span.columns for span in tiling.streamed[: None if unrolled else 1]))
     # An element that is loaded alone takes a whole register, whatever its size.
     loaded = len(rows.inputs) if config.vector == 1 else rows.element_bytes(*rows.inputs) / 4
     ahead = held + _per_thread(tiling, tiling.stash_columns) if tiling.prefetches_tiles else chunk
@@ -147,14 +165,14 @@ def _memory_seconds(tiling: RowTiling, resident: int) -> float:
     read, sums = rows.element_bytes(*rows.inputs), 2 * rows.width * rows.element_bytes(*rows.column_sums)
     per_row = rows.width * (read + rows.element_bytes(*rows.outputs))
     if tiling.streamed:  # What does not fit in shared memory comes from the L2 cache, or misses that too.
-        reread = (tiling.covered - tiling.stash_columns) * rows.element_bytes(*rows.kept)
+        reread = tiling.cluster * (tiling.covered - tiling.stash_columns) * rows.element_bytes(*rows.kept)
         per_row += REREAD * reread + max(0, reread - device.l2_bytes / (4 * resident))
         per_row += 0 if tiling.sum_columns else sums
     # Past 16 bytes of sums for each thread, each store fills only a part of its sectors.
     partial_sums = tiling.grid * tiling.tile.rows * sums * max(config.vector / 4, 1)
     traffic = math.prod(rows.leading) * per_row + partial_sums
     access = config.vector * read / len(rows.inputs)
-    return traffic / device.bandwidth * (1 + ACCESS_LOSS / access + ROW_LOSS / (access * config.lanes))
+    return traffic / device.bandwidth * (1 + ACCESS_LOSS / access + ROW_LOSS / (access * tiling.tile.lanes))
 
 
 def _tile_cycles(tiling: RowTiling) -> tuple[float, float]:
@@ -163,11 +181,11 @@ def _tile_cycles(tiling: RowTiling) -> tuple[float, float]:
     spans = (*tiling.held, *tiling.streamed)
     columns = sum(span.columns * span.chunks for span in spans)
     issuing = _per_thread(tiling, columns) * (rows.work + ACCESS_WORK / config.vector) * STALLS + TILE_CYCLES
-    # Column sums are read and written, and 32 bytes for each thread meet in the same banks.
-    sums = 2 * tiling.sum_columns * rows.element_bytes(*rows.column_sums) * max(config.vector // 4, 1)
+    sums = 2 * tiling.sum_columns * rows.element_bytes(*rows.column_sums)  # They are read and written.
     issuing = max(issuing, sums / device.smem_rate * STALLS)
     reduction = SHUFFLE_CYCLES + (BARRIER_CYCLES if config.lanes > WARP else 0)
     computing = issuing + reduction * sum(span.chunks for span in spans)
+    computing += EXCHANGE_CYCLES if tiling.cluster > 1 else 0
     loads = 1 if tiling.prefetches_tiles else max(sum(span.chunks for span in tiling.streamed), 1)
     transfer = columns * tiling.tile.rows * rows.element_bytes(*rows.inputs) / (L2_SHARE * device.l2_rate)
     hidden = computing if config.prefetch else 0

@@ -2,14 +2,17 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir.dialects import vector as vectors
 
 from pallas_spec import TensorDesc
 from pallas_spec.kernels.common import layouts
@@ -19,6 +22,7 @@ from pallas_spec.kernels.common.types import Index, Ref
 THREADS = 128
 WARP = 32
 ACCESS_BYTES = 16
+PART = "part"
 
 
 def powers_of_two(limit: int) -> tuple[int, ...]:
@@ -91,6 +95,27 @@ class Tile:
     def zeros(self, columns: int) -> Array:
         return plgpu.layout_cast(jnp.zeros((self.rows, columns), jnp.float32), self.layout)
 
+    def regrouped(self, values: Array, other: "Tile") -> Array:
+        """Returns each thread's own float32 values in the layout of `other`, which differs in its `vector`.
+
+        Nothing moves, so this permutes the columns. Regrouping back restores them.
+        """
+        if other == self:
+            return values
+        result = plgpu.ShapeDtypeStruct(values.shape, values.dtype, layout=other.layout)
+
+        @plgpu.inline_mgpu(arg_types=(self.layout,), return_type=result)
+        def regroup(_: Any, x: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+            layout = other.layout.to_mgpu()
+            kind = layout.registers_element_type(x.mlir_dtype)
+            own = (vectors.extract(old, [], [i]) for old in x.registers.flat for i in range(self.vector))
+            registers = np.empty(layout.registers_shape(x.shape), object)
+            for index, elements in zip(np.ndindex(registers.shape), itertools.batched(own, other.vector)):
+                registers[index] = vectors.from_elements(kind, elements)
+            return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=None)
+
+        return regroup(values)
+
 
 def store(ref: Ref, value: Array) -> None:
     """Rounds `value` to the dtype of `ref` and writes it."""
@@ -143,9 +168,19 @@ def visit_tile[T](
 
 
 def make_kernel[T](
-    name: str, body: Callable[..., None], grid: int, results: T, approx_math: bool = False, scratch: Any = ()
+    name: str,
+    body: Callable[..., None],
+    grid: int,
+    results: T,
+    approx_math: bool = False,
+    scratch: Any = (),
+    cluster: int = 1,
 ) -> Callable[..., tuple[T]]:
-    """Makes a kernel of `body(block, *operands, results, *scratch)`, in `grid` blocks of one warpgroup."""
+    """Makes a kernel of `body(block, *operands, results, *scratch)`, in `grid` blocks of one warpgroup.
+
+    With a `cluster`, so many thread blocks share each number `block`, and the axis `PART` tells them apart.
+    """
+    clustered: Any = {"cluster": (cluster,), "cluster_names": (PART,)} if cluster > 1 else {}
     semantics = plgpu.LoweringSemantics.Lane  # It accepts replicated threads, and we spell out every layout.
     return plgpu.kernel(
         lambda *refs: body(lax.axis_index("block"), *refs),
@@ -155,4 +190,5 @@ def make_kernel[T](
         grid_names=("block",),
         kernel_name=name,
         compiler_params=plgpu.CompilerParams(approx_math=approx_math, lowering_semantics=semantics),
+        **clustered,
     )

@@ -54,6 +54,7 @@ def _describe_forward(
         live=0.75 if offset is None else 1.25,
         work=7 + 3 * len(present(residual=residual, offset=offset)),
         tie_width=XLA_ROW_WIDTH if residual is None else 0,
+        splittable=True,
     )
 
 
@@ -88,6 +89,7 @@ def _describe_backward(
         kept=("x", "d_normed"),
         live=2.2,
         work=10 + 5 * len(sums),
+        splittable=True,
     )
 
 

@@ -9,6 +9,7 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
@@ -16,7 +17,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_spec import TensorDesc
 from pallas_spec.kernels.common.types import Index, Ref
-from pallas_spec.kernels.rows.mosaic_sm80.layout import THREADS, Tile, TileOrigin, poisoner, store
+from pallas_spec.kernels.rows.mosaic_sm80 import cluster
+from pallas_spec.kernels.rows.mosaic_sm80.layout import PART, THREADS, Tile, TileOrigin, poisoner, store
 from pallas_spec.kernels.rows.mosaic_sm80.tiling import RowTiling, Span
 
 type Arrays = dict[str, Array]
@@ -25,12 +27,22 @@ type Fetched = tuple[list[Arrays], Arrays]  # The inputs of each held chunk, and
 
 
 class RowRefs(NamedTuple):
-    """A kernel's memory by name. The last three are scratch; `sums` are those of the streamed spans."""
+    """A kernel's memory by name. All but the first are scratch; `sums` are those of the streamed spans."""
 
     descs: Mapping[str, TensorDesc]  # Operands and results.
     stash: Mapping[str, Ref]
     sums: Mapping[str, Ref]
     parameters: Mapping[str, Ref]
+    slots: Ref | None = None  # For the exchanges of a cluster.
+
+
+def first_column(tiling: RowTiling) -> Index:
+    """Returns where this block's part of each row begins."""
+    return lax.axis_index(PART) * tiling.width if tiling.cluster > 1 else 0
+
+
+def added(first: Sequence[Array], second: Sequence[Array]) -> list[Array]:
+    return [a + b for a, b in zip(first, second, strict=True)]
 
 
 def repeat[T](count: int, step: Callable[[Index, T], T], state: T) -> T:
@@ -122,19 +134,25 @@ class Chunk:
 
 
 class RowPasses:
-    """One tile of rows, as a program sees it. `values` holds its row inputs and the constants."""
+    """One tile of rows, as a program sees it. `values` holds its row inputs and the constants.
 
-    def __init__(self, tiling: RowTiling, refs: RowRefs, origin: TileOrigin, sums: Sums = ()) -> None:
+    `turn` counts the tiles that this block has finished.
+    """
+
+    def __init__(
+        self, tiling: RowTiling, refs: RowRefs, origin: TileOrigin, sums: Sums = (), turn: Index = 0
+    ) -> None:
         self.tiling, self.problem, self.refs, self.origin = tiling, tiling.problem, refs, origin
         self.tile = tiling.tile
         self.is_float32 = self.problem.first_input.dtype == jnp.float32  # Shows roundings that 16 bits hide.
         self.held_sums = list(sums) or [{} for _ in tiling.held]
         self._poison = poisoner(refs.descs.values())
-        self.shift = self._shift() if tiling.shifted else 0
+        self.shift = self._shift() if tiling.shifted else first_column(tiling)
         self.values = {name: tiling.tile.load(self.block(name), axis=0) for name in self.problem.row_inputs}
         self.values |= {name: refs.descs[name].starting_at(0)[0] for name in tiling.problem.constants}
         self._held = [Chunk(self, span) for span in tiling.held]
         self._started = False
+        self._turn, self._exchanges = turn, itertools.count()
 
     def fetch(self) -> Fetched:
         """Loads the held chunks, and if tiles are prefetched, all that will be stashed."""
@@ -205,9 +223,23 @@ class RowPasses:
             state = step(span, span.chunks - 1, state, last)
         return state
 
-    def fold[T](self, step: Callable[[T, Chunk], T], state: T) -> T:
-        """Makes a pass that carries values of each row from chunk to chunk."""
-        return functools.reduce(step, self._held, self._stream(step, state))
+    def fold[T](self, step: Callable[[T, Chunk], T], state: T, merge: Callable[[T, T], T] | None = None) -> T:
+        """Makes a pass that carries values of each row from chunk to chunk.
+
+        In a cluster each block starts from `state`, and `merge` joins the results of two parts of a row.
+        """
+        return self._merged(merge, functools.reduce(step, self._held, self._stream(step, state)))
+
+    def _merged[T](self, merge: Callable[[T, T], T] | None, state: T) -> T:
+        """Returns the whole row's state from this block's. All blocks merge in one order, and so agree."""
+        if self.tiling.cluster == 1:
+            return state
+        assert merge is not None, "a splittable problem's folds need a merge"
+        values, tree = jax.tree.flatten(state)
+        where = self.refs.slots, self.tiling.cluster, self._turn, next(self._exchanges)
+        return functools.reduce(
+            merge, map(tree.unflatten, cluster.all_gather(*where, values, self.tile.along(0)))
+        )
 
     def means(self, terms: Callable[[Chunk], Sequence[Array]], count: int) -> list[Array]:
         return [total / self.problem.width for total in self.sums(terms, count)]
@@ -225,7 +257,7 @@ class RowPasses:
             totals = self._stream(add_tiles, [self.tile.zeros(width)] * count)
             parts.append([jnp.sum(total, axis=1) for total in totals])
         parts += [[chunk.sum(term) for term in terms(chunk)] for chunk in self._held]
-        return [functools.reduce(operator.add, sums) for sums in zip(*parts)]
+        return self._merged(added, functools.reduce(added, parts))
 
     def write(self, results: Callable[[Chunk], Arrays]) -> None:
         """Makes a pass that stores the outputs and adds to the column sums. Other names are ignored."""
@@ -239,7 +271,10 @@ class RowPasses:
         def step(_: None, chunk: Chunk) -> None:
             terms = terms_after_storing(chunk)
             refs = {name: self.refs.sums[name].at[:, chunk.slot] for name in terms}
-            totals = {name: chunk.tile.load(ref) + terms[name] for name, ref in refs.items()}
+            tile = self.tiling.sum_tile
+            totals = {
+                name: tile.load(ref) + self.tile.regrouped(terms[name], tile) for name, ref in refs.items()
+            }
             for name, total in totals.items():
                 store(refs[name], total)
 
@@ -256,4 +291,5 @@ class RowPasses:
 
     def put(self, name: str, values: Array) -> None:
         """Stores a row output."""
-        store(self.block(name), self._poison(values))
+        is_first = self.tiling.cluster == 1 or lax.axis_index(PART) == 0
+        pl.when(is_first)(lambda: store(self.block(name), self._poison(values)))

@@ -16,7 +16,9 @@ from pallas_spec.descriptors.shared_memory import smem_bytes
 from pallas_spec.descriptors.view import contiguous_strides
 from pallas_spec.kernels.common.cost import memoized
 
-RESERVED_SMEM = 8 * 1024  # Bytes beside the scratch: the driver's 1 KiB, Mosaic's reductions, and a margin.
+RESERVED_SMEM = (
+    8 * 1024
+)  # Bytes beside the scratch: the driver's 1 KiB, reductions, a cluster's slots, a margin.
 
 type Descs = dict[str, TensorDesc]
 
@@ -70,6 +72,7 @@ class RowProblem:
       work: The instructions for each element.
       approx_math: Whether the results are coarse enough for the hardware's approximate exponential.
       tie_width: Up to this width, XLA too makes one launch that reads each input once.
+      splittable: Whether a cluster may share a row. Each of the program's folds must then have a `merge`.
     """
 
     inputs: Mapping[str, View]
@@ -84,6 +87,7 @@ class RowProblem:
     work: float
     approx_math: bool = False
     tie_width: float = 0
+    splittable: bool = False
 
     def merged(self) -> "RowProblem":
         """Merges the leading dimensions if that takes no copy, so that tiles can span all of them."""

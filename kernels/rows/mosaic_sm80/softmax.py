@@ -1,6 +1,5 @@
 """The programs of `softmax`, and the online softmax that the losses share."""
 
-import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,7 +10,7 @@ from jax.typing import DTypeLike
 from pallas_spec import Problem, View
 from pallas_spec.kernels.rows.mosaic_sm80.heuristics import RowHeuristics
 from pallas_spec.kernels.rows.mosaic_sm80.kernel import row_kernel
-from pallas_spec.kernels.rows.mosaic_sm80.passes import Chunk, RowPasses
+from pallas_spec.kernels.rows.mosaic_sm80.passes import Chunk, RowPasses, added
 from pallas_spec.kernels.rows.mosaic_sm80.problem import RowProblem
 from pallas_spec.kernels.rows.reference import LOWEST, mean_beyond_peak, terms_about_peak
 from pallas_spec.kernels.rows.ties import XLA_ROW_WIDTH
@@ -46,7 +45,9 @@ def partial_sums(chunk: Chunk, terms: Array) -> list[Array]:
 
 
 def _describe(inputs: Mapping[str, View], outputs: Mapping[str, DTypeLike], **costs: Any) -> RowProblem:
-    return RowProblem(inputs=inputs, outputs=outputs, kept=tuple(inputs), tie_width=XLA_ROW_WIDTH, **costs)
+    return RowProblem(
+        inputs=inputs, outputs=outputs, kept=tuple(inputs), tie_width=XLA_ROW_WIDTH, splittable=True, **costs
+    )
 
 
 def _describe_forward(x: View, **_: object) -> RowProblem:
@@ -66,19 +67,26 @@ def _probabilities(rows: RowPasses, logits: str) -> Callable[[Chunk], Array]:
     raised = lambda top, chunk: jnp.maximum(top, chunk.max(chunk.load(logits)))
     terms = lambda chunk, top: exponential(chunk[logits], chunk.spread(top), precise)
 
-    def step(so_far: Online, chunk: Chunk) -> Online:
+    def relative_to(top: Array, so_far: Online) -> list[Array]:
         before, sums = so_far
-        top = raised(before, chunk)
-        decay, added = exponential(before, top, precise), partial_sums(chunk, terms(chunk, top))
-        return top, [old * decay + new for old, new in zip(sums, added)]
+        decay = exponential(before, top, precise)
+        return [total * decay for total in sums]
+
+    def step(so_far: Online, chunk: Chunk) -> Online:
+        top = raised(so_far[0], chunk)
+        return top, added(relative_to(top, so_far), partial_sums(chunk, terms(chunk, top)))
+
+    def merge(first: Online, second: Online) -> Online:
+        top = jnp.maximum(first[0], second[0])
+        return top, added(relative_to(top, first), relative_to(top, second))
 
     zeros = [rows.full(0)] * (2 if precise else 1)
     if rows.tiling.streamed:
-        top, sums = rows.fold(step, (rows.full(LOWEST), zeros))
+        top, sums = rows.fold(step, (rows.full(LOWEST), zeros), merge)
     else:  # With the maximum found first, both passes take the same exponentials, and those are made once.
-        top = rows.fold(raised, rows.full(LOWEST))
-        add = lambda sums, chunk: list(map(operator.add, sums, partial_sums(chunk, terms(chunk, top))))
-        sums = rows.fold(add, zeros)
+        top = rows.fold(raised, rows.full(LOWEST), jnp.maximum)
+        add = lambda sums, chunk: added(sums, partial_sums(chunk, terms(chunk, top)))
+        sums = rows.fold(add, zeros, added)
     reciprocal = 1 / sum(sums[1:], sums[0])
     return lambda chunk: terms(chunk, top) * chunk.spread(reciprocal)
 

@@ -7,6 +7,7 @@ first aligned element, and their two ends one element at a time.
 """
 
 import bisect
+import dataclasses
 import functools
 import math
 from typing import Literal, NamedTuple
@@ -15,11 +16,12 @@ from jax.experimental import pallas as pl
 
 from pallas_spec import Config, Device
 from pallas_spec.kernels.common.types import Index
-from pallas_spec.kernels.rows.mosaic_sm80.layout import THREADS, Tile
+from pallas_spec.kernels.rows.mosaic_sm80.layout import ACCESS_BYTES, THREADS, Tile
 from pallas_spec.kernels.rows.mosaic_sm80.problem import RowProblem
 from pallas_spec.sizes import floor_power_of_two
 
 RESIDENT = 0  # The `chunk` of a config that holds whole rows in registers.
+GPC_SMS = 16  # Most GPCs have this many SMs or two more.
 
 
 class Span(NamedTuple):
@@ -46,24 +48,36 @@ class RowTiling:
     """All that follows from a problem and a config.
 
     Attributes:
+      cluster: The thread blocks that share a row, which more than a warpgroup of `lanes` asks for.
+      width: The columns of a row that one block takes. All spans lie in that part.
       shifted: Whether some row starts or ends inside a vector, so that each has its own first aligned column.
       interior: The columns that are accessed in vectors.
       covered: The part of the interior that whole tiles cover.
-      grid: The thread blocks. With column sums they are persistent, as each leaves a partial sum.
+      grid: The clusters, or single blocks. With column sums they are persistent, and leave partial sums.
       prefetches_tiles: Whether `prefetch` loads a persistent block's next tile, and not just the next chunk.
     """
 
     def __init__(self, problem: RowProblem, config: Config, device: Device) -> None:
         self.problem, self.config, self.device = problem, config, device
-        width, vector, persistent = problem.width, config.vector, bool(problem.column_sums)
-        rows = min(config.depth * THREADS // config.lanes, floor_power_of_two(problem.leading[-1]))
-        self.tile = Tile(rows, config.lanes, vector)
+        lanes, self.cluster = min(config.lanes, THREADS), pl.cdiv(config.lanes, THREADS)
+        self.width = width = problem.width // self.cluster
+        vector, persistent = config.vector, bool(problem.column_sums)
+        rows = min(config.depth * THREADS // lanes, floor_power_of_two(problem.leading[-1]))
+        self.tile = Tile(rows, lanes, vector)
         self.shifted = any(math.gcd(width, *steps) % vector for steps in problem.addressings)
         self.interior = (width - (vector - 1) if self.shifted else width) // vector * vector
         self.covered = self.interior - self.interior % self.tile.columns
         self.tiles = self.tile.count(problem.leading)
-        self.grid = min(pl.cdiv(self.tiles, 2), config.blocks * device.sms) if persistent else self.tiles
+        self.grid = min(pl.cdiv(self.tiles, 2), self.resident(config.blocks)) if persistent else self.tiles
         self.prefetches_tiles = config.prefetch and persistent
+
+    def resident(self, blocks: int) -> int:
+        """Returns how many clusters, or single blocks, run at once if `blocks` fit on an SM.
+
+        A cluster lies within a GPC, which has an even number of SMs, and so may leave places there empty.
+        """
+        empty = max(self.cluster - 2, 0) * pl.cdiv(self.device.sms, GPC_SMS)
+        return max((blocks * self.device.sms - empty) // self.cluster, 1)
 
     @functools.cached_property
     def held(self) -> list[Span]:
@@ -101,6 +115,12 @@ class RowTiling:
         """The streamed column sums in shared memory: all, or if they do not fit, none."""
         wanted = self.problem.column_sums and self.config.chunk != RESIDENT
         return self.covered if wanted and self._fits(0, self.covered, 0) else 0
+
+    @functools.cached_property
+    def sum_tile(self) -> Tile:
+        """That of the streamed sums. In shared memory, vectors over 16 bytes have bank conflicts."""
+        vector = min(self.tile.vector, ACCESS_BYTES // 4) if self.sum_columns else self.tile.vector
+        return dataclasses.replace(self.tile, vector=vector)
 
     @property
     def stash_columns(self) -> int:
