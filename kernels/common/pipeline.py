@@ -102,6 +102,11 @@ class Pipeline:
         """
         plgpu.barrier_arrive(self.empty.at[self._slot(step)], predicate=predicate)
 
+    def skip(self, step: Array) -> None:
+        """Consumer: hands back a stage that it has no use for. It must still see the stage fill."""
+        self.wait(step)
+        self.release(step)
+
     def _slot(self, step: Array) -> Array:
         """Unsigned, which spares the correction of a sign.
 

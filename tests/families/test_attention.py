@@ -17,9 +17,10 @@ from pallas_spec.kernels.flash import RESIDUAL_NAMES, api, attention, chunks
 from pallas_spec.kernels.flash import masks as plan
 from pallas_spec.kernels.flash.masks import Mask
 from pallas_spec.kernels.flash.mosaic_sm90.masking import TileMask
-from pallas_spec.kernels.flash.mosaic_sm90.scheduler import TileScheduler, longest_first
+from pallas_spec.kernels.flash.mosaic_sm90.scheduler import TileScheduler, WorkTile, by_owner, longest_first
 from pallas_spec.kernels.flash.operands import Operands
 from pallas_spec.kernels.flash.ops import TILE_TOKENS
+from pallas_spec.tuning.measure import hlo
 from pallas_spec.tuning.measure.accuracy import mismatch
 from pallas_spec.workload import normal
 
@@ -232,6 +233,19 @@ def test_only_live_blocks_are_visited():
     mask = np.kron(np.eye(4, dtype=bool) | np.eye(4, k=3, dtype=bool), np.ones((8, 8), bool))[None, None]
     lists = jax.jit(lambda mask: Mask(1, 32, 32, mask=mask).block_lists(8, 8))(mask)
     assert lists.steps.tolist() == [[[2, 1, 1, 1]]]
+
+
+def test_each_warpgroup_skips_the_blocks_that_only_the_other_sees():
+    ids = jnp.repeat(jnp.arange(2), np.array([192, 128]))[None]
+    causal = Mask(1, 320, 320, jnp.array([[320, 320, -320, 0]]), ids, ids)
+    scheduler = jax.jit(
+        lambda: TileScheduler.plan(causal, 128, 64, by_owner(1, (False, False)), narrow=True)
+    )()
+    unseen = [
+        [int(x) for x in scheduler.share(WorkTile(*scheduler.work[row // 128]), jnp.int32(row))[1:]]
+        for row in range(0, 384, 64)
+    ]
+    assert unseen == [[0, 1], [0, 0], [0, 1], [3, 0], [0, 0], [0, 2]]
 
 
 @pytest.mark.parametrize(("batch", "tiles", "heads", "share", "band"), [(4, 32, 32, 4, 2), (3, 45, 9, 3, 4)])
@@ -584,15 +598,34 @@ def test_the_kernels_train_on_128k_tokens_in_linear_memory():
     assert executable.memory_analysis().temp_size_in_bytes < 4 * 2 * args[0].size
 
 
+@pytest.mark.compiling
+def test_layers_take_few_launches_and_share_one_buffer_for_dq():
+    def layers(q, k, v):
+        for _ in range(3):
+            q = attention(q, k, v, is_causal=True)
+        return q
+
+    args = abstract((4, 4096, 32, 128), *[(4, 4096, 1, 128)] * 2)
+    step = lambda q, k, v, dout: jax.vjp(layers, q, k, v)[1](dout)
+    with compiler.without_bodies():
+        executable = compiler.compile_for(step, *args, args[0])
+    steps = hlo.steps(executable.as_text())
+    kernels = [x for x in steps if x.kind == "kernel"]
+    assert len(kernels) == 3 * 3 and len(steps) - len(kernels) <= 3 * 3
+    # Each layer keeps 3 bytes for each element of q. Then come one cotangent and one float32 dq.
+    assert executable.memory_analysis().temp_size_in_bytes < (3 * 3 + 2 + 4 + 1) * args[0].size
+
+
 @pytest.mark.lowering
 def test_every_feature_lowers():
     def fn(q, k, v, bias, sinks, mask, ids):
-        return attention(q, k, v, bias, mask, sinks=sinks, segment_ids=ids, soft_cap=9.0, deterministic=True)
+        options = dict(sinks=sinks, soft_cap=9.0, dropout_rate=0.1, dropout_key=jax.random.key(0))
+        return attention(q, k, v, bias, mask, segment_ids=ids, deterministic=True, **options)
 
     args = abstract((2, 1000, 4, 80), (2, 1000, 2, 80), (2, 1000, 2, 96), (4, 1000, 1000), (4,))
     args += abstract((1000, 1000), dtype=bool) + abstract((2, 1000), dtype=jnp.int32)
     with ps.backend("mosaic"):
-        assert compiler.lower(with_gradients(fn, 5), *args).as_text().count("@mosaic_gpu") == 5
+        assert compiler.lower(with_gradients(fn, 5), *args).as_text().count("@mosaic_gpu") == 6
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from pallas_spec.descriptors.tensor import TensorDesc, round_up, with_common_swizzle
@@ -165,12 +166,15 @@ def _run(problem: Problem, x: Operands, prepared: Prepared, plan: BackwardPass, 
         dirty = nan_guard.dirty_blocks(mask, *inputs.streamed, found=found)
     if Output.DQ_ATOMIC in plan.outputs:
         plan = dataclasses.replace(plan, cleans_keys=nan_guard.is_needed(mask, inputs.resident[0]))
-    scheduler, bias = TileScheduler.plan(mask, *blocks, order, plan.fan), _oriented_bias(x, plan)
+    # Warpgroups that share their dS must take the same steps. A narrow plan takes three more launches unless
+    # it is made on the host, which pays only where documents are short.
+    narrow = Output.DQ_ATOMIC not in plan.outputs and (mask.xp is np or x.q_ids is not None)
+    scheduler = TileScheduler.plan(mask, *blocks, order, plan.fan, narrow)
     params = backward_kernel.Params(
         scheduler,
         TileMask.plan(mask, *blocks),
         inputs,
-        Bias.of(bias, mask.rows, *blocks),
+        Bias.of(_oriented_bias(x, plan), mask.rows, *blocks),
         dropout and dataclasses.replace(dropout, by_column=None),
         dirty,
     )

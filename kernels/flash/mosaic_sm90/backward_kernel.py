@@ -27,14 +27,13 @@ from pallas_spec.kernels.common import layouts, tma_store, warp_specialized
 from pallas_spec.kernels.common.indices import broadcast_index
 from pallas_spec.kernels.common.layouts import COLUMN, ROW, WARPGROUP_ROWS, along_columns, along_rows, load
 from pallas_spec.kernels.common.pipeline import Pipeline
-from pallas_spec.kernels.common.types import Accumulator, Barrier, Ref
+from pallas_spec.kernels.common.types import Accumulator, Barrier, Index, Ref
 from pallas_spec.kernels.common.warp_specialized import Progress, accumulator, wait_for
 from pallas_spec.kernels.flash.mosaic_sm90 import nan_guard, softmax, tiles
 from pallas_spec.kernels.flash.mosaic_sm90.masking import (
     Bias,
     Columns,
     Rows,
-    Select,
     TileDropout,
     TileMask,
     where,
@@ -245,6 +244,9 @@ def _consume(
 ) -> Array:
     offset = lambda warpgroup: lax.div(warpgroup, jnp.int32(len(plan.roles))) * WARPGROUP_ROWS
     rows, by_row = p.mask.rows(work, offset(warpgroup)), []
+    work, *unseen = p.scheduler.share(work, rows.start)
+    leading, trailing = (blocks * plan.fan for blocks in unseen[:: -1 if plan.by_key else 1])
+    rows, steps = rows._replace(work=work), work.steps * plan.fan
     rows = rows if p.dropout is None else p.dropout.with_words(rows, work.head * plan.fan)
     if not plan.by_key:
         parts = p.inputs.statistics.blocks(lambda i: (work.batch, work.head, i, rows.start), elements=True)
@@ -287,10 +289,16 @@ def _consume(
         smem.streamed.release(done.steps + i)
         return row_sums
 
+    def skip(first: Index, end: Index) -> None:
+        if p.scheduler.warpgroups is not None:
+            pl.loop(done.steps + first, done.steps + end)(smem.streamed.skip)
+
     def mainloop(*refs: Accumulator) -> None:
         accumulators = dict(zip(summed, refs))
         zeros = softmax.start(WARPGROUP_ROWS).total if Output.ROW_SUMS in role else None
-        row_sums = lax.fori_loop(0, work.steps * plan.fan, functools.partial(one_step, accumulators), zeros)
+        skip(0, leading)
+        row_sums = lax.fori_loop(leading, steps - trailing, functools.partial(one_step, accumulators), zeros)
+        skip(steps - trailing, steps)
         smem.resident.release(done.tiles)
         # The epilogue.
         for output, desc in summed.items():
@@ -307,7 +315,7 @@ def _consume(
         mainloop()
     if plan.ordered:
         plgpu.wait_smem_to_gmem(0)
-    return work.steps * plan.fan
+    return steps
 
 
 @dataclasses.dataclass(frozen=True)
@@ -346,7 +354,7 @@ class _Step:
             s = wait_for(products[0], len(products) - 1)
             early = None if scaling.soft_cap else lax.optimization_barrier(weights(s)[0])
 
-            def compute(select: Select) -> list[Array]:
+            def compute(visible: Array | None) -> list[Array]:
                 probs, capped = weights(s) if early is None else (early, None)
                 dp, kept = [wait_for(acc) for acc in products[1:]], self._kept()
                 values = [probs if kept is None else where(kept, probs, 0.0)] if needs_p else []
@@ -356,11 +364,10 @@ class _Step:
                     difference = softmax.times(dp[0], self.p.gain) - delta
                     ds = probs * (difference if kept is None else where(kept, difference, -delta))
                     values.append(ds * (1.0 - capped * capped) if capped is not None and for_wgmma else ds)
-                return [
-                    select(x).astype(self.resident[0].dtype if for_wgmma else jnp.float32) for x in values
-                ]
+                values = values if visible is None else [where(visible, x, 0.0) for x in values]
+                return [x.astype(self.resident[0].dtype if for_wgmma else jnp.float32) for x in values]
 
-            return self.p.mask.apply(self.rows, self.columns, 0.0, compute)
+            return self.p.mask.apply(self.rows, self.columns, compute)
 
         outputs = [x for x, needed in ((Output.DV, needs_p), (Output.DQ_OR_DK, needs_ds)) if needed]
         products = [accumulator(self.columns.width)] * (2 if needs_ds else 1)

@@ -192,7 +192,8 @@ def _consume(scaling: Scaling, warpgroup: Array, p: Params, results: Results, sm
                 plgpu.commit_smem()  # Orders the reads above before the next copy into that stage.
             smem.k.release(done.steps + step)
             smem.q.release(done.tiles, predicate=step == work.steps - 1)
-            masked = p.mask.apply(rows, columns, -jnp.inf, lambda select: select(logits))
+            hide = lambda visible: logits if visible is None else jnp.where(visible, logits, -jnp.inf)
+            masked = p.mask.apply(rows, columns, hide)
             if p.dropout is None:
                 return softmax.advance(state, masked, scaling.unit, fused)
             kept = p.dropout.keeps(rows, columns)  # First, so that the exponentials hide its loads.

@@ -84,7 +84,7 @@ class Forward(_Attention):
     def space(self) -> Mapping[str, Sequence[Any]]:
         return {
             "block_q": (64, 128, 192),
-            "block_k": (64, 128),
+            "block_k": (64, 128, 192),
             "stages": (2, 3, 4),
             "q_stages": (1, 2),
             "take_turns": (True, False),
@@ -131,6 +131,7 @@ class Forward(_Attention):
         step += min(tensor, softmax) * exposed + STEP_CYCLES
         step *= 1.02 if config.stages * block < 256 else 1
         step *= 0.95 if consumers == 3 and both <= 128 else 1  # A third hides more of a long softmax.
+        step *= 1.25 if block > 128 else 1  # Not timed, so it is left to the tuner unless it saves padding.
         tile = self._steps(self.x.k.shape[1], rows, block) * step
         tile += TILE_CYCLES * (1.2 if config.q_stages == 1 else 1)
         tile += 0 if config.persistent else BLOCK_START_CYCLES

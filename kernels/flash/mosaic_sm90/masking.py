@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -22,7 +22,7 @@ from pallas_spec.kernels.flash.masks import WORD_BITS, Mask, pad_to
 from pallas_spec.kernels.flash.mosaic_sm90.scheduler import WorkTile
 from pallas_spec.kernels.flash.operands import Operands, is_matrix
 
-type Select = Callable[[Array], Array]  # Replaces the masked elements of a tile.
+OCTET = 8  # The columns after which a wgmma's layout repeats.
 
 
 class Rows(NamedTuple):
@@ -92,62 +92,61 @@ class TileMask:
             return rows
         return rows._replace(limits=tuple(rows.values(limit.at[work.batch]) for limit in self.intervals))
 
-    def apply[T](self, rows: Rows, columns: Columns, fill: float, compute: Callable[[Select], T]) -> T:
-        """Returns the tiles of `compute(select)`, with `fill` wherever a row does not see a column.
+    def apply[T](self, rows: Rows, columns: Columns, compute: Callable[[Array | None], T]) -> T:
+        """Returns `compute(visible)`, which gets None in a block that needs no masking.
 
-        `compute` must pass each through `select`, and may narrow it afterwards. It is traced with and
-        without a mask, so that no tile of intermediate values has to stay in registers across a branch.
+        It is traced both ways, so that the mask never has to stay in registers across a branch.
         """
-        unmasked = functools.partial(compute, lambda tile: tile)
         if self.intervals is None:
-            return unmasked()
+            return compute(None)
+        masked = lambda: compute(self._visible(rows, columns))
+        return lax.cond(columns.needs_masking, masked, lambda: compute(None))
 
-        def by_segment(tiles: T) -> T:
-            assert self.row_ids is not None and self.column_ids is not None
-            mine = layouts.along_rows(rows.values(self.row_ids.at[rows.work.batch]), columns.shape)
-            theirs = columns.spread(self.column_ids.at[rows.work.batch])
-            return jax.tree.map(lambda tile: jnp.where(mine == theirs, tile, fill), tiles)
+    def _visible(self, rows: Rows, columns: Columns) -> Array:
+        """Which of a warpgroup's scores are seen.
 
-        def masked() -> T:
-            visible = _in_interval(rows, columns)
-            if self.words is not None:
-                visible &= _in_words(self.words, rows, columns)
-            tiles = compute(lambda tile: where(visible, tile, fill))
-            if self.row_ids is None:
-                return tiles
-            return lax.cond(rows.work.mixed == 1, by_segment, lambda tiles: tiles, tiles)
+        `bits` is a tile of 8 columns, whose bit i in column `place` stands for column `8 * i + place` of the
+        block. A thread has the same places in every octet, so it works out just four such integers.
+        """
+        place = plgpu.broadcasted_iota(jnp.int32, (WARPGROUP_ROWS, OCTET), 1, layout=TILE)
+        bits = _in_interval(rows, columns, place)
+        if self.row_ids is not None:
+            by_segment = functools.partial(self._in_segment, rows, columns)
+            bits = lax.cond(rows.work.mixed == 1, by_segment, lambda bits: bits, bits)
+        visible = [bits & (1 << octet) != 0 for octet in range(columns.width // OCTET)]
+        if self.words is not None:
+            visible = [*map(jnp.logical_and, visible, _in_words(self.words, rows, columns, place))]
+        return jnp.concatenate(visible, axis=1)
 
-        return lax.cond(columns.needs_masking, masked, unmasked)
+    def _in_segment(self, rows: Rows, columns: Columns, bits: Array) -> Array:
+        assert self.row_ids is not None and self.column_ids is not None
+        mine = layouts.along_rows(rows.values(self.row_ids.at[rows.work.batch]), bits.shape)
+        ids, count = self.column_ids.at[rows.work.batch], columns.width // OCTET
+
+        def compare(octet: Array, bits: Array) -> Array:
+            theirs = columns._replace(block=columns.block * count + octet, width=OCTET).spread(ids)
+            return jnp.where(mine == theirs, bits, bits & ~(1 << octet))
+
+        return lax.fori_loop(jnp.int32(0), jnp.int32(count), compare, bits)
 
 
-def _octets(columns: Columns) -> tuple[Array, Array]:
-    """Each element's column as 8 * octet + place. The octet is a constant of its register.
-
-    A thread holds two places of two rows, so what depends on no octet is computed just four times.
-    """
-    column = plgpu.broadcasted_iota(jnp.int32, columns.shape, 1, layout=TILE)
-    return column >> 3, column & 7
-
-
-def _in_interval(rows: Rows, columns: Columns) -> Array:
-    octet, place = _octets(columns)
-
+def _in_interval(rows: Rows, columns: Columns, place: Array) -> Array:
     def first_octet_from(limit: Array) -> Array:
         limit = jnp.clip(limit - columns.block * columns.width, 0, columns.width)
         return (layouts.along_rows(limit + 7, place.shape) - place) >> 3
 
     lo, hi = map(first_octet_from, rows.limits)
-    return ((1 << hi) - (1 << lo)) & (1 << octet) != 0
+    return (1 << hi) - (1 << lo)
 
 
-def _in_words(words: Ref, rows: Rows, columns: Columns) -> Array:
-    octet, place = _octets(columns)
-    count, bits = columns.width // WORD_BITS, jnp.zeros_like(place)
+def _in_words(words: Ref, rows: Rows, columns: Columns, place: Array) -> Iterator[Array]:
+    """What a dense mask shows of each octet."""
+    count = columns.width // WORD_BITS
     for i in range(count):
         ref = words.at[broadcast_index(words, rows.work.batch, columns.head, columns.block * count + i)]
         word = ref[0] if ref.shape[0] == 1 else layouts.along_rows(rows.values(ref), place.shape)
-        bits = jnp.where(octet >> 2 == i, word, bits)
-    return (bits >> place) & (1 << 8 * (octet & 3)) != 0
+        bits = word >> place
+        yield from (bits & (1 << first) != 0 for first in range(0, WORD_BITS, OCTET))
 
 
 class Bias(NamedTuple):
@@ -211,5 +210,5 @@ class TileDropout:
 
 
 def where(condition: Array, tile: Array, fill: Array | float) -> Array:
-    """`jnp.where`. The barrier stops LLVM from selecting after a later narrowing, which takes twice as long."""
+    """The barrier stops LLVM from selecting after a later narrowing, which takes twice as long."""
     return lax.optimization_barrier(jnp.where(condition, tile, fill))

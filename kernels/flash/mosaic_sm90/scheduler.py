@@ -5,14 +5,16 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from pallas_spec.kernels.common import warp_specialized
 from pallas_spec.kernels.common.indices import broadcast_index
-from pallas_spec.kernels.common.types import Ref
+from pallas_spec.kernels.common.layouts import WARPGROUP_ROWS
+from pallas_spec.kernels.common.types import Index, Ref
 from pallas_spec.kernels.common.warp_specialized import Progress
-from pallas_spec.kernels.flash.masks import Mask, blocked
+from pallas_spec.kernels.flash.masks import Mask, Tiles, blocked, pad_to
 
 # From the steps of each tile, [batch, tiles], to the batch, head and tile of each work tile, and the grid.
 type Order = Callable[[Array], tuple[tuple[Array, Array, Array], int]]
@@ -31,6 +33,14 @@ class WorkTile(NamedTuple):
     mixed: Array
 
 
+class Share(NamedTuple):
+    """A work tile as one warpgroup masks it, and the blocks at each end in which its rows see nothing."""
+
+    work: WorkTile
+    before: Index
+    after: Index
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class TileScheduler:
@@ -38,13 +48,14 @@ class TileScheduler:
 
     work: Array | Ref  # int32 [work tiles, fields]
     entries: Array | Ref | None  # See `masks.BlockLists`.
+    warpgroups: Array | Ref | None  # int32 [B, rows / 64, fields]: `masks.Tiles`, if each skips on its own.
     grid: int = dataclasses.field(metadata={"static": True})
 
     @classmethod
     def plan(
-        cls, mask: Mask, tile_rows: int, block_columns: int, order: Order, fan: int = 1
+        cls, mask: Mask, tile_rows: int, block_columns: int, order: Order, fan: int = 1, narrow: bool = False
     ) -> "TileScheduler":
-        """Lists the work tiles in `order`. Each spans `fan` heads of the mask."""
+        """Lists the work tiles in `order`. Each spans `fan` heads of the mask. See `share` for `narrow`."""
         xp, tiles = mask.xp, mask.tiles(tile_rows, block_columns)
         steps, entries = tiles.steps[:, None], None
         if mask.lists_blocks:
@@ -54,13 +65,27 @@ class TileScheduler:
         # A tile that sees nothing takes one step and masks all of it, which spares the kernels a branch.
         steps = xp.maximum(steps[batch, head % steps.shape[1], tile], 1)
         work = WorkTile(batch, head, tile, first, steps, clear_lo, clear_hi, mixed)
-        return cls(xp.stack(work, axis=1, dtype=xp.int32), entries, grid)
+        warpgroups = None
+        if narrow and mask.hides_anything and entries is None and tile_rows > WARPGROUP_ROWS:
+            warpgroups = xp.stack(mask.tiles(WARPGROUP_ROWS, block_columns), axis=2, dtype=xp.int32)
+            warpgroups = pad_to(warpgroups, 1, tile_rows // WARPGROUP_ROWS)
+        return cls(xp.stack(work, axis=1, dtype=xp.int32), entries, warpgroups, grid)
 
     def for_each(self, visit: Callable[[WorkTile, Progress], Array]) -> Progress:
         """Calls `visit`, which returns its pipeline steps, on each work tile of this thread block."""
         read = lambda index: WorkTile(*(self.work[index, i] for i in range(len(WorkTile._fields))))
         one = lambda index, done: visit(read(index), done)
         return warp_specialized.for_each_tile(self.work.shape[0], self.grid, one)
+
+    def share(self, work: WorkTile, first_row: Array) -> Share:
+        """What the warpgroup with that first row needs of a work tile: all, unless the plan is `narrow`."""
+        if self.warpgroups is None:
+            return Share(work, 0, 0)
+        index = work.batch, lax.div(first_row, jnp.int32(WARPGROUP_ROWS))
+        own = Tiles(*(self.warpgroups[*index, i] for i in range(len(Tiles._fields))))
+        before = jnp.maximum(own.first - work.first, 0)
+        work = work._replace(clear_lo=own.clear_lo, clear_hi=own.clear_hi, mixed=own.mixed)
+        return Share(work, before, work.steps - own.steps - before)
 
     def block(self, work: WorkTile, step: Array) -> tuple[Array, Array]:
         """The block that a work tile visits at `step`, and whether it needs masking."""
