@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import pallas_spec as ps
@@ -65,6 +66,18 @@ def test_gather_fills_masked_lanes_and_poisons_bad_ones(backend, dtype, bad):
     offsets = [0, 6, 7, -1, 2**30, INT_MIN, INT_MAX, 3]  # 2**30 * 4 wraps to 0 in int32.
     desc = ScatterDesc(whole_numbers(0, (3, 10), dtype), offsets, 6, np.bool([1, 1, 1, 1, 1, 0, 0, 1]), 4)
     assert_equal(run(backend, lambda desc: gather(desc, fill=7), desc), gathered(desc, 7, bad))
+
+
+@pytest.mark.numbers
+def test_a_descriptor_in_a_kernel_of_ones_own():
+    def body(desc, out):
+        chunk, live = desc.chunk(jax.lax.axis_index("lane"))
+        out[jax.lax.axis_index("lane")] = chunk[...] * live.astype(out.dtype)
+
+    desc = ScatterDesc(whole_numbers(0, (3, 128)), [2, 3, 1, 0], 128, np.arange(4) != 2, 128)
+    kernel = plgpu.kernel(body, out_type=Shape(desc.shape, desc.dtype), grid=(4,), grid_names=("lane",))
+    got = run("mosaic", lambda desc: kernel(desc.flattened().replace(mask=desc.mask.astype(jnp.int8))), desc)
+    assert_equal(got, gathered(desc, bad=0))
 
 
 LANES = {

@@ -1,5 +1,6 @@
 """cross_entropy, linear_cross_entropy and linear_log_probs."""
 
+import dataclasses
 import functools
 import math
 
@@ -13,11 +14,12 @@ from jax.sharding import PartitionSpec as P
 import pallas_spec as ps
 from harness import assert_accurate, compiler, exact, is_left_to_cublas, plain_jax, run
 from harness.meshes import collectives, make_mesh
+from pallas_spec.device import DEVICES
 from pallas_spec.kernels import cross_entropy, linear_cross_entropy, linear_log_probs
 from pallas_spec.kernels.losses.cases import EVERY_TERM, random_labels
 from pallas_spec.kernels.losses.chunked import TokenChunks
 from pallas_spec.kernels.losses.objective import Objective, Statistics, token_entropies
-from pallas_spec.kernels.losses.ops import GRADIENT, STATISTICS
+from pallas_spec.kernels.losses.ops import FUSED, GRADIENT, STATISTICS
 from pallas_spec.tuning.measure import hlo
 from pallas_spec.tuning.measure.accuracy import widened
 from pallas_spec.workload import normal
@@ -189,6 +191,24 @@ def test_the_fused_kernel_finds_the_argmax_beside_padding():
     _, extras = run("mosaic", jax.grad(fn, has_aux=True), x)
     np.testing.assert_array_equal(extras.argmax, w[:32].argmax(1))
     assert extras.logsumexp is None
+
+
+@pytest.mark.numbers
+def test_a_cluster_merges_every_statistic():
+    """Two blocks share each row. Maxima tie between them or lie in either, and the second has the padding."""
+    classes, padding = 4500, 44
+    logits, labels = with_peak(4, classes, 3, F32)
+    for row, columns in enumerate([(7, 4000), (2271, 2272), (4499,), (0,)]):
+        logits = logits.at[row, np.array(columns)].set(12)
+    objective = Objective(classes, -100, 0.1, 0.0, None, entropy=True, argmax=True)
+    options = {"objective": objective, "padding": padding, "leading": 1, "dtype": "float32"}
+    fn = functools.partial(FUSED, **options, config={"lanes": 256, "chunk": 0})
+    args = jnp.pad(logits, ((0, 0), (0, padding))), labels, jnp.ones(4)
+    with ps.assume_device(dataclasses.replace(DEVICES["h100"], name="tiny", smem_bytes=48 * 1024)):
+        (gradient, *found), (wanted, *statistics) = (run(name, fn, *args) for name in ("mosaic", "xla"))
+    np.testing.assert_allclose(gradient[:, :classes], wanted[:, :classes], rtol=1e-5, atol=1e-10)
+    np.testing.assert_allclose(found, statistics, rtol=1e-5)
+    assert Statistics(*found).best.tolist() == [7, 2271, 4499, 0]
 
 
 def with_peak(tokens, classes, height, dtype=F32):

@@ -252,7 +252,8 @@ def test_a_remat_policy_can_keep_the_residual_sum():
 @pytest.mark.parametrize("axis_type", [AxisType.Explicit, AxisType.Auto])
 def test_sharded_rows_are_not_gathered(axis_type):
     x, scale = normal(0, (8, 4, 16), F32), normal(1, (16,), F32)
-    gradient = jax.grad(summed(lambda x, scale: rope(rms_norm(x, scale), jnp.arange(8))), (0, 1))
+    fused = lambda x: rope(jnp.stack([x] * 3, -2), jnp.arange(4), kv_heads=1)
+    gradient = jax.grad(summed(lambda x, scale: fused(rope(rms_norm(x, scale), jnp.arange(8)))), (0, 1))
     want = gradient(x, scale)
     mesh = make_mesh(axis_type)
     with jax.set_mesh(mesh), ps.assume_device("h100"):

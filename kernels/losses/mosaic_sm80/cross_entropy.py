@@ -59,6 +59,7 @@ def _describe(
         # The hardware's tanh is good to 11 bits, which a cap of 30 would turn into an error of 0.01.
         approx_math=not (precise or cap),
         tie_width=math.inf if "top" in given else 0,  # Given the slopes, the gradient is elementwise.
+        splittable=True,
     )
 
 
@@ -67,6 +68,14 @@ def _first_column(chunk: Chunk, holds: Array) -> Array:
     width = chunk.span.columns
     columns = chunk.tile.spread(chunk.tile.iota(1, width).astype(jnp.float32), 1, width)
     return jnp.float32(chunk.at.start) - chunk.max(jnp.where(holds, -columns, -jnp.inf))
+
+
+def _first_maximum(so_far: Running, peak: Any, column: Any) -> tuple[Any, Any]:
+    """Returns `largest` and `best` with one more candidate. The lowest column wins a tie."""
+    if so_far.best is None:
+        return None, None
+    best = jnp.where(peak == so_far.largest, jnp.minimum(so_far.best, column), so_far.best)
+    return jnp.maximum(so_far.largest, peak), jnp.where(peak > so_far.largest, column, best)
 
 
 def _program(rows: RowPasses, *, objective: Objective, padding: int, **_: object) -> None:
@@ -100,14 +109,30 @@ def _program(rows: RowPasses, *, objective: Objective, padding: int, **_: object
         # A row that has a block to itself looks its label's logit up. Others select it in passing.
         alone, columns = rows.tiling.tile.rows == 1, label_columns()
 
+        def absorbed(so_far: Running, new: Running) -> Running:
+            """Moves the sums so far to the top of `new`, which is no lower, and adds them to its sums."""
+            before, others, _, plain, seen, moment, _, _ = so_far
+            drop, decay = gap_below(new.top, before, scale), exp_of_gap(Capped(before), new.top, scale)
+            if plain is not None:
+                plain += jnp.where(seen > 0, seen * drop, 0.0) + new.plain
+                seen += new.columns
+            if moment is not None:
+                moment = moment * decay + times_gap(sum(others[1:], others[0]) * decay, drop) + new.moment
+            others = [old * decay + added for old, added in zip(others, new.others)]
+            return new._replace(others=others, plain=plain, columns=seen, moment=moment)
+
+        def merge(first: Running, second: Running) -> Running:
+            """Joins two blocks' parts of a row. Such blocks look the label's logit up."""
+            largest, best = _first_maximum(first, second.largest, second.best)
+            empty = start._replace(top=jnp.maximum(first.top, second.top), largest=largest, best=best)
+            return absorbed(first, absorbed(second, empty))
+
         def step(so_far: Running, chunk: Chunk) -> Running:
-            before, others, logit, plain, seen, moment, largest, best = so_far
+            before, _, logit, plain, _, moment, _, best = so_far
             peak = chunk.max(unpadded(chunk, chunk.load("logits")))
             top = jnp.maximum(before, cap(peak).value)
-            if best is not None:  # Chunks come in any order, and the lowest column wins a tie.
-                column = _first_column(chunk, chunk["logits"] == chunk.spread(peak))
-                best = jnp.where(peak == largest, jnp.minimum(best, column), best)
-                best, largest = jnp.where(peak > largest, column, best), jnp.maximum(largest, peak)
+            column = None if best is None else _first_column(chunk, chunk["logits"] == chunk.spread(peak))
+            largest, best = _first_maximum(so_far, peak, column)
 
             def sums(mask_label: Callable[[Array], Array]) -> tuple[list[Array], Any, Any]:
                 logits, tops = cap(chunk["logits"]), chunk.spread(top)
@@ -121,15 +146,8 @@ def _program(rows: RowPasses, *, objective: Objective, padding: int, **_: object
             if not alone:
                 logit += chunk.sum(jnp.where(chunk.is_column(columns), chunk["logits"], 0.0))
             added, gaps, moments = chunk.without(columns, sums)
-            # Move the sums so far to the new top.
-            drop, decay = gap_below(top, before, scale), exp_of_gap(Capped(before), top, scale)
-            if plain is not None:
-                plain += jnp.where(seen > 0, seen * drop, 0.0) + gaps
-                seen += chunk.count()
-            if moment is not None:
-                moment = moment * decay + times_gap(sum(others[1:], others[0]) * decay, drop) + moments
-            others = [old * decay + new for old, new in zip(others, added)]
-            return Running(top, others, logit, plain, seen, moment, largest, best)
+            count = None if plain is None else chunk.count()
+            return absorbed(so_far, Running(top, added, logit, gaps, count, moments, largest, best))
 
         # An online softmax over every class but the label.
         zeros = rows.full(0)
@@ -138,7 +156,7 @@ def _program(rows: RowPasses, *, objective: Objective, padding: int, **_: object
         start = Running(
             rows.full(LOWEST), [zeros] * (2 if precise else 1), zeros, plain, plain, moment, largest, best
         )
-        top, others, logit, plain, _, moment, _, best = rows.fold(step, start)
+        top, others, logit, plain, _, moment, _, best = rows.fold(step, start, merge)
         if padding and plain is not None:
             plain -= padding * gap_below(top, zeros, scale)  # Those columns hold zeros.
         if best is not None and "first" in given:
