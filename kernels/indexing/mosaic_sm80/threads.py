@@ -113,7 +113,11 @@ class Rows:
 
     def load(self, rows: Array, where: Array | None = None) -> Array:
         """Loads each thread's vector of its row, or zeros where its flag is False."""
-        dtype, words, signed = self.ref.dtype, pl.cdiv(self._bytes, 4), utils.is_signed(rows.dtype)
+        dtype, words, signed = (
+            self.ref.dtype,
+            pl.cdiv(self._bytes, 4),
+            jnp.issubdtype(rows.dtype, jnp.signedinteger),
+        )
         ptx = f"ld.global.{_PTX_TYPES[self._bytes]} {_registers(0, words)}, [${words}];"
         if where is not None:
             ptx = "".join(f"mov.b32 ${i}, 0;\n" for i in range(words)) + f"@${words + 1} {ptx}"
@@ -136,7 +140,7 @@ class Rows:
 
     def store(self, rows: Array, values: Array, where: Array) -> None:
         """Rounds each thread's vector to the ref's dtype, and writes it to its row if its flag is True."""
-        words, signed = pl.cdiv(self._bytes, 4), utils.is_signed(rows.dtype)
+        words, signed = pl.cdiv(self._bytes, 4), jnp.issubdtype(rows.dtype, jnp.signedinteger)
         ptx = f"@$0 st.global.{_PTX_TYPES[self._bytes]} [$1], {_registers(2, words)};"
         constraints = ",".join(["b", "l"] + ["r"] * words)
 

@@ -232,14 +232,12 @@ class RowPasses:
 
     def _merged[T](self, merge: Callable[[T, T], T] | None, state: T) -> T:
         """Returns the whole row's state from this block's. All blocks merge in one order, and so agree."""
-        if self.tiling.cluster == 1:
+        if (slots := self.refs.slots) is None:
             return state
         assert merge is not None, "a splittable problem's folds need a merge"
-        values, tree = jax.tree.flatten(state)
-        where = self.refs.slots, self.tiling.cluster, self._turn, next(self._exchanges)
-        return functools.reduce(
-            merge, map(tree.unflatten, cluster.all_gather(*where, values, self.tile.along(0)))
-        )
+        (values, tree), number = jax.tree.flatten(state), next(self._exchanges)
+        parts = cluster.all_gather(slots, self.tiling.cluster, self._turn, number, values, self.tile.along(0))
+        return functools.reduce(merge, (jax.tree.unflatten(tree, part) for part in parts))
 
     def means(self, terms: Callable[[Chunk], Sequence[Array]], count: int) -> list[Array]:
         return [total / self.problem.width for total in self.sums(terms, count)]
