@@ -1,7 +1,6 @@
 """Every op under scan, remat, donation and export."""
 
 import collections
-import collections
 import functools
 import re
 

@@ -31,7 +31,7 @@ GIVEN = {
         logits=ones(2, 8), labels=ints(2), x=ones(2, 4), embedding=ones(8, 4), w=ones(4, 8)
     ),
     "matmul": lambda: dict(
-        dict.fromkeys(["x", "w", "skip", "w_gate", "w_up", "sorted_tokens"], ones(8, 8)),
+        dict.fromkeys(["x", "w", "skip", "w_gate", "w_up", "w_down", "sorted_tokens"], ones(8, 8)),
         b=ones(8), stack=ones(2, 8, 8), experts=ones(2, 8, 8), layer=jnp.int32(1), group_sizes=ints(2),
     ),
     "own_ops": lambda: dict(stack=ones(2, 8, 8), layer=jnp.int32(1)),

@@ -15,8 +15,9 @@ from llama import config
 from pallas_spec.device import local_gpu
 from real_model import Comparison, Findings
 
-KERNELS = """embedding embedding_backward rms_norm rms_norm_backward rope_qkv rope_qkv_backward attention attention_backward matmul
-    gated_linear_unit gated_linear_unit_backward append_pages paged_attention cross_entropy_with_gradient"""
+KERNELS = """embedding embedding_backward rms_norm rms_norm_backward rope_qkv rope_qkv_backward attention
+    attention_backward matmul gated_linear_unit gated_linear_unit_backward
+    append_pages paged_attention cross_entropy_with_gradient"""
 
 
 @pytest.mark.numbers
