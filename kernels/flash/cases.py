@@ -1,5 +1,6 @@
 """Attention's workloads."""
 
+import dataclasses
 import functools
 import importlib
 import os
@@ -23,6 +24,7 @@ TARGETS = {
     "full": "level with cuDNN, ahead of Tokamax",
     "window": "level with cuDNN, ahead of Tokamax",
 }
+DROPOUT_RATE = 0.1
 
 
 def documents(batch: int, length: int, mean: int) -> np.ndarray:
@@ -70,6 +72,24 @@ def training(
         forms={"deterministic": functools.partial(fn, deterministic=True)},
         gradient_tile=TILE_TOKENS * heads * size,
         target=TARGETS[kind],
+    )
+
+
+def with_dropout(batch: int, length: int, heads: int, size: int) -> Workload:
+    """Causal self-attention as in GPT-2. Peers draw other masks, so their results could not be checked."""
+    base = training(batch, length, heads, heads, size)
+
+    def fn(q: Any, k: Any, v: Any, key: Array) -> Any:
+        return base.fn(q, k, v, dropout_rate=DROPOUT_RATE, dropout_key=key)
+
+    return dataclasses.replace(
+        base,
+        name=base.name.replace("causal", "dropout"),
+        fn=fn,
+        args=lambda: (*base.args(), jax.random.PRNGKey(0)),
+        peers={},
+        forms={},
+        target="",
     )
 
 
@@ -142,6 +162,7 @@ SUITES = (
             ),
             training(32, 512, 32, 8, 128),
             training(1, 32768, 32, 8, 128),
+            with_dropout(8, 1024, 12, 64),
         ],
     ),
 )

@@ -99,7 +99,7 @@ def _attention(d, q, k, v):
     options = d.pick({}, {}, {"local_window_size": (255, 0)}, {"key_value_seq_lengths": lengths})
     # Linear memory takes the scores again in the backward pass: 7 products for 6.
     bounds = {
-        "bytes": 1.5 if not causal else 1.3 if q.dtype == jnp.float16 else 1.0,
+        "bytes": 1.5 if not causal else 1.1 if q.dtype == jnp.float16 else 1.0,
         "flops": 1.2,
         "memory": 8 * nbytes(q, k, v) + 2**31,
     }
@@ -114,10 +114,9 @@ def _ragged_dot(d, lhs, rhs, sizes):
 
 
 def _paged_attention(d, q, k, v, *sequences):
-    """With several queries, the values are searched for NaN that only some of them may see."""
     queries, options = d.pick(1, 1, 4), {"local_window_size": d.maybe(1023)}
     q = q.update(shape=(q.shape[0], queries, *q.shape[2:]))
-    return Call((q, k, v, *sequences), options, launches=12, more_bytes=nbytes(v) if queries > 1 else 0)
+    return Call((q, k, v, *sequences), options, launches=12)
 
 
 def _append_pages(d, key, value, k, v, table, lengths):

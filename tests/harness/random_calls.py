@@ -200,6 +200,8 @@ def _attention(d, backend):
     }
     shapes = (queries, heads, size), (keys, kv_heads, size), (keys, kv_heads, d.pick(size, size, 64))
     operands = tuple(d.floats((batch, *shape), dtype) for shape in shapes)
+    if rate := d.pick(0, 0, 0.1, 0.6):
+        options |= {"dropout_rate": rate, "dropout_key": d.integers(1000, 2).astype(np.uint32)}
     return Call(kernels.attention, operands, options, TILE_TOKENS * heads * size)
 
 
