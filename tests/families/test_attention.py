@@ -611,7 +611,9 @@ def test_layers_take_few_launches_and_share_one_buffer_for_dq():
         executable = compiler.compile_for(step, *args, args[0])
     steps = hlo.steps(executable.as_text())
     kernels = [x for x in steps if x.kind == "kernel"]
-    assert len(kernels) == 3 * 3 and len(steps) - len(kernels) <= 3 * 3
+    assert len(kernels) == 3 * 3
+    # Two look for NaN in the one v, each layer rounds its dq, and two sum dk and dv over the layers.
+    assert len(steps) - len(kernels) <= 2 + 3 + 2, [x.instruction.type for x in steps]
     # Each layer keeps 3 bytes for each element of q. Then come one cotangent and one float32 dq.
     assert executable.memory_analysis().temp_size_in_bytes < (3 * 3 + 2 + 4 + 1) * args[0].size
 
@@ -646,10 +648,13 @@ def test_a_plan_made_on_the_host_equals_the_traced_one(masks):
     )
     on_host = traced.on_host(call.problem.options["diagonals"])
     assert on_host.xp is np
-    for turn in (lambda x: x, Mask.transposed):
-        order = longest_first(2, 2, 2, 5)
-        walk = lambda x: (TileScheduler.plan(turn(x), 128, 64, order), TileMask.plan(turn(x), 128, 64))  # noqa: B023
-        jax.tree.map(np.testing.assert_array_equal, walk(on_host), jax.jit(lambda: walk(traced))())  # noqa: B023
+
+    def tables(mask):
+        scheduler = TileScheduler.plan(mask, 128, 64, longest_first(2, 2, 2, 5), narrow=True)
+        return scheduler, jnp.concatenate(TileMask.plan(mask, 128, 64).intervals, axis=1)
+
+    both = lambda mask: (tables(mask), tables(mask.transposed()))
+    jax.tree.map(np.testing.assert_array_equal, both(on_host), jax.jit(lambda: both(traced))())
 
 
 def test_one_tuning_serves_every_window():

@@ -154,7 +154,7 @@ def _run(problem: Problem, x: Operands, prepared: Prepared, plan: BackwardPass, 
     mask = x.full_mask().on_host(problem.options["diagonals"])
     mask = mask.transposed() if plan.by_key else mask
     dropout = TileDropout.of(x, problem.options, *blocks, plan.by_key)
-    inputs, results = describe(x, plan, prepared.statistics, dropout and dropout.by_column)
+    inputs, results = describe(x, plan, prepared.statistics, dropout.by_column if dropout else None)
 
     # Only what a wgmma sums over needs cleaning.
     dirty = None
@@ -162,7 +162,9 @@ def _run(problem: Problem, x: Operands, prepared: Prepared, plan: BackwardPass, 
         found = prepared.dirty if plan.by_key else None
         # A query that is not finite shows in its logsumexp, unless a sink or a soft cap covers for it.
         if plan.by_key and mask.hides_anything and (x.sinks or scaling.soft_cap):
-            found |= pad_to(nan_guard.non_finite(x.q, WARPGROUP_ROWS), 2, prepared.dirty.shape[2])
+            found = prepared.dirty | pad_to(
+                nan_guard.non_finite(x.q, WARPGROUP_ROWS), 2, prepared.dirty.shape[2]
+            )
         dirty = nan_guard.dirty_blocks(mask, *inputs.streamed, found=found)
     if Output.DQ_ATOMIC in plan.outputs:
         plan = dataclasses.replace(plan, cleans_keys=nan_guard.is_needed(mask, inputs.resident[0]))

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -67,7 +68,7 @@ class Columns(NamedTuple):
 class TileMask:
     """A `Mask` as tables, padded to whole tiles and blocks. Parts that a call does not use are None."""
 
-    intervals: tuple[Ref, Ref] | None  # [B, rows]
+    intervals: list[Ref] | None  # Joined, they are [B, 2, rows].
     row_ids: Ref | None
     column_ids: Ref | None
     words: Ref | None  # See `Mask.mask_words`.
@@ -77,7 +78,9 @@ class TileMask:
     def plan(cls, mask: Mask, tile_rows: int, block_columns: int) -> "TileMask":
         tables: list[Any] = [None] * 4
         if mask.hides_anything or mask.columns % block_columns or mask.rows % tile_rows:
-            tables[0] = tuple(pad_to(limit, 1, tile_rows) for limit in mask.intervals()[:2])
+            # Joining them takes XLA a launch, and so does a constant whose elements are all equal.
+            limits = [pad_to(limit, 1, tile_rows)[:, None] for limit in mask.intervals()[:2]]
+            tables[0] = [np.concatenate(limits, axis=1)] if mask.xp is np else limits
         if mask.row_ids is not None and mask.column_ids is not None:
             tables[1:3] = pad_to(mask.row_ids, 1, tile_rows), pad_to(mask.column_ids, 1, block_columns)
         if mask.mask is not None:
@@ -90,7 +93,8 @@ class TileMask:
         rows = Rows(work, pl.multiple_of(work.tile * self.tile_rows + offset, WARPGROUP_ROWS), offset)
         if self.intervals is None:
             return rows
-        return rows._replace(limits=tuple(rows.values(limit.at[work.batch]) for limit in self.intervals))
+        limits = (table.at[work.batch, i] for table in self.intervals for i in range(table.shape[1]))
+        return rows._replace(limits=tuple(map(rows.values, limits)))
 
     def apply[T](self, rows: Rows, columns: Columns, compute: Callable[[Array | None], T]) -> T:
         """Returns `compute(visible)`, which gets None in a block that needs no masking.
@@ -180,8 +184,8 @@ class Bias(NamedTuple):
 class TileDropout:
     """The random words of `dropout` for the rows and the columns, padded to whole tiles and blocks."""
 
-    by_row: Ref  # uint32 [B, N, rows]
-    by_column: Ref  # None where a pipeline streams them.
+    by_row: Any  # uint32 [B, N, rows]
+    by_column: Any  # None where a pipeline streams them.
     rate: dropout.Dropout = dataclasses.field(metadata={"static": True})
 
     @classmethod
@@ -190,9 +194,9 @@ class TileDropout:
     ) -> "TileDropout | None":
         if (rate := dropout.Dropout.of(options)) is None:
             return None
-        turn = slice(None, None, -1 if by_key else 1)
-        counts = map(round_up, (x.q.shape[1], x.k.shape[1]), (tile_rows, block_columns)[turn])
-        words: Any = dropout.words(x.seeds.materialize(), *counts)[turn]
+        turn = -1 if by_key else 1
+        counts = map(round_up, (x.q.shape[1], x.k.shape[1]), (tile_rows, block_columns)[::turn])
+        words: Any = dropout.words(x.seeds.materialize(), *counts)[::turn]
         return cls(words[0], words[1], rate)
 
     def with_words(self, rows: Rows, head: Array) -> Rows:

@@ -49,8 +49,8 @@ def _parts(top: Array, rest: Array, delta: Array) -> list[Array]:
 
 def from_delta(x: Operands, delta: Array, block: int) -> Prepared:
     """In XLA, for the passes that sum over no queries, with T padded to whole blocks."""
-    parts = _parts(*jnp.unstack(x.lse.materialize(), axis=2), delta)
-    return Prepared(pad_to(jnp.stack(parts, axis=2), 3, block))
+    top, rest = jnp.unstack(x.lse.materialize(), axis=2)
+    return Prepared(pad_to(jnp.stack(_parts(top, rest, delta), axis=2), 3, block))
 
 
 def prepare(x: Operands, block: int, dq: jax.ShapeDtypeStruct | None) -> Prepared:
@@ -79,7 +79,7 @@ def prepare(x: Operands, block: int, dq: jax.ShapeDtypeStruct | None) -> Prepare
         scratch_types=[
             [desc.smem(groups) for desc in descs],
             plgpu.Barrier(num_arrivals=groups * len(descs)),
-        ],  # type: ignore[list-item]
+        ],
         grid=(count,),
         grid_names=("block",),
         kernel_name="attention_statistics",
@@ -90,9 +90,8 @@ def prepare(x: Operands, block: int, dq: jax.ShapeDtypeStruct | None) -> Prepare
 def _offset(x: Operands) -> Array | None:
     if x.correction is None and x.dlse is None:
         return None
-    return x.less_dlse(
-        jnp.float32(0) if x.correction is None else x.correction.materialize().astype(jnp.float32)
-    )
+    correction = jnp.float32(0) if x.correction is None else x.correction.materialize()
+    return x.less_dlse(correction.astype(jnp.float32))
 
 
 def _body(
@@ -104,7 +103,7 @@ def _body(
     loaded: Barrier,
 ) -> None:
     # Heads go fastest, as they do in memory.
-    index, (_, tile_count, heads) = lax.axis_index("block"), map(jnp.int32, grid)
+    index, (tile_count, heads) = lax.axis_index("block"), map(jnp.int32, grid[1:])
     outer, head = lax.div(index, heads), lax.rem(index, heads)
     batch, tile = lax.div(outer, tile_count), lax.rem(outer, tile_count)
 
@@ -115,9 +114,9 @@ def _body(
 
     # While TMA runs, load the vectors and store the zeros.
     mine = pl.ds(tile * WARPGROUP_ROWS, WARPGROUP_ROWS)
-    read = lambda ref, *part: None if ref is None else load(ref.at[batch, head, *part, mine], ROW)
+    read = lambda ref, *part: load(ref.at[batch, head, *part, mine], ROW)
     top, rest = read(vectors.lse, 0), read(vectors.lse, 1)
-    scale, offset = read(vectors.remainder_scale), read(vectors.offset)
+    scale, offset = (None if ref is None else read(ref) for ref in (vectors.remainder_scale, vectors.offset))
     if results.dq is not None:
         shape = results.dq.shape[1:]
         layout = plgpu.Layout.WG_STRIDED(shape, vec_size=4)
@@ -129,9 +128,8 @@ def _body(
     for i, part in enumerate(_parts(top, rest, delta)):
         layouts.store(results.statistics.at[batch, head, i, mine], part)
     finite = [jnp.abs(part) < jnp.inf for part in (top, rest, delta)]
-    results.dirty[batch, head, tile] = (
-        jnp.where(finite[0] & finite[1] & finite[2], 0, 1).astype(jnp.int32).max()
-    )
+    dirty = jnp.where(finite[0] & finite[1] & finite[2], jnp.int32(0), jnp.int32(1))
+    results.dirty[batch, head, tile] = dirty.max()
 
 
 def _delta(scale: Array | None, *buffers: Ref) -> Array:
