@@ -8,10 +8,12 @@ from pallas_spec.kernels.gemm import gated_linear_unit, gated_mlp, matmul, ragge
 from pallas_spec.kernels.indexing import embedding, gather, scatter
 from pallas_spec.kernels.losses import cross_entropy, linear_cross_entropy, linear_log_probs
 from pallas_spec.kernels.paged import append_pages, paged_attention
+from pallas_spec.kernels.rewrite import accelerate
 from pallas_spec.kernels.rows import layer_norm, rms_norm, rope, softmax
 from pallas_spec.workload import Suite
 
 __all__ = [
+    "accelerate",
     "append_pages",
     "attention",
     "cross_entropy",

@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -13,6 +13,7 @@ from pallas_spec.dispatch.launch import LAUNCHES, Launch
 from pallas_spec.dispatch.selection import Choice
 from pallas_spec.notes import AFTER, BEFORE, GATHER
 from pallas_spec.op import Config, Problem
+from pallas_spec.sites import Site, sites_of
 from pallas_spec.tracing import substituted
 
 SUMMARIZED = 4  # From this many distinct calls on, a report leads with a summary.
@@ -69,11 +70,17 @@ class Call:
 
 
 class Explanation(tuple[Call, ...]):
-    """The calls in the order of their first use. Print it for a report."""
+    """The calls in the order of their first use, and `accelerate`'s `sites`. Print it for a report."""
+
+    sites: tuple[Site, ...] = ()
 
     def __repr__(self) -> str:
         calls = "\n".join(map(str, self)) or "No pallas_spec calls."
-        return calls if len(self) < SUMMARIZED else f"{self.summary()}\n\n{calls}"
+        replaced, found = (sum(x.count for x in self.sites if x.replaced or every) for every in (False, True))
+        sites = "\n".join([f"Sites: {found}. Replaced: {replaced}.", *map(str, self.sites)])
+        return "\n\n".join(
+            [*[sites] * bool(self.sites), *[self.summary()] * (len(self) >= SUMMARIZED), calls]
+        )
 
     def summary(self) -> str:
         """Counts the calls and the copies, and lists the ops that each backend serves."""
@@ -100,7 +107,19 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
         args, kwargs = jax.tree.unflatten(tree, substituted(leaves, places, arrays))
         return fn(*args, **kwargs)
 
-    return _collect(_walk(jax.make_jaxpr(flat)(*(leaves[i] for i in places)).jaxpr, 1))
+    jaxpr = jax.make_jaxpr(flat)(*(leaves[i] for i in places)).jaxpr
+    explanation = _collect(_walk(jaxpr, 1))
+    lists = {id(sites): sites for sites in _site_lists(jaxpr)}  # A backward pass may repeat one.
+    explanation.sites = tuple(site for sites in lists.values() for site in sites)
+    return explanation
+
+
+def _site_lists(jaxpr: core.Jaxpr) -> Iterator[Sequence[Site]]:
+    for eqn in jaxpr.eqns:
+        if sites := sites_of(eqn):
+            yield sites
+        elif str(eqn.params.get("name")) not in LAUNCHES:
+            yield from (sites for inner in core.jaxprs_in_params(eqn.params) for sites in _site_lists(inner))
 
 
 def launches_in(jaxpr: Any) -> list[Launch]:

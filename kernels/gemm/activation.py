@@ -242,7 +242,7 @@ class Activation:
         return sum(_SLOTS.get(operation, 1) for operation, _, _ in steps if operation != "constant")
 
 
-_NAMES: dict[Function, str] = {
+NAMED_ACTIVATIONS: dict[Function, str] = {
     jax.nn.relu: "relu",
     jax.nn.silu: "silu",
     jax.nn.gelu: "gelu",
@@ -262,14 +262,14 @@ def _compile(fn: Function, shape: tuple[int, ...]) -> Activation:
 def _well_known(fn: Function) -> tuple[Activation, Activation]:
     """Returns a usual activation as it traces, and under its name in its cheapest form."""
     cheapest = _compile(_tanh_gelu if fn is jax.nn.gelu else fn, (1,))
-    return _compile(fn, (1,)), dataclasses.replace(cheapest, name=_NAMES[fn], fn=fn)
+    return _compile(fn, (1,)), dataclasses.replace(cheapest, name=NAMED_ACTIVATIONS[fn], fn=fn)
 
 
 def fuse(fn: Function, op: str, a: Operand, b: Operand) -> Activation:
     """Compiles `fn` for the product `a @ b` of `op`, or raises `NotFusable`."""
     if not callable(fn):
         raise TypeError(f"`activation` must be a function, but got {fn!r}. Pass one such as jax.nn.silu.")
-    if any(fn is known for known in _NAMES):
+    if any(fn is known for known in NAMED_ACTIVATIONS):
         return _well_known(fn)[1]
     shape = Layout.of(op, view(a), view(b)).shape
     if common_dtype(a, b) == jnp.float64:
@@ -279,4 +279,6 @@ def fuse(fn: Function, op: str, a: Operand, b: Operand) -> Activation:
     activation = _compile(fn, shape)
     if ElementwiseProgram.trace(fn, (2, *(n + 1 for n in shape))) != activation.value:
         raise NotFusable("it depends on the shape of its input")
-    return next((named for traced, named in map(_well_known, _NAMES) if traced == activation), activation)
+    return next(
+        (named for traced, named in map(_well_known, NAMED_ACTIVATIONS) if traced == activation), activation
+    )
