@@ -296,11 +296,13 @@ class Context:
       options: The call's static options.
       wanted: A named tuple that says for each operand whether its gradient is asked for.
       launch: `launch(*operands, **changed_options)` runs the op itself, with the caller's `config=`.
+      unused: In `backward`, for each result, whether its cotangent is zeros because nothing depends on it.
     """
 
     options: Mapping[str, Any]
     wanted: Any
     launch: Callable[..., Any]
+    unused: Any = None
 
 
 def _keep_operands(context: Context, *operands: View | None) -> tuple[Any, Any]:
@@ -335,6 +337,10 @@ class OpDefinition:
         are valid and typical, for the tuner.
       causal: `causal(**options)` gives the unsplit names along which no result depends on a later
         position, so that `specialize` may pad them. It maps each to the name of the results' positions.
+      finite: `finite(**options)` is False if finite operands may give NaN, as zeros do in a norm with no
+        epsilon. `specialize` then does not count on a weight of 0 to hide the padding in its results.
+      lazy_reference: Whether a call that a kernel serves traces the reference only for a platform other than
+        CUDA. That saves time, but then nothing holds the kernel's result types to the reference's.
       checked: The part of a result that is held to the accuracy contract.
       gradient_tile: For an op whose results are gradients, `Workload.gradient_tile` of a problem.
     """
@@ -354,6 +360,8 @@ class OpDefinition:
     across: Callable[..., Any] | None = None
     sample: Callable[..., Sequence[Any]] = lambda problem, views, rng: views
     causal: Callable[..., Mapping[str, str]] = lambda **_: {}
+    finite: Callable[..., bool] = lambda **_: True
+    lazy_reference: bool = False
     checked: Callable[[Any], Any] = lambda result: result
     gradient_tile: Callable[[Problem], int] = lambda _: 0
 

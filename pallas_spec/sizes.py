@@ -49,3 +49,12 @@ def common_divisor(*sizes: Any) -> Any:
     if not is_symbolic(*sizes):
         return known
     return next(d for d in (*sizes, known, 1) if d != 0 and all(n % d == 0 for n in sizes))
+
+
+def prime_factors(n: int) -> list[int]:
+    """Returns them in rising order, with repeats."""
+    return (
+        []
+        if n == 1
+        else [least := next(p for p in range(2, n + 1) if n % p == 0), *prime_factors(n // least)]
+    )

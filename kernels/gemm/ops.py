@@ -30,7 +30,13 @@ def batched_op(name: str, axes: str | Callable[..., str], **fields: Any) -> Prod
         return text.replace("...", " ".join(f"batch{d}" for d in range(batch_dims + 1)))
 
     return ProductOp(
-        name=name, axes=named, like=plain_product, bucketed=("m",), untuned=("batch_dims",), **fields
+        name=name,
+        lazy_reference=True,
+        axes=named,
+        like=plain_product,
+        bucketed=("m",),
+        untuned=("batch_dims",),
+        **fields,
     )
 
 
@@ -138,6 +144,7 @@ def _sample(problem: Problem, views: Sequence[View], rng: np.random.Generator) -
 
 RAGGED_DOT = ProductOp(
     name="ragged_dot",
+    lazy_reference=True,
     like=lax.ragged_dot,
     inputs=3,
     reference=ragged_reference.ragged_dot,
@@ -152,6 +159,7 @@ RAGGED_DOT = ProductOp(
 )
 RAGGED_OUTER = Op(
     name="ragged_dot_weight_gradient",
+    lazy_reference=True,
     reference=ragged_reference.ragged_outer,
     axes="lhs: @m k, rhs: @m n, sizes: _groups -> _groups k n",
     kernels=(mosaic_kernel(_ragged_outer_product), ragged_kernel(_ragged_outer_product)),

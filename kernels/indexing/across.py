@@ -4,11 +4,13 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_spec.descriptors.view import View, materialize, poison
+from pallas_spec.descriptors.view import View, materialize, poison, view
 from pallas_spec.dispatch.across import Across, MeshAxes
+from pallas_spec.dispatch.launch import poisoned
 from pallas_spec.sizes import is_symbolic, needs_int64
 
 type Launch = Callable[..., Array]
@@ -54,10 +56,28 @@ def _is_indexed(mesh: MeshAxes) -> bool:
     return any(name.startswith("@x") for name in mesh)
 
 
+def _merged(mesh: MeshAxes, rows: Array) -> Array:
+    """Sums rows of which all but one device have zeros. Floats go as integers, as 0.0 + -0.0 is 0.0."""
+    if not jnp.issubdtype(rows.dtype, jnp.floating):
+        return mesh.total(rows).astype(rows.dtype)
+    packed = max(32 // jax.dtypes.itemsize_bits(rows.dtype), 1)
+    fits = rows.shape[-1] // lax.axis_size(mesh.sums[0].scattered[-1]) % packed == 0
+
+    @jax.custom_jvp
+    def total(rows: Array) -> Array:  # NCCL adds no 16-bit integers.
+        words = mesh.total(rows.view(jnp.uint32 if fits and rows.dtype.itemsize <= 4 else jnp.uint8))
+        return words.view(rows.dtype)
+
+    total.defjvp(lambda rows, tangents: (total(*rows), mesh.total(*tangents)))
+    return total(rows)
+
+
 def _gather(launch: Launch, mesh: MeshAxes, x: View, offsets: View, mask: Any, **options: Any) -> Array:
-    """Sums the parts of the array. Each gives zeros for the others' chunks, which changes only a -0.0."""
+    """Sums the parts of the array. Each gives zeros for the others' chunks."""
     for name in ("chunk", "stride"):
         options[name] //= lax.axis_size(mesh.get("@chunk", ()))
+    if options.get("mask_is_range"):  # Finding it again here spares gathering it.
+        mask = view(_own_lanes(mesh, x.shape, offsets, None, options["stride"])[2])
     if not _is_indexed(mesh):
         return launch(x, offsets, mask, **options)
     own, mine, live = _own_lanes(mesh, x.shape, offsets, mask, options["stride"])
@@ -66,7 +86,7 @@ def _gather(launch: Launch, mesh: MeshAxes, x: View, offsets: View, mask: Any, *
     if mask is not None:
         dead = jnp.where(mask.materialize()[..., None], dead, jnp.asarray(options["fill"], x.dtype))
     speaks = ~live[..., None] & (lax.axis_index(mesh.sums[0].over) == 0)  # For a lane that lies in no part.
-    return mesh.total(jnp.where(speaks, dead, rows)).astype(x.dtype)
+    return poisoned(_merged(mesh, jnp.where(speaks, dead, rows)), (x, offsets, mask))
 
 
 def _scatter(
@@ -95,13 +115,14 @@ def from_row(ids: Array, first: Array) -> Array:
 
 
 def _embedding(launch: Launch, mesh: MeshAxes, table: View, ids: View, _: None, **options: Any) -> Array:
-    """Sums the vocabulary's shards, as `_gather` does. An id outside all of them reads NaN in each."""
+    """Sums the vocabulary's shards, as `_gather` does. An id outside all of them reads NaN in the first."""
     over, size = mesh["vocabulary"], table.shape[0]
     everywhere = from_row(ids.materialize(), jnp.int32(0))
     local = from_row(everywhere, lax.axis_index(over) * size)
     nowhere = (everywhere < 0) | (everywhere >= size * lax.axis_size(over))
     mine = (local >= 0) & (local < size)
-    return mesh.total(launch(table, local, mine | nowhere, **options))
+    rows = launch(table, local, mine | (nowhere & (lax.axis_index(over) == 0)), **options)
+    return poisoned(_merged(mesh, rows), (table, ids))
 
 
 gather_across = Across(_gather, lambda x, *_, chunk, stride, **__: _array_names(x, chunk, stride))

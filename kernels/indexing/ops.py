@@ -71,7 +71,8 @@ def _scatter_backward(context: Context, residuals: Any, cotangent: Array) -> tup
     desc = _desc(cotangent, offsets, mask, **geometry)
     overwrites, dx, dvalues = context.options["mode"] == "set", cotangent, None
     if context.wanted.values:
-        dvalues = gather_op(cotangent, desc.offsets, desc.live, fill=0, deterministic=False, **geometry)
+        options = {"fill": 0, "deterministic": False, "mask_is_range": mask is None, **geometry}
+        dvalues = gather_op(cotangent, desc.offsets, desc.live, **options)
         dvalues = (
             jnp.where(survivors(desc.flattened()).reshape(desc.shape), dvalues, 0) if overwrites else dvalues
         )
@@ -98,11 +99,12 @@ def filled(x: View | None, value: int) -> View | None:
 
 gather_op = Op(
     name="gather",
+    lazy_reference=True,
     reference=_gather,
     axes="x: **_x, offsets: **lanes, mask: **lanes -> **lanes _chunk",
     kernels=(CopyHeuristics.kernel(_desc, _run_gather),),
     bucketed=("lanes",),
-    untuned=("fill",),
+    untuned=("fill", "mask_is_range"),
     forward=_forward,
     backward=_gather_backward,
     across=gather_across,
@@ -110,6 +112,7 @@ gather_op = Op(
 )
 scatter_op = Op(
     name="scatter",
+    lazy_reference=True,
     reference=_scatter,
     axes="x: **_x, offsets: **_lanes, mask: **_lanes, values: **_lanes _chunk -> **_x",
     kernels=[kind.kernel(_desc, _run_scatter) for kind in (CopyHeuristics, SegmentSumHeuristics)],
@@ -183,6 +186,7 @@ def _sample_gradient(problem: Problem, views: Any, rng: np.random.Generator) -> 
 
 embedding_op = Op(
     name="embedding",
+    lazy_reference=True,
     reference=_embedding,
     axes="table: vocabulary width, ids: **tokens, mask: **tokens -> **tokens width",
     kernels=(CopyHeuristics.kernel(_rows, _run_gather),),
@@ -194,6 +198,7 @@ embedding_op = Op(
 )
 embedding_backward_op = Op(
     name="embedding_backward",
+    lazy_reference=True,
     reference=_gradient,
     axes="dy: *tokens width, ids: *tokens, row_ids: vocabulary -> vocabulary width",
     kernels=(SegmentSumHeuristics.kernel(_gradient_desc, _run_gradient),),

@@ -129,10 +129,9 @@ def linear_cross_entropy(
     counted = labels != ignore_index
     weights = jnp.where(counted, 1 if weights is None else materialize(weights), 0).astype(wide(x.dtype))
     labels = jnp.where((weights == 0) & ~objective.is_class(labels), ignore_index, labels)
-    if (
-        reduction == "mean"
-    ):  # Dividing here leaves a cotangent of 1, so the gradients need no pass to scale them.
-        weights /= jnp.where(weights.sum() == 0, 1, weights.sum())
+    if reduction == "mean":  # Dividing here leaves a cotangent of 1, so no pass scales the gradients.
+        total = weights.sum()
+        weights /= jnp.where(total == 0, 1, total)
     options = {"objective": objective, "summed": reduction != "none", "vocab_axes": axes, "config": config}
     operands = x, w, labels, weights, class_ids, bias, None
     results = _projected(

@@ -1,7 +1,7 @@
 """`paged_attention` and `append_pages`: the public functions and their checks."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,9 +11,12 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
+from pallas_spec import settings
 from pallas_spec.descriptors.scatter import as_array
 from pallas_spec.descriptors.view import Operand, View, view
+from pallas_spec.dispatch.deferred import deferred
 from pallas_spec.dispatch.entry import entry
+from pallas_spec.dispatch.partitioning import replicated
 from pallas_spec.dispatch.sharding import is_split, mesh_of, mesh_with
 from pallas_spec.dtypes import cast, require_floats, require_integers
 from pallas_spec.kernels.flash.api import logit_options, require_shape
@@ -146,32 +149,40 @@ def _append_pages(
 
 def _needed_entries(sequences: Sequences, tokens: int, page_size: int) -> Sequences:
     """On a mesh, every device writes every sequence. It gets only the table entries of the new tokens."""
-    table, lengths, counts = sequences
-    auto = mesh_with(AxisType.Auto, [table])
-    if (
-        not (auto or is_split([view(table)]))
-        or is_symbolic(tokens, *table.shape)
-        or not table.size * page_size
-    ):
+    table = sequences[0]
+    if is_symbolic(tokens, *table.shape) or not table.size * page_size:
         return sequences
     needed = pl.cdiv(tokens - 1, page_size) + 1
     if not 0 < needed < table.shape[1]:
         return sequences
 
-    def placed(arrays: Any, *batch: Any) -> Any:
-        place: Any = lax.with_sharding_constraint if auto else jax.sharding.reshard
-        return place(arrays, NamedSharding(mesh_of([table]), PartitionSpec(*batch)))
-
     def first_column(lengths: Array, counts: Array | None) -> Array:
         return jnp.maximum(lengths - (tokens if counts is None else counts), 0)[:, None] // page_size
 
-    if not auto:
-        table, lengths, counts = placed(sequences, jax.typeof(table).sharding.spec[0])
-    columns = first_column(lengths, counts) + jnp.arange(needed)
-    entries = jnp.take_along_axis(table, columns, 1, mode="clip")
-    entries, lengths, counts = placed((entries, lengths, counts))
-    columns = jnp.arange(table.shape[1]) - first_column(lengths, counts)
-    return jnp.take_along_axis(entries, jnp.maximum(columns, 0), 1, mode="clip"), lengths, counts
+    def through(
+        gather: Callable[[Sequences], Sequences], table: Array, lengths: Array, counts: Any
+    ) -> Sequences:
+        entries = jnp.take_along_axis(
+            table, first_column(lengths, counts) + jnp.arange(needed), 1, mode="clip"
+        )
+        entries, lengths, counts = gather((entries, lengths, counts))
+        columns = jnp.arange(table.shape[1]) - first_column(lengths, counts)
+        return jnp.take_along_axis(entries, jnp.maximum(columns, 0), 1, mode="clip"), lengths, counts
+
+    on = lambda *batch: NamedSharding(mesh_of([table]), PartitionSpec(*batch))
+    if mesh_with(AxisType.Auto, [table]):
+        return through(lambda arrays: lax.with_sharding_constraint(arrays, on()), *sequences)
+    if is_split([view(table)]):
+        alike = jax.sharding.reshard(sequences, on(jax.typeof(table).sharding.spec[0]))
+        return through(lambda arrays: jax.sharding.reshard(arrays, on()), *alike)
+    if mesh_of([table]):
+        return sequences
+    now = settings.current()
+
+    def on_devices(devices: int | None, *sequences: Any) -> Any:  # A mesh that only `in_shardings=` names.
+        return through(lambda arrays: replicated(arrays, devices, now), *sequences) if devices else sequences
+
+    return deferred(lambda *sequences: sequences, sequences, spread=lambda *_: on_devices)
 
 
 def _append(pages: View, new: View, sequences: Sequences, config: Any) -> Array:

@@ -58,6 +58,7 @@ def _sample(problem: Problem, views: Views, rng: np.random.Generator) -> Views:
 
 paged_attention_op = Op(
     name="paged_attention",
+    lazy_reference=True,
     reference=reference.attend,
     axes="q: b _t n _h, k: _pages _s n _h, v: _pages _s n _v, table: b _m, lengths: b, counts: b, "
     "window: _one, sinks: n -> b _t n _v, b _t n",
@@ -104,6 +105,7 @@ def _sample_append(problem: Problem, views: Views, rng: np.random.Generator) -> 
 
 append_op = Op(
     name="append_pages",
+    lazy_reference=True,
     reference=reference.append,
     axes=_append_axes,
     kernels=(CopyHeuristics.kernel(reference.slots, _run_append),),

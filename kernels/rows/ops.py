@@ -43,7 +43,9 @@ def row_op(name: str, signature: str | Callable[..., str], untuned: Sequence[str
         rows = " ".join([*(f"rows.{d}" for d in range(leading - 1)), "rows"]) if leading > 1 else "**rows"
         return (signature if isinstance(signature, str) else signature(**options)).replace("...", rows)
 
-    return Op(name=name, axes=axes, bucketed=("rows",), untuned=("leading", *untuned), **fields)
+    return Op(
+        name=name, axes=axes, bucketed=("rows",), untuned=("leading", *untuned), lazy_reference=True, **fields
+    )
 
 
 def _norm_op(name: str, centred: bool) -> Op:
@@ -68,7 +70,9 @@ def _norm_op(name: str, centred: bool) -> Op:
 
     def backward(context: Context, saved: Saved, cotangents: Gradients) -> Gradients:
         sums = tuple(f"d_{name}" for name in ("scale", "offset") if getattr(context.wanted, name))
-        dx, d_scale, d_offset = gradient(*saved, *cotangents, sums=sums, **context.options)
+        d_normed, d_total = cotangents
+        d_total = None if context.unused[1] else d_total  # Zeros would be written and then read.
+        dx, d_scale, d_offset = gradient(*saved, d_normed, d_total, sums=sums, **context.options)
         return dx, dx, d_scale, d_offset
 
     return row_op(
@@ -78,6 +82,7 @@ def _norm_op(name: str, centred: bool) -> Op:
         reference=functools.partial(reference.norm, centred=centred),
         kernels=[norm.forward_kernel(centred=centred)],
         across=across.norm_across(centred),
+        finite=lambda eps, **_: eps > 0,
         forward=forward,
         backward=backward,
     )

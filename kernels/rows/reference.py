@@ -1,4 +1,4 @@
-"""The row ops in plain JAX."""
+"""The row ops in plain JAX. With the option `over`, a row is split over those mesh axes."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,12 +7,21 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pallas_spec.dispatch.across import Entry
 from pallas_spec.dtypes import wide
 
 LOWEST = float(jnp.finfo(jnp.float32).min)  # A running maximum starts here, so that -inf gives 0 and not NaN.
 PEAK = 0.75  # Only one probability of a row can be above this, however they are rounded.
 
 type NormResults = tuple[Array, *tuple[Array | None, ...]]
+
+
+def row_sum(x: Array, over: Entry) -> Array:
+    return lax.psum(x.sum(-1, keepdims=True), over)
+
+
+def _row_mean(x: Array, over: Entry = (), **_: object) -> Array:
+    return row_sum(x, over) / (x.shape[-1] * lax.axis_size(over)) if over else x.mean(-1, keepdims=True)
 
 
 def norm(
@@ -24,8 +33,8 @@ def norm(
     if residual is not None:  # XLA may otherwise norm the sum before it is rounded.
         values = lax.reduce_precision(values, jnp.finfo(values.dtype).nexp, jnp.finfo(total.dtype).nmant)
     if options["centred"]:
-        values -= values.mean(-1, keepdims=True)
-    values *= lax.rsqrt(jnp.square(values).mean(-1, keepdims=True) + options["eps"])
+        values -= _row_mean(values, **options)
+    values *= lax.rsqrt(_row_mean(jnp.square(values), **options) + options["eps"])
     values = values if scale is None else values * jnp.broadcast_to(scale.astype(values.dtype), x.shape)
     values = values if offset is None else values + jnp.broadcast_to(offset.astype(values.dtype), x.shape)
     return values.astype(x.dtype), None if residual is None else total
@@ -44,8 +53,11 @@ def norm_backward(
     return dx, d_scale if "d_scale" in sums else None, d_offset if "d_offset" in sums else None
 
 
-def softmax(x: Array, **_: object) -> Array:
-    return jax.nn.softmax(x.astype(wide(x.dtype))).astype(x.dtype)
+def softmax(x: Array, over: Entry = (), **_: object) -> Array:
+    values = x.astype(wide(x.dtype))
+    top = lax.pmax(lax.stop_gradient(values).max(-1, keepdims=True, initial=-jnp.inf), over)
+    terms = jnp.exp(values - top)
+    return (terms / row_sum(terms, over)).astype(x.dtype)
 
 
 def terms_about_peak(y: Array, dy: Array) -> list[Array]:
@@ -59,11 +71,13 @@ def mean_beyond_peak(at_peak: Array, weighted: Array, mass: Array) -> Array:
     return (weighted - at_peak * mass) / jnp.where(mass < 0.5, 1 + mass, mass)
 
 
-def softmax_backward(y: Array, dy: Array, *, from_logits: bool, **_: object) -> Array:
+def softmax_backward(y: Array, dy: Array, *, from_logits: bool, over: Entry = (), **_: object) -> Array:
     """Returns dx. With `from_logits`, `y` is softmax's input and not its result."""
     if from_logits:
-        return jax.vjp(softmax, y)[1](dy)[0]
+        return jax.vjp(lambda x: softmax(x, over), y)[1](dy)[0]
     p, dp = y.astype(wide(y.dtype)), dy.astype(wide(y.dtype))
+    if over:  # Keeping a peak apart would send three sums between devices, in place of one.
+        return (p * (dp - row_sum(p * dp, over))).astype(y.dtype)
     at_peak, *others = (term.sum(-1, keepdims=True) for term in terms_about_peak(p, dp))
     return (p * (dp - at_peak - mean_beyond_peak(at_peak, *others))).astype(y.dtype)
 

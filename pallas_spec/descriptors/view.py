@@ -275,6 +275,10 @@ class View:
         return out if (valid := self.valid) is None else jnp.where(valid, out, poison(out.dtype))
 
     def _slice(self, base: jax.Array, part: BaseSlice) -> jax.Array:
+        # Explicit axes allow a reshape that merges dimensions or splits them, but not one that does both.
+        split = [d for d, axes in enumerate(jax.typeof(base).sharding.spec.partitions) if axes]
+        if split and base.shape[: split[-1]] == part.storage[: split[-1]]:
+            base = lax.collapse(base, split[-1])
         out = base.reshape(part.storage)
         sizes = [1] * out.ndim
         for axis, extent in zip(part.axes, (*self.shape, *(idx.extent for idx in self.traced))):

@@ -1,12 +1,15 @@
 """What an op says about running across devices, beyond its `axes`."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 from jax import lax
+
+from pallas_spec.sizes import prime_factors
 
 type Entry = tuple[Any, ...]  # The mesh axes that one dimension is split over, outermost first.
 
@@ -92,12 +95,28 @@ def _can_reduce_scatter() -> bool:
 def _reduce_scatter(x: jax.Array, axes: Entry, d: int) -> jax.Array:
     if _can_reduce_scatter():
         return lax.psum_scatter(x, axes, scatter_dimension=d, tiled=True)
-    part = x.shape[d] // lax.axis_size(axes)
-    return lax.dynamic_slice_in_dim(lax.psum(x, axes), lax.axis_index(axes) * part, part, d)
+    x = lax.pcast(x, tuple(a for a in axes if a not in jax.typeof(x).manual_axis_type.varying), to="varying")
+    for axis in axes:
+        stride = lax.axis_size(axis)
+        for count in prime_factors(stride):
+            stride //= count
+            x = _swap_and_add(x, axis, d, count, stride)
+    return x
+
+
+def _swap_and_add(x: jax.Array, axis: Any, d: int, count: int, stride: int) -> jax.Array:
+    """Reduce-scatters by permutes, within groups of `count` devices that are `stride` apart along `axis`."""
+    size, place = x.shape[d] // count, lambda device, step: (device // stride + step) % count
+    part = lambda step: lax.dynamic_slice_in_dim(x, place(lax.axis_index(axis), step) * size, size, d)
+    pairs = lambda step: [
+        (i, i + (place(i, step) - place(i, 0)) * stride) for i in range(lax.axis_size(axis))
+    ]
+    return sum((lax.ppermute(part(step), axis, pairs(step)) for step in range(1, count)), part(0))
 
 
 def all_gather(x: jax.Array, axes: Entry, d: int) -> jax.Array:
-    """Its gradient is a reduce-scatter where that can be lowered, and otherwise an all-reduce."""
+    """Its gradient is `_reduce_scatter`."""
     if _can_reduce_scatter():
         return lax.all_gather(x, axes, axis=d, tiled=True)
-    return lax.pcast(lax.all_gather(x, axes, axis=d, tiled=True, to="invarying"), axes, to="varying")
+    whole = jax.numpy.concatenate([x] * lax.axis_size(axes), d)  # Only its type is used.
+    return jax.linear_transpose(functools.partial(_reduce_scatter, axes=axes, d=d), whole)(x)[0]

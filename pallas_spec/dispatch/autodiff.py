@@ -116,7 +116,9 @@ def with_gradient(
     @settings.restored()
     def bwd(saved: Any, cotangent: Any) -> tuple[Any, ...]:
         wanted, residuals, pullbacks = saved
-        gradients = backward(context(wanted.value), residuals, jax.tree.map(_instantiate, cotangent))
+        unused = jax.tree.map(lambda x: isinstance(x, SymbolicZero), cotangent)
+        known = dataclasses.replace(context(wanted.value), unused=unused)
+        gradients = backward(known, residuals, jax.tree.map(_instantiate, cotangent))
         out = [None] * count
         for i, dtype, pullback, gradient in zip(bases, dtypes, pullbacks, gradients, strict=True):
             if i is not None and pullback is not None and gradient is not None:

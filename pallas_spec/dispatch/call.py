@@ -94,7 +94,8 @@ def _dispatch(
     op.axes_for(options).check(op.name, views)
     wrappers = _Wrappers(op, config, settings.current())
     mesh = sharding.mesh_with(AxisType.Explicit, views)
-    if mesh is None or mesh.manual_axes:  # JAX cannot differentiate one shard_map inside another.
+    # JAX cannot differentiate one shard_map inside another.
+    if mesh is None or mesh.manual_axes or not sharding.unmapped_axes(mesh):
         return wrappers.differentiable(*views, **options)
     return wrappers.per_shard(wrappers.differentiable, views, options, entries)
 

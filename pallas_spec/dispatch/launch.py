@@ -49,10 +49,7 @@ class Launch:
         if self.choice.kernel is None:
             return self._reference(*operands)
         if self.portable:
-            # A user's kernel is held to its reference's types at once. The tests do that for ours.
-            reference = getattr(self.problem.op.reference, "func", self.problem.op.reference)
-            built_in = getattr(reference, "__module__", "").startswith("pallas_spec.kernels.")
-            return on_cuda_alone(self._kernel, self._reference, operands, lazy=built_in)
+            return on_cuda_alone(self._kernel, self._reference, operands, lazy=self.problem.op.lazy_reference)
         return self._kernel(*operands)
 
     def _reference(self, *operands: View | None) -> Any:

@@ -5,25 +5,37 @@ import hashlib
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.extend import core
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
-from pallas_spec.axes import Names, splittable
+from pallas_spec.axes import Axes, Names, positional_name, splittable
 from pallas_spec.caches import cached
 from pallas_spec.descriptors.view import View, map_present, view
+from pallas_spec.dispatch.across import Entry
 from pallas_spec.dispatch.deferred import Spread
 from pallas_spec.dispatch.launch import SHARDS, Shards
-from pallas_spec.dispatch.plan import ShardedCall, ShardingPlan, as_tuple, spans, spec_of, view_dims
+from pallas_spec.dispatch.plan import (
+    Entries,
+    ShardedCall,
+    ShardingPlan,
+    as_tuple,
+    entries_of,
+    spans,
+    spec_of,
+    view_dims,
+)
 from pallas_spec.dispatch.shard import run_shard
 from pallas_spec.dispatch.sharding import mesh_with
 from pallas_spec.explanation import launches_in
 from pallas_spec.notes import named_jit
 from pallas_spec.settings import Settings
+from pallas_spec.sizes import prime_factors
 from pallas_spec.store import Store
 from pallas_spec.tracing import params_text
 
@@ -112,16 +124,22 @@ def _partitioned(
         for i, x in present:
             plan = plan if plan.follows(x, i) else plan.without(call.axes.inputs[i])
 
+        planned: list[Any] = [*per_leaf(plan.base_entries, ()), *map(plan.result_entries, plan.results)]
+        swaps = [_Swap.of(mesh, inner, entries_of(spec, len(inner))) for inner, spec in zip(planned, specs)]
+        inputs, outputs = swaps[: len(given)], swaps[len(given) :]
+
+        def run(*leaves: jax.Array) -> list[jax.Array]:
+            shards = jax.tree.unflatten(tree, map(_Swap.inwards, inputs, leaves))
+            return [*map(_Swap.outwards, outputs, jax.tree.leaves(run_shard(plan, wholes, shards)))]
+
         def on_shard(*leaves: jax.Array) -> tuple[jax.Array, ...]:
             with jax.sharding.use_abstract_mesh(NO_MESH), settings.restored():
-                run = lambda *leaves: run_shard(plan, wholes, jax.tree.unflatten(tree, leaves))
                 traced = jax.make_jaxpr(run)(*leaves)
                 observe(traced)
                 return tuple(core.jaxpr_as_fun(traced)(*leaves))
 
-        on_mesh = lambda entries: tuple(NamedSharding(mesh, spec_of(x)) for x in entries)
-        inputs: list[Any] = per_leaf(plan.base_entries, ())
-        return mesh, on_shard, on_mesh(map(plan.result_entries, plan.results)), on_mesh(inputs)
+        on_mesh = lambda swaps: tuple(NamedSharding(mesh, spec_of(x.entries)) for x in swaps)
+        return mesh, on_shard, on_mesh(outputs), on_mesh(inputs)
 
     def base_factors(x: View, i: int) -> str:
         return factors.of(map_present(call.axes.inputs[i].__getitem__, view_dims(x)), x.base.shape)
@@ -134,6 +152,46 @@ def _partitioned(
     )
     spread.def_partition(partition, decode_shardings=False, sharding_rule=rule, **factors.sizes)
     return list(spread(*leaves))
+
+
+class _Swap(NamedTuple):
+    """An array's sharding outside a shard, and the all-to-all between that and the plan's, if there is one.
+
+    To move mesh axes to another dimension of an array that other axes replicate, XLA would gather it.
+    """
+
+    entries: Entries
+    axes: Entry = ()
+    outer: int = 0  # The dimension that `axes` split outside the shard.
+    inner: int = 0
+
+    @classmethod
+    def of(cls, mesh: AbstractMesh, planned: Entries, around: Entries) -> "_Swap":
+        if math.prod(mesh.shape[a] for a in sum(planned, ())) < mesh.size:
+            for outer, inner in itertools.permutations(range(len(planned)), 2):
+                for kept in range(len(planned[inner])):
+                    axes = planned[inner][kept:]
+                    moved = {outer: planned[outer] + axes, inner: planned[inner][:kept]}
+                    if around[outer][: len(moved[outer])] == moved[outer]:
+                        return cls(tuple(moved.get(d, x) for d, x in enumerate(planned)), axes, outer, inner)
+        return cls(planned)
+
+    def inwards(self, x: jax.Array) -> jax.Array:
+        return lax.all_to_all(x, self.axes, self.inner, self.outer, tiled=True) if self.axes else x
+
+    def outwards(self, x: jax.Array) -> jax.Array:
+        return lax.all_to_all(x, self.axes, self.outer, self.inner, tiled=True) if self.axes else x
+
+
+def replicated(arrays: Any, devices: int, settings: Settings) -> Any:
+    """Gathers arrays on every device. It is for a `Spread`, where no mesh is known to constrain them with."""
+    leaves, tree = jax.tree.flatten(arrays)
+    names = tuple(tuple(f"_{i}_{d}" for d in range(x.ndim)) for i, x in enumerate(leaves))
+    axes = Axes(names, names, tuple(map(positional_name, range(len(leaves)))))
+    call = ShardedCall(axes, lambda *views: tuple(x.materialize() for x in views), {})
+    types = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves)
+    whole = _partitioned(call, [*map(view, leaves)], types, devices, None, settings, lambda _: None)
+    return jax.tree.unflatten(tree, whole)
 
 
 def _aligned(x: View) -> View:
@@ -204,9 +262,8 @@ def _factorings(n: int) -> Iterator[tuple[int, ...]]:
     """Yields the prime factors of `n` in every order."""
     if n == 1:
         yield ()
-    for p in range(2, n + 1):
-        if n % p == 0 and all(p % q for q in range(2, math.isqrt(p) + 1)):
-            yield from ((p, *rest) for rest in _factorings(n // p))
+    for p in dict.fromkeys(prime_factors(n)):
+        yield from ((p, *rest) for rest in _factorings(n // p))
 
 
 def _spec(x: jax.ShapeDtypeStruct, mesh: AbstractMesh) -> PartitionSpec | None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -43,6 +44,16 @@ def mesh_with(kind: AxisType, operands: Sequence[Any]) -> Any:
     return mesh if sizes and (kind == AxisType.Explicit or math.prod(sizes) > 1) else None
 
 
+def unmapped_axes(mesh: Any) -> Entry:
+    """Returns the explicit axes that no enclosing vmap maps over. A shard_map may name only those."""
+    if mesh.manual_axes or not mesh.auto_axes:
+        return mesh.explicit_axes
+    taken: list[Any] = []  # A shard_map that names no axes takes all that it may.
+    probe = lambda: taken.extend(jax.sharding.get_abstract_mesh().manual_axes)
+    jax.make_jaxpr(jax.shard_map(probe, mesh=mesh, in_specs=(), out_specs=None))()
+    return tuple(a for a in mesh.explicit_axes if a in taken)
+
+
 def is_split(operands: Sequence[View | None]) -> bool:
     """Whether any operand is split over an explicit axis."""
     return any(any(jax.typeof(x).sharding.spec) for x in jax.tree.leaves(operands))
@@ -64,6 +75,15 @@ def per_shard(
     specs = map_present(lambda x: jax.typeof(x.base).sharding.spec, operands)
     asked = None if wanted is None else [spec_of(wanted)] * len(as_tuple(results))
     plan = ShardingPlan.of(call, mesh, operands, specs, results, asked)
+
+    def by_result(fn: Any, values: Any) -> Any:
+        mapped = [None if x is None else fn(i, x) for i, x in enumerate(as_tuple(values))]
+        return tuple(mapped) if isinstance(values, tuple) else mapped[0]
+
+    if _cannot_nest(mesh):
+        placed_as = by_result(lambda i, _: spec_of(plan.results[i].entries), results)
+        whole = functools.partial(call.run, **call.options)
+        return jax.sharding.auto_axes(whole, axes=mesh.explicit_axes, out_sharding=placed_as)(*operands)
     reshard = lambda x, entries: jax.sharding.reshard(x, NamedSharding(mesh, spec_of(entries)))
     placed, gathers = list(operands), {}
     for i, x in enumerate(operands):
@@ -90,11 +110,7 @@ def per_shard(
             base = _sharing_heads(plan, i, placed[i], base)
         return dataclasses.replace(shard, base=base)
 
-    def by_result(fn: Any, values: Any) -> Any:
-        mapped = [None if x is None else fn(i, x) for i, x in enumerate(as_tuple(values))]
-        return tuple(mapped) if isinstance(values, tuple) else mapped[0]
-
-    manual = mesh.explicit_axes if mesh.auto_axes or mesh.manual_axes else ()
+    manual = unmapped_axes(mesh) if mesh.auto_axes or mesh.manual_axes else ()
     totals = jax.shard_map(
         lambda *shards: run_shard(plan, placed, map_present(gathered, shards, range(len(shards)))),
         mesh=mesh,
@@ -106,6 +122,12 @@ def per_shard(
         x if plan.result_entries(i) == plan.results[i].entries else reshard(x, plan.results[i].entries)
     )
     return by_result(as_wanted, totals)
+
+
+def _cannot_nest(mesh: Any) -> bool:
+    """Beside an Auto axis, XLA aborts on nested shard_maps that take axes out of the mesh's order."""
+    kinds = [kind for kind in mesh.axis_types if kind != AxisType.Auto]
+    return bool(mesh.auto_axes) and (AxisType.Explicit, AxisType.Manual) in itertools.pairwise(kinds)
 
 
 def on_own_examples(fn: Callable[..., Any], leaves: Sequence[jax.Array], mapped: Sequence[bool]) -> Any:

@@ -1,5 +1,7 @@
 """Calls on a mesh that must give just what they give on one device."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +9,7 @@ import pytest
 from jax.sharding import AxisType
 
 import pallas_spec as ps
-from harness.arrays import normal
+from harness.arrays import assert_close, normal
 from harness.meshes import make_mesh, received_bytes
 from pallas_spec import kernels
 
@@ -17,6 +19,15 @@ rows = lambda x: kernels.gather(ps.ScatterDesc(x, np.int32([1, 6]), 4, stride=4)
 CALLS = {
     "booleans": (rows, np.ones((8, 4), bool), jax.P("data")),
     "no rows": (lambda x: kernels.rms_norm(x, None), np.ones((0, 8), np.float32), jax.P(None, "model")),
+    "the gradient of vmap of a slice of a reshape": (
+        jax.grad(
+            lambda x: jax.vmap(lambda x: kernels.softmax(ps.view(x).reshape(4, 2, 4)[:, 1, :2]))(x)[
+                ..., 0
+            ].sum()
+        ),
+        np.ones((4, 4, 8), np.float32),
+        jax.P("data"),
+    ),
     "sinks on the batch's axis": (
         lambda x: kernels.attention(
             *[x[:, None, None, None] * np.ones((1, 2, 4, 8))] * 3, sinks=x, return_residual=True
@@ -35,20 +46,58 @@ def test_an_edge_case_on_explicit_axes(name):
         np.testing.assert_array_equal(jax.jit(fn)(jax.device_put(x, spec)), want, strict=True)
 
 
-@pytest.mark.parametrize("spec", [jax.P("data", "model"), jax.P("data", None, "model")])
-def test_a_reduce_scatter_under_vmap_over_a_split_axis(exact_products, spec):
+@pytest.mark.parametrize(
+    ("spec", "summed"), [(jax.P("data", "model"), 64), (jax.P("data", None, "model"), 16)]
+)
+def test_a_reduce_scatter_under_vmap_over_a_split_axis(exact_products, spec, summed):
     """The first is that of a gathered weight's gradient, and the second that of a split contraction."""
     x, w = normal(0, (4, 4, 8)), normal(1, (8, 8))
 
-    def gradients(x, w, **options):
+    def gradients(**options):
         mapped = jax.vmap(lambda x, w: kernels.matmul(x, w, **options), (0, None))
-        return jax.jit(jax.grad(lambda x, w: jnp.sin(mapped(x, w)).sum(), (0, 1)))(x, w)
+        return jax.jit(jax.grad(lambda x, w: jnp.sin(mapped(x, w)).sum(), (0, 1)))
 
-    want = gradients(x, w)
+    with jax.set_mesh(make_mesh(AxisType.Explicit, (2, 4))):
+        placed = jax.device_put((x, w), (spec, jax.P("model")))
+        compiled = gradients(out_sharding=jax.P("model")).lower(*placed).compile()
+        got = compiled(*placed)
+    assert_close(got, gradients()(x, w), 1e-5)
+    # A gather and a reduce-scatter of 64 floats over "model", and the sum of the weight's gradient over "data".
+    assert received_bytes(compiled) == 4 * (2 * 3 / 4 * 64 + summed)
+
+
+@pytest.mark.parametrize("order", ["data model", "model other data", "other data model"])
+def test_vmap_over_a_split_axis_beside_an_auto_one(exact_products, order):
+    """XLA aborts on the nested shard_maps that the third order would take."""
+    names, (x, w) = order.split(), (normal(0, (4, 4, 8)), normal(1, (8, 8)))
+    auto = "other" if "other" in names else "model"
+    kinds = tuple(AxisType.Auto if name == auto else AxisType.Explicit for name in names)
+    mesh = jax.make_mesh((2, 2, 2) if len(names) == 3 else (4, 2), names, kinds, devices=jax.devices("cpu"))
+    mapped = jax.vmap(lambda x, w: kernels.softmax(kernels.matmul(x, w)), (0, None))
+    gradients = jax.jit(jax.grad(lambda x, w: jnp.sin(mapped(x, w)).sum(), (0, 1)))
+    with jax.set_mesh(mesh):
+        got = gradients(*jax.device_put((x, w), (jax.P("data"), jax.P(None, "model"))))
+    assert_close(got, gradients(x, w), 1e-5)
+
+
+@pytest.mark.parametrize(("dtype", "width"), [(np.float32, 4), (np.float16, 4), (np.float16, 3)])
+def test_rows_of_a_split_array_keep_their_bits(dtype, width):
+    stack = np.resize(np.array([-0.0, 1, -np.inf, 6e-8, 0], dtype), (2, 8, width))
+    ids = np.int32([1, 6, 8, 0])
+
+    def lookups(stack, layer):
+        table = ps.view(stack)[layer]
+        return kernels.embedding(table, ids), kernels.gather(
+            ps.ScatterDesc(stack[1], ids, width, stride=width)
+        )
+
     with jax.set_mesh(make_mesh(AxisType.Explicit)):
-        got = gradients(*jax.device_put((x, w), (spec, jax.P("model"))), out_sharding=jax.P("model"))
-    for a, b in zip(got, want):
-        np.testing.assert_allclose(a, b, atol=1e-4)
+        fn = functools.partial(jax.jit(lookups), jax.device_put(stack, jax.P(None, "data")))
+        found, (no_layer, _) = jax.device_get((fn(1), fn(2)))
+    for rows in found:
+        assert rows[[0, 1, 3]].tobytes() == stack[1, [1, 6, 0]].tobytes()
+        assert np.isnan(rows[2]).all()
+    assert np.isnan(no_layer).all()
 
 
 def test_calls_that_differ_in_an_option_differ_for_the_persistent_cache():

@@ -8,6 +8,7 @@ import itertools
 import random
 
 import jax
+import numpy as np
 import pytest
 
 from harness import traffic
@@ -24,12 +25,8 @@ SCALARS = 16  # A mean's denominator, and the scale of a float16 sum.
 
 def allowance(name, layout, mode):
     """The factor on plain JAX's bytes. Each that is not 1 is under "More than plain JAX" in sharding.md."""
-    axes = LAYOUTS[layout]
-    excesses = [
-        (5 / 3, name in ("rms_norm", "layer_norm", "softmax") and mode != "explicit" and "width" in axes),
-        (1.03, name == "scatter, add" and mode != "explicit" and layout == "fsdp"),
-    ]
-    return max([1, *(factor for factor, applies in excesses if applies)])
+    shares_rows = name in ("rms_norm", "layer_norm", "softmax") and "width" in LAYOUTS[layout]
+    return 5 / 3 if shares_rows and mode != "explicit" else 1
 
 
 def test_every_op_is_here():
@@ -55,6 +52,28 @@ def test_no_more_bytes_than_plain_jax(name, request):
 def test_a_table_is_narrowed_on_a_mesh_that_only_in_shardings_names():
     compiled = traffic.compiled(CASES["layers.Embed"], "data", "in_shardings")
     assert collectives(compiled) == {"all-reduce": ["f16[96,64]"]}
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_append_pages_gathers_only_the_entries_that_it_needs(mode, monkeypatch):
+    for name, size in (("table", 64), ("pages", 512)):
+        monkeypatch.setitem(traffic.SIZES, name, size)
+    gathered = collectives(traffic.compiled(CASES["append_pages"], "data", mode, gradients=False))[
+        "all-gather"
+    ]
+    assert {x for x in gathered if x.startswith("s32")} == {"s32[8]", "s32[8,1]"}
+
+
+def test_an_axis_moves_between_dimensions_by_an_all_to_all():
+    """With few rows, the experts' contraction stays split, and the rows follow it."""
+    case = CASES["ragged_dot, up"]._replace(
+        dims="batch width, groups embed hidden -> batch hidden",
+        ours=lambda x, w: kernels.ragged_dot(x, w, np.int32([3, 0, 1, 4])),
+    )
+    assert set(collectives(traffic.compiled(case, "sequence", "auto", gradients=False))) == {
+        "all-to-all",
+        "reduce-scatter",
+    }
 
 
 @pytest.mark.parametrize("name", ["attention", "paged_attention"])

@@ -123,8 +123,8 @@ def _masks_features(name: str, eqn: Any, xs: Sequence[Value]) -> bool:
 
 
 def _op_fails(problem: Problem, xs: Sequence[Value]) -> bool:
-    """Whether it normalizes padding with no epsilon, or padded positions pass its first operand's rows."""
-    if problem.options.get("eps") == 0:
+    """Whether it may make finite padding NaN, or padded positions pass its first operand's rows."""
+    if not problem.op.finite(**problem.options):
         return any(map(_holds_padding, xs))
     is_table = len(xs[0].shapes[1]) == 2 and not xs[0].padded
     integers = [jnp.issubdtype(x.dtype, jnp.integer) for x in jax.tree.leaves(problem.operands)]
