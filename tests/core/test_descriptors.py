@@ -54,5 +54,8 @@ def test_the_sum_of_the_scratch_is_what_mosaic_allocates(name):
     jax.clear_caches()
     with ps.backend("mosaic"), mock.patch.object(plgpu, "kernel", wraps=plgpu.kernel) as kernel:
         allocated = compiler.allocated_smem(workload.step(), *jax.eval_shape(workload.inputs))
-    summed = {ps.smem_bytes(call.kwargs["scratch_types"]) for call in kernel.call_args_list}
+    launches = [call.kwargs for call in kernel.call_args_list]
+    summed = {
+        ps.smem_bytes(x["scratch_types"]) + x["compiler_params"].reduction_scratch_bytes for x in launches
+    }
     assert allocated and set(allocated) <= summed  # Under grad, the primal is traced but not lowered.

@@ -24,6 +24,8 @@ from pallas_spec.kernels.flash.mosaic_sm90 import tiles
 from pallas_spec.kernels.flash.operands import LOG2E, Operands
 from pallas_spec.kernels.flash.reference import usable_logsumexp
 
+REDUCTION_BYTES = 2048  # Shared memory in which the warps join their NaN flags.
+
 
 class Prepared(NamedTuple):
     """What the backward's passes start from."""
@@ -83,6 +85,7 @@ def prepare(x: Operands, block: int, dq: jax.ShapeDtypeStruct | None) -> Prepare
         grid=(count,),
         grid_names=("block",),
         kernel_name="attention_statistics",
+        compiler_params=plgpu.CompilerParams(reduction_scratch_bytes=REDUCTION_BYTES),
     )(descs, jax.tree.map(lambda vector: pad_to(vector, vector.ndim - 1, block), vectors))
     return results._replace(dq=dq and results.dq.reshape(dq.shape))
 
