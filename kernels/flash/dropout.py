@@ -32,13 +32,14 @@ class Dropout(NamedTuple):
     """A dropout rate as the kernels use it."""
 
     threshold: int
-    gain: float  # 1 / (1 - rate), or 0 if everything is dropped.
+    gain: float  # 1 / (1 - rate), or 0 if everything is dropped. The option `dropout_gain` replaces it.
 
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> "Dropout | None":
         if not (rate := options.get("dropout_rate")):
             return None
-        return cls(min(round(rate * 2**31) * 2, 2**32 - 1), 1 / (1 - rate) if rate < 1 else 0.0)
+        gain = options.get("dropout_gain", 1 / (1 - rate) if rate < 1 else 0.0)
+        return cls(min(round(rate * 2**31) * 2, 2**32 - 1), gain)
 
     def keeps(self, query_words: Array, key_words: Array) -> Array:
         """The mask, from words that broadcast against each other."""

@@ -180,13 +180,15 @@ def assert_matches_plain(backend, args, *, rate, visible=True, schedules=BOTH[:1
 
 @pytest.mark.numbers
 def test_causal_gradients_match_float64(any_backend):
-    args = qkv(2, 136, 136, 4, 2, 64)
+    """In the second batch entry, key 0 takes 99.99% of the weight."""
+    q, k, v = qkv(2, 136, 136, 2, 1, 64)
+    args = q.at[1, ..., 0].set(8), k.at[1, ..., 0].set(0).at[1, 0].set(0).at[1, 0, :, 0].set(14), v
     assert_matches_plain(any_backend, args, rate=0.1, visible=np.tri(136, dtype=bool), is_causal=True)
 
 
 @pytest.mark.numbers
 def test_gradients_of_a_bias_and_sinks_match_float64(any_backend):
-    args = *qkv(1, 72, 136, 3, 1, 32), normal(3, (3, 72, 136), jnp.float32), normal(4, (3,), jnp.float32)
+    args = *qkv(1, 40, 72, 3, 1, 32), normal(3, (3, 40, 72), jnp.float32), normal(4, (3,), jnp.float32)
     assert_matches_plain(any_backend, args, rate=0.7, deterministic=True)
 
 

@@ -238,6 +238,11 @@ def test_a_frozen_scale_costs_no_column_sums():
     assert backward.problem.options["sums"] == ()
 
 
+def test_an_unused_sum_costs_no_cotangent():
+    x, loss = shaped(64, 256), summed(lambda x, skip: rms_norm(x, None, residual=skip)[0])
+    assert calls_of(jax.grad(loss), x, x)[-1].problem.operands.d_total is None
+
+
 def test_a_remat_policy_can_keep_the_residual_sum():
     fn = lambda x, residual: rms_norm(jnp.sin(x), None, residual=residual)[0].sum()
 
