@@ -9,6 +9,7 @@ import numpy as np
 from flax import nnx
 
 import pallas_spec as ps
+from pallas_spec import kernels
 from pallas_spec.workload import normal
 
 from .config import LLAMA3_1B, SMOLLM2_135M, Config
@@ -36,15 +37,16 @@ def training(name: str, config: Config, rows: int, length: int, remat: bool = Fa
     tokens = (rng.zipf(1.2, 2 * rows * length) - 1) % config.vocab_size
     documents = np.split(tokens, np.flatnonzero(rng.random(len(tokens)) < 1 / 512))
     batch = jax.tree.map(lambda x: x[:rows], pack(documents, length))  # type: ignore[arg-type]
-    step = lambda model_of: jax.value_and_grad(lambda weights, batch: model_of(weights).loss(batch, remat))
+    loss = lambda model_of: lambda weights, batch: model_of(weights).loss(batch, remat)
     ours, plain = _Models(config, Llama), _Models(config, PlainLlama)
     pairs = int((batch.positions + 1).sum(dtype=np.int64))
     attention = 2 * pairs * config.num_attention_heads * config.head_dim * config.num_hidden_layers
     return ps.Workload(
         name=f"{name} training, {rows} x {length}",
-        fn=step(ours),
+        fn=jax.value_and_grad(loss(ours)),
         args=lambda: (ours.weights(), jax.tree.map(jnp.asarray, batch)),
-        peers={"cudnn": step(plain)},
+        forms={"accelerated": jax.value_and_grad(kernels.accelerate(loss(plain)))},
+        peers={"cudnn": jax.value_and_grad(loss(plain))},
         flops=6 * (ours.size * rows * length + attention),
         target="2x plain JAX for the 135M shape and 1.35x for the 1B shape, in half the temporary memory",
     )

@@ -12,7 +12,7 @@ from jax.extend import source_info_util
 from pallas_spec import settings
 from pallas_spec.dispatch.sharding import vary
 from pallas_spec.kernels.rewrite.graph import Node, rebind
-from pallas_spec.kernels.rewrite.match import Match
+from pallas_spec.kernels.rewrite.match import Declined, Match
 from pallas_spec.kernels.rewrite.plan import Plan
 
 
@@ -55,9 +55,11 @@ def _replace(match: Match, operands: dict[Node, Any]) -> dict[Node, Any]:
         with traced_at, settings.standard_promotion(), match.results[0].eqn.ctx.manager:
             results = zip(match.results, match.run(operands), strict=True)
             return {node: _like(node.aval, x) for node, x in results}
+    except Declined as declined:
+        match.refusal = declined.args
     except (ValueError, TypeError, ShardingTypeError) as error:
         match.refusal = f"the op refuses the call: {error}", ""
-        return {}
+    return {}
 
 
 def _like(aval: Any, x: jax.Array) -> jax.Array:

@@ -14,6 +14,7 @@ from pallas_spec.kernels.rewrite.terms import (
     Dim,
     Mismatch,
     Term,
+    contracted,
     expect,
     extent,
     fresh,
@@ -35,6 +36,7 @@ ROW, LSE, LSE_SQUARED, PICKED, MEAN, ONE = (
 )
 type Form = dict[Hashable, float]
 
+SUMS = "reduce_sum", "dot_general"
 MAX_DEPTH = 12
 
 
@@ -88,6 +90,13 @@ def factors(term: Term) -> tuple[float, list[Term]]:
     return number * a * b, left + right
 
 
+def summed_factors(term: Term) -> tuple[float, list[Term], Dim]:
+    """Reads one of `SUMS` as a number, the other factors of its terms, and the axes that it runs over."""
+    *addends, over = reduced(term) if term.op == "reduce_sum" else contracted(term)
+    parts = [factors(peel(x)) for x in addends]
+    return math.prod(number for number, _ in parts), [x for _, rest in parts for x in rest], over
+
+
 class LossReader:
     """Finds the forms of terms that all have the same logits and labels.
 
@@ -113,6 +122,10 @@ class LossReader:
         if term.const is not None:
             return {ONE: term.const} if term.const else {}
         sign = -1 if term.op == "sub" else 1
+        if not term.lacks(classes) and term.op == "log" and term.args()[0].op == "div":  # Of a softmax.
+            exp, total = term.args()[0].args()
+            expect(exp.op == "exp" and total.lacks(classes))
+            return combined((1, inner(exp.args()[0], classes)), (-1, self._log(total, depth)))
         if not term.lacks(classes):
             row, shift = term.args() if term.op in ("add", "sub") else (term, term)
             if shift.lacks(classes) and (term.op == "sub" or shift.op != "constant"):
@@ -125,20 +138,21 @@ class LossReader:
             a, b = term.args()
             return combined((1, inner(a)), (sign, inner(b)))
         if term.op == "log":
-            (total,) = term.args()
-            exp, over = reduced(total.args()[0] if total.op == "abs" else total)
-            expect(exp.op == "exp" and over)
-            self.exps.append(exp.node)
-            return self._of_row(inner(exp.args()[0], over), {LSE: 1}, 1)
+            return self._log(term.args()[0], depth)
         if term.op == "gather":
             return self._gathered(term, depth)
-        if term.op == "reduce_sum":
-            addend, over = reduced(term)
-            number, parts = factors(addend)
+        if term.op in SUMS:
+            number, parts, over = summed_factors(term)
             return combined((number, self.class_sum(parts, over, depth)))
         if (base := squared(term)) and list(form := inner(base)) == [LSE]:
             return {LSE_SQUARED: form[LSE] ** 2}
         return {term.key(): 1}
+
+    def _log(self, total: Term, depth: int) -> Form:
+        exp, over = reduced(total.args()[0] if total.op == "abs" else total)
+        expect(exp.op == "exp" and over)
+        self.exps.append(exp.node)
+        return self._of_row(self.form(exp.args()[0], over, depth - 1), {LSE: 1}, 1)
 
     def class_sum(self, parts: list[Term], classes: Dim, depth: int = MAX_DEPTH) -> Form:
         """Returns the form of the sum over `classes` of a row, or of a row times a one-hot target."""
@@ -179,17 +193,17 @@ class LossReader:
     def _gathered(self, term: Term, depth: int) -> Form:
         """Matches `take_along_axis`, vmap of an index, and `x[arange(n), labels]`."""
         (x, indices), numbers = term.node.args, term.node.params["dimension_numbers"]
-        expect(not numbers.offset_dims)
+        expect(not any(term.dims[d] for d in numbers.offset_dims))
+        lanes = [dim for d, dim in enumerate(term.dims) if d not in numbers.offset_dims]
         dims = {
-            d: term.dims[at]
-            for d, at in zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims)
+            d: lanes[at] for d, at in zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims)
         }
         columns, picked = [indices], []
         if len(numbers.start_index_map) > 1:
             expect(indices.op == "concatenate" and len(indices.args) == len(numbers.start_index_map))
             columns = list(indices.args)
         for d, column in zip(numbers.start_index_map, columns):
-            index = peel(Term(column, [*term.dims, ()]))
+            index = peel(Term(column, [*lanes, ()]))
             if len(columns) > 1 and extent(index.axes) == x.shape[d] and index_of(index, index.axes):
                 dims[d] = index.axes
             else:

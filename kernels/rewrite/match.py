@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_spec import view
+from pallas_spec import explain, view
 from pallas_spec.kernels.rewrite.graph import Node, op_bits
 from pallas_spec.kernels.rewrite.terms import Cut, Dim, Mismatch, Term, arrange, extent, unsliced, without
 
@@ -19,6 +19,9 @@ type Replacement = Callable[[], Any]  # Returns the root's value, or a list with
 
 class Declined(Mismatch):
     """The pattern is there, but is left alone. The arguments are the reason, and the edit that would help."""
+
+    def __init__(self, reason: str, edit: str = "") -> None:
+        super().__init__(reason, edit)
 
 
 class Pattern(NamedTuple):
@@ -150,6 +153,12 @@ class Match:
         )
         known = () if self.precision is None else (lax.Precision(self.precision),)
         self.precision = max(*given, *known, key=lambda x: x.value).name.lower()
+
+    def on_kernel(self, call: Callable[..., Any], *operands: Any) -> Any:
+        """For a replacement that gains nothing from the op's plain-JAX form: returns `call(*operands)`."""
+        first = explain(call, *operands)[0]
+        self.require(first.backend != "xla", f"XLA would serve the op too ({first.reason})")
+        return call(*operands)
 
     def run(self, values: Mapping[Node, Any]) -> list[Any]:
         """Returns a value for each of `results`, given one for each of `needs`."""

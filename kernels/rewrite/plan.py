@@ -67,8 +67,9 @@ class Plan:
             if match := next(free, None):
                 self.chosen |= dict.fromkeys(match.results, match)
             self.live.update(match.needs if match else self.reads(node))
+        wasteful = [m for m in self._matches if any(x in self.live and x not in m.results for x in m.inside)]
         claims = collections.Counter(x for match in self._matches for x in set(match.inside))
-        wasteful = [m for m in self._matches if any(x in self.live or claims[x] > 1 for x in m.inside)]
+        wasteful = wasteful or [m for m in self._matches if any(claims[x] > 1 for x in m.inside)]
         for match in wasteful:
             self._candidates[_last(match)].remove(match)
             match.refusal = match.shared

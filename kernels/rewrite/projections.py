@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from pallas_spec import explain
 from pallas_spec.kernels.gemm.activation import NAMED_ACTIVATIONS
 from pallas_spec.kernels.rewrite.graph import POINTWISE, Graph, Node
 from pallas_spec.kernels.rewrite.terms import (
@@ -82,7 +81,7 @@ def elementwise(term: Term) -> tuple[Term, Callable[[jax.Array], jax.Array] | No
 def _expression(term: Term, sources: list[Term], known: dict[Hashable, Expression]) -> Expression:
     if term.const is not None:
         return term.const if term.node.is_float else bool(term.const)
-    if (key := term.key()) not in known:
+    if (key := (term.node, *term.axes)) not in known:
         expect(len(known) < MAX_STEPS)
         known[key] = None
         args = term.args() if term.op in POINTWISE or term.op in _OWN else []
@@ -121,9 +120,3 @@ def _usual_activations() -> dict[Expression, Callable[[jax.Array], jax.Array]]:
             graph = Graph(jax.make_jaxpr(fn)(jax.ShapeDtypeStruct((2,), dtype)))
             found[_expression(peel(Term(graph.outputs[0])), [], {})] = fn
     return found
-
-
-def reason_for_xla(fn: Callable[..., Any], *arrays: Node | jax.ShapeDtypeStruct | None) -> str | None:
-    """Returns why no kernel would serve `fn` on operands of these shapes, or None."""
-    call = explain(fn, *(x and jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays))[0]
-    return call.reason if call.backend == "xla" else None

@@ -22,9 +22,10 @@ from pallas_spec.kernels.rewrite.loss_forms import (
     MEAN,
     ONE,
     PICKED,
+    SUMS,
     Form,
     LossReader,
-    factors,
+    summed_factors,
 )
 from pallas_spec.kernels.rewrite.match import Declined, Match, Replacement, Value, common_dtype, pattern
 from pallas_spec.kernels.rewrite.projections import projection
@@ -36,7 +37,6 @@ from pallas_spec.kernels.rewrite.terms import (
     expect,
     extent,
     leaves,
-    reduced,
     scaled,
     unsliced,
     without,
@@ -66,9 +66,8 @@ class Loss:
         reader, outside = LossReader(), LossReader(valid=False)
         weights: Sequence[Term] = ()
         summed: Dim = ()
-        if root.op == "reduce_sum":  # It may run over tokens too, and its terms may have weights.
-            addend, over = reduced(root)
-            number, parts = factors(addend)
+        if root.op in SUMS:  # It may run over tokens too, and its terms may have weights.
+            number, parts, over = summed_factors(root)
             classes = next((dim for x in parts for dim in x.dims[::-1] if dim and not without(dim, over)), ())
             rows, weights = [x for x in parts if not x.lacks(classes)], [x for x in parts if x.lacks(classes)]
             form, invalid = (
@@ -247,7 +246,7 @@ def _fused(match: Match, with_sum: bool) -> Replacement:
     return replacement
 
 
-_at_a_loss = pattern("add", "sub", "gather", "reduce_sum", after=("log",))
+_at_a_loss = pattern("add", "sub", "gather", *SUMS, after=("log",))
 
 
 @_at_a_loss
@@ -283,3 +282,15 @@ def of_stored_logits(match: Match) -> Replacement:
         return call.root(cross_entropy(stored(), labels, **loss.options), valid, weighted)
 
     return replacement
+
+
+@pattern("log", after=("exp",))
+def other_logsumexp(match: Match) -> Replacement:
+    """Only reports it, so that no loss goes unlisted."""
+    reader = LossReader()
+    expect(LSE in reader.form(match.root))
+    match.recognise("cross_entropy", reader.exps[0], "")
+    raise Declined(
+        "this logsumexp is not paired with one label's logit",
+        "Pass integer labels, or make the one-hot targets inside the accelerated function.",
+    )

@@ -1,13 +1,9 @@
 """`jax.nn.dot_product_attention(implementation="cudnn")` with a mask, which cuDNN reads as a dense bias."""
 
-import functools
-
-from pallas_spec.kernels.flash import attention
 from pallas_spec.kernels.rewrite.attention_call import AttentionCall
 from pallas_spec.kernels.rewrite.graph import CUDNN
 from pallas_spec.kernels.rewrite.masks import LOWER, UPPER, Mask, Offset, Roles, additive
 from pallas_spec.kernels.rewrite.match import Declined, Match, Replacement, pattern
-from pallas_spec.kernels.rewrite.projections import reason_for_xla
 from pallas_spec.kernels.rewrite.softmaxes import Logits, is_hiding
 from pallas_spec.kernels.rewrite.terms import Term, expect, fresh, peel
 from pallas_spec.tracing import opened
@@ -42,9 +38,8 @@ def masked_cudnn_attention(match: Match) -> Replacement:
         "cuDNN's mask might hide a whole row, whose result only cuDNN gives",
         "Build the mask from equal segment ids, or pass implementation=None.",
     )
-    why = reason_for_xla(functools.partial(attention, is_causal=True), q, k, v)
-    match.require(why is None, f"XLA would serve our call ({why})")
     layouts = [queries, roles.heads, size], [keys, kv_heads, size], [keys, kv_heads, features]
     qkv = [peel(Term(x, [batch, *dims]), exact=True) for x, dims in zip((q, k, v), layouts)]
     logits = Logits(match.root, call["scale"])
-    return AttentionCall(match, roles, mask, logits).replacement(qkv, kv_heads, size, features, node.dtype)
+    run = AttentionCall(match, roles, mask, logits).replacement(qkv, kv_heads, size, features, node.dtype)
+    return lambda: match.on_kernel(run)

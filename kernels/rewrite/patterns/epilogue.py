@@ -2,13 +2,11 @@
 
 import functools
 
-import jax
-
 from pallas_spec.kernels.gemm import matmul
 from pallas_spec.kernels.rewrite.graph import rounded_dtype
 from pallas_spec.kernels.rewrite.match import Match, Replacement, common_dtype, pattern
-from pallas_spec.kernels.rewrite.projections import elementwise, projection, reason_for_xla
-from pallas_spec.kernels.rewrite.terms import Mismatch, Term, arrange, expect, extent, without
+from pallas_spec.kernels.rewrite.projections import elementwise, projection
+from pallas_spec.kernels.rewrite.terms import Mismatch, Term, arrange, expect, without
 
 _NONLINEAR = ("tanh", "logistic", "erf", "erfc", "exp", "max", "select_n", "relu", "relu6", "logaddexp")
 
@@ -26,15 +24,13 @@ def _product(match: Match, activated: Term, residual: Term | None) -> Replacemen
     match.multiplies(found.node)
     dtype = common_dtype(found.x.node.dtype, found.w.node.dtype)
     call = functools.partial(matmul, activation=activation, out_dtype=rounded_dtype(match.root.node))
-    shapes = ((*map(extent, rows), extent(found.over)), (extent(found.over), extent(columns)))
-    why = reason_for_xla(call, *(jax.ShapeDtypeStruct(shape, dtype) for shape in shapes))
-    match.require(why is None, f"XLA would serve the call too ({why})")
     x = match.operand(found.x, [*rows, found.over], dtype, as_view=True)
     w = match.operand(found.w, [found.over, columns], dtype, as_view=True)
     given = {"bias": (found.bias, [columns]), "residual": (residual, [*rows, columns])}
     addends = {name: match.operand(term, dims) for name, (term, dims) in given.items() if term}
     match.details += addends
-    result = lambda: call(x(), w(), **{name: value() for name, value in addends.items()})
+    with_addends = lambda x, w, addends: call(x, w, **addends)
+    result = lambda: match.on_kernel(with_addends, x(), w(), {name: y() for name, y in addends.items()})
     return lambda: arrange(result(), [*rows, columns], match.root.dims)
 
 
