@@ -16,7 +16,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from pallas_spec.descriptors.slicing import BaseSlice, find_base_slice
-from pallas_spec.sizes import needs_int64
+from pallas_spec.sizes import is_symbolic, needs_int64
 
 
 @jax.tree_util.register_dataclass
@@ -147,6 +147,11 @@ class View:
             return False
         pairs = zip(self.shape, self.strides, contiguous_strides(self.shape))
         return all(extent == 1 or stride == wanted for extent, stride, wanted in pairs)
+
+    @property
+    def is_part(self) -> bool:
+        """Whether it is smaller than its base, as a layer of a stack is."""
+        return not is_symbolic(self.size, self.base.size) and self.size < self.base.size
 
     @property
     def valid(self) -> jax.Array | None:

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
@@ -97,6 +98,7 @@ def with_gradient(
     bases = [sum(counts[:i]) if count else None for i, count in enumerate(counts)]
     dtypes = map_present(lambda x: x.dtype, operands)
     count, axes = len(leaves), varying_axes(leaves)
+    shared = [tuple(sorted(axes - varying_axes(x), key=str)) for x in operands]  # Devices with the same one.
 
     def context(wanted: tuple[bool, ...]) -> Context:
         relaunch = functools.partial(launch, **options)
@@ -109,7 +111,7 @@ def with_gradient(
             i is not None and primals[i].perturbed and jnp.issubdtype(x.dtype, jnp.inexact)
             for i, x in zip(bases, views)
         )
-        result, residuals = op.forward(context(wanted), *views)
+        result, residuals = op.forward(context(wanted), *vary(views, axes))
         pullbacks = [_to_base(x) if is_wanted else None for x, is_wanted in zip(views, wanted)]
         return result, (Static(wanted), residuals, pullbacks)
 
@@ -120,9 +122,12 @@ def with_gradient(
         known = dataclasses.replace(context(wanted.value), unused=unused)
         gradients = backward(known, residuals, jax.tree.map(_instantiate, cotangent))
         out = [None] * count
-        for i, dtype, pullback, gradient in zip(bases, dtypes, pullbacks, gradients, strict=True):
+        for i, dtype, over, pullback, gradient in zip(
+            bases, dtypes, shared, pullbacks, gradients, strict=True
+        ):
             if i is not None and pullback is not None and gradient is not None:
-                (out[i],) = pullback(vary(materialize(gradient).astype(dtype), axes))
+                term = vary(materialize(gradient).astype(dtype), axes)
+                (out[i],) = pullback(lax.psum(term, over) if over else term)
         return tuple(out)
 
     call = jax.custom_vjp(lambda *leaves: launch(*jax.tree.unflatten(tree, leaves), **options))

@@ -134,7 +134,15 @@ class _Wrappers:
         return ShardedCall(axes, run, options, across, opened)
 
     def differentiable(self, /, *operands: Operand | None, **options: Any) -> Any:
-        views, axes = vary(map_present(view, operands), varying_axes(operands)), self.op.axes_for(options)
+        varying, axes = varying_axes(operands), self.op.axes_for(options)
+
+        def varied(x: View) -> View:
+            """Varying the base of a part would sum all of the base's gradient between devices."""
+            if not x.is_part or varying <= varying_axes(x.base):
+                return vary(x, varying)
+            return view(vary(x.materialize(), varying)) if self.settings.backend == "xla" else x
+
+        views = map_present(varied, map_present(view, operands))
         if self.settings.backend == "xla":
             whole = functools.partial(self.on_device, **options)
             on_mesh = sharding.mesh_with(AxisType.Auto, views)

@@ -30,7 +30,7 @@ from pallas_spec.dispatch.plan import (
     spec_of,
     view_dims,
 )
-from pallas_spec.dispatch.shard import run_shard
+from pallas_spec.dispatch.shard import gather_part, run_shard
 from pallas_spec.dispatch.sharding import mesh_with
 from pallas_spec.explanation import launches_in
 from pallas_spec.notes import named_jit
@@ -111,26 +111,32 @@ def _partitioned(
     present = [(i, x) for i, x in enumerate(wholes) if x is not None]
     factors = _Factors(call, wholes)
 
-    def per_leaf[T](of_base: Callable[[View, int], T], of_scalar: T) -> list[T]:
+    def per_leaf(of_base: Callable[[View, int], Any], of_scalar: Any) -> list[Any]:
         scalars = lambda x: [of_scalar] * (len(jax.tree.leaves(x)) - 1)
         return [value for i, x in present for value in (of_base(x, i), *scalars(x))]
 
     def partition(_: object, given: Sequence[Any], wanted: Sequence[Any]) -> tuple[Any, ...]:
         # Where devices share key heads, sums run over a part of a mesh axis.
         mesh, specs = _decoded([*given, *wanted], devices, None if factors.grouped else named)
-        bases = map_present(lambda x: x.base, jax.tree.unflatten(tree, specs[: len(given)]))
+        bases: Any = map_present(lambda x: x.base, jax.tree.unflatten(tree, specs[: len(given)]))
         asked = jax.tree.unflatten(jax.tree.structure(as_tuple(results)), specs[len(given) :])
         plan = ShardingPlan.of(call, mesh, wholes, bases, results, asked)
         for i, x in present:
             plan = plan if plan.follows(x, i) else plan.without(call.axes.inputs[i])
 
-        planned: list[Any] = [*per_leaf(plan.base_entries, ()), *map(plan.result_entries, plan.results)]
+        # XLA gathers a base once for all its views, which suits the halves of fused weights.
+        layers = [(i, x) for i, x in present if x.traced or 2 * x.size < x.base.size]
+        parts = {i: over for i, x in layers if (over := plan.gathered_in_part(x, i, bases[i]))}
+        taken = lambda x, i: entries_of(bases[i], x.base.ndim) if i in parts else plan.base_entries(x, i)
+        planned = [*per_leaf(taken, ()), *map(plan.result_entries, plan.results)]
         swaps = [_Swap.of(mesh, inner, entries_of(spec, len(inner))) for inner, spec in zip(planned, specs)]
         inputs, outputs = swaps[: len(given)], swaps[len(given) :]
 
         def run(*leaves: jax.Array) -> list[jax.Array]:
-            shards = jax.tree.unflatten(tree, map(_Swap.inwards, inputs, leaves))
-            return [*map(_Swap.outwards, outputs, jax.tree.leaves(run_shard(plan, wholes, shards)))]
+            views, shards = list(wholes), list(jax.tree.unflatten(tree, map(_Swap.inwards, inputs, leaves)))
+            for i, over in parts.items():
+                views[i], shards[i] = gather_part(plan, i, views[i], shards[i], over)
+            return [*map(_Swap.outwards, outputs, jax.tree.leaves(run_shard(plan, views, shards)))]
 
         def on_shard(*leaves: jax.Array) -> tuple[jax.Array, ...]:
             with jax.sharding.use_abstract_mesh(NO_MESH), settings.restored():

@@ -148,6 +148,19 @@ class ShardingPlan:
             for d, entry in enumerate(self.operand_entries(i))
         )
 
+    def gathered_in_part(self, x: View, i: int, spec: PartitionSpec) -> Entries:
+        """For a part of a base that is split further than planned, returns the mesh axes to gather it over.
+
+        Slicing first spares gathering the rest of the base. It is empty where that does not apply.
+        """
+        given, planned = self.operands[i].entries, self.operand_entries(i)
+        pairs = zip(view_dims(x), x.base.shape, entries_of(spec, x.base.ndim))
+        local = all(not axes or (d is not None and n % self.count(axes) == 0) for d, n, axes in pairs)
+        if not x.is_part or not local or any(old[: len(new)] != new for old, new in zip(given, planned)):
+            return ()
+        further = tuple(old[len(new) :] for old, new in zip(given, planned))
+        return further if any(further) else ()
+
     def base_entries(self, x: View, i: int) -> Entries:
         entries = self.operand_entries(i)
         return tuple(() if dim is None else entries[dim] for dim in view_dims(x))

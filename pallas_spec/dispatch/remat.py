@@ -74,7 +74,7 @@ def _split_recomputed(_: Any, unknown: Sequence[bool], staged: Sequence[bool], e
     return eqn, _jit_in_place_of(eqn, eqn.params["call"], eqn.invars[1:]), [False], [True], needed
 
 
-def _jit_in_place_of(eqn: JaxprEqn, fn: Callable[..., Any], invars: Sequence[Any]) -> JaxprEqn:
+def _jit_in_place_of(eqn: JaxprEqn, fn: Callable[..., Any], invars: list[Any]) -> JaxprEqn:
     with eqn.ctx.manager:
         (call,) = jax.make_jaxpr(jax.jit(fn))(*(x.aval for x in invars)).eqns
     return call.replace(invars=invars, outvars=eqn.outvars, source_info=eqn.source_info)

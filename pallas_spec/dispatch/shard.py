@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_spec.descriptors.view import View, view
+from pallas_spec.descriptors.view import View, map_present, view
 from pallas_spec.dispatch.across import Entry, MeshAxes, Sum
 from pallas_spec.dispatch.plan import Array, Entries, ShardingPlan, as_tuple, spans
 from pallas_spec.notes import before_kernel
@@ -18,7 +18,8 @@ from pallas_spec.notes import before_kernel
 def run_shard(plan: ShardingPlan, wholes: Sequence[View | None], shards: Sequence[Any]) -> Any:
     """Runs the call on one device. `shards` are the views `wholes` with its part of each base."""
     call = plan.call
-    local = [None if x is None else _localize(plan, i, x, shards[i]) for i, x in enumerate(wholes)]
+    own = lambda whole, i: _localize(plan, plan.operand_entries(i), whole, shards[i])
+    local = list(map_present(own, wholes, range(len(wholes))))
     largest = next(x.size for x in local if x is not None)
     for i, operand in plan.operands.items():
         for d, groups, _ in _own_groups(plan, operand, plan.operand_entries(i)):
@@ -41,8 +42,17 @@ def _map_results(plan: ShardingPlan, fn: Any, results: Any) -> Any:
     return tuple(mapped) if isinstance(results, tuple) else mapped[0]
 
 
-def _localize(plan: ShardingPlan, i: int, whole: View, shard: View) -> Any:
-    shape = tuple(n // plan.count(entry) for n, entry in zip(whole.shape, plan.operand_entries(i)))
+def gather_part(plan: ShardingPlan, i: int, whole: View, shard: View, over: Entries) -> tuple[View, View]:
+    """Slices operand `i` out of this device's base, and gathers that. Returns the new whole and shard."""
+    part = _localize(plan, plan.operands[i].entries, whole, shard).materialize()
+    for d, axes in enumerate(over):
+        part = lax.all_gather(part, axes, axis=d, tiled=True) if axes else part
+    whole = view(jax.ShapeDtypeStruct(whole.shape, whole.dtype))
+    return whole, dataclasses.replace(whole, base=part)
+
+
+def _localize(plan: ShardingPlan, entries: Entries, whole: View, shard: View) -> Any:
+    shape = tuple(n // plan.count(entry) for n, entry in zip(whole.shape, entries))
     if shard.base.shape == whole.base.shape:
         return dataclasses.replace(shard, shape=shape)
     if not whole.base.size:

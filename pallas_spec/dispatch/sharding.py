@@ -72,7 +72,7 @@ def per_shard(
     `results` has the whole call's shapes, and `wanted` the sharding of the first.
     """
     mesh = mesh_with(AxisType.Explicit, operands)
-    specs = map_present(lambda x: jax.typeof(x.base).sharding.spec, operands)
+    specs: Any = map_present(lambda x: jax.typeof(x.base).sharding.spec, operands)
     asked = None if wanted is None else [spec_of(wanted)] * len(as_tuple(results))
     plan = ShardingPlan.of(call, mesh, operands, specs, results, asked)
 
@@ -89,6 +89,8 @@ def per_shard(
     for i, x in enumerate(operands):
         if x is None:
             continue
+        if plan.gathered_in_part(x, i, specs[i]):
+            x = view(x.materialize())
         if not plan.follows(x, i):
             x = view(dataclasses.replace(x, base=_noted(plan, i, reshard, x.base, ())).materialize())
         if not x.base.size:  # XLA's partitioner crashes on a shard_map with an empty gradient.

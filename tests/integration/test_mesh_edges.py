@@ -62,7 +62,7 @@ def test_a_reduce_scatter_under_vmap_over_a_split_axis(exact_products, spec, sum
         compiled = gradients(out_sharding=jax.P("model")).lower(*placed).compile()
         got = compiled(*placed)
     assert_close(got, gradients()(x, w), 1e-5)
-    # A gather and a reduce-scatter of 64 floats over "model", and the sum of the weight's gradient over "data".
+    # A gather and a reduce-scatter of 64 floats over "model", and the weight gradient's sum over "data".
     assert received_bytes(compiled) == 4 * (2 * 3 / 4 * 64 + summed)
 
 
@@ -131,3 +131,36 @@ def test_dots_saveable_saves_a_products_sum_between_devices():
         )
         steps = (jax.jit(jax.value_and_grad(fn, (0, 1))).lower(*args).compile() for fn in (layer, saving))
         assert len(set(map(received_bytes, steps))) == 1
+
+
+@pytest.mark.parametrize("axes", [AxisType.Explicit, AxisType.Auto])
+@pytest.mark.parametrize("spec", [jax.P(), jax.P(None, "data", "model")])
+def test_a_view_of_one_layer_moves_only_that_layer(exact_products, axes, spec):
+    x, stack = normal(0, (64, 16)), normal(1, (4, 16, 32))
+
+    def step(pick):
+        loss = lambda stack, x, i: kernels.matmul(x, pick(stack)[i], activation=jnp.tanh).sum()
+        return jax.jit(jax.value_and_grad(loss), out_shardings=(jax.P(), spec))
+
+    with jax.set_mesh(make_mesh(axes)):
+        placed = *jax.device_put((stack, x), (spec, jax.P("data"))), 2
+        viewed, sliced = (step(pick).lower(*placed).compile() for pick in (ps.view, jnp.asarray))
+        assert_close(viewed(*placed), sliced(*placed))
+    assert received_bytes(viewed) <= received_bytes(sliced)
+
+
+@pytest.mark.parametrize("index", ["same", "by device", "by example"])
+def test_the_gradient_of_a_shared_stack_in_a_shard_map(exact_products, index):
+    def gradient(product):
+        def shard(stack, x):
+            if index == "by example":
+                return jax.vmap(lambda x, i: product(x, stack, i))(x[:, None], jnp.int32([1, 1, 2, 1]))[:, 0]
+            return product(x, stack, 1 if index == "same" else jax.lax.axis_index("data") // 2)
+
+        mapped = jax.shard_map(shard, in_specs=(jax.P(), jax.P("data")), out_specs=jax.P("data"))
+        return jax.jit(jax.grad(lambda *args: jnp.sin(mapped(*args)).sum(), (0, 1)))
+
+    with jax.set_mesh(make_mesh(AxisType.Explicit)):
+        args = jax.device_put((normal(0, (3, 8, 8)), normal(1, (16, 8))), (jax.P(), jax.P("data")))
+        ours = gradient(lambda x, stack, i: kernels.matmul(x, ps.view(stack)[i]))(*args)
+        assert_close(ours, gradient(lambda x, stack, i: x @ stack[i])(*args))
