@@ -53,8 +53,5 @@ def common_divisor(*sizes: Any) -> Any:
 
 def prime_factors(n: int) -> list[int]:
     """Returns them in rising order, with repeats."""
-    return (
-        []
-        if n == 1
-        else [least := next(p for p in range(2, n + 1) if n % p == 0), *prime_factors(n // least)]
-    )
+    least = next((p for p in range(2, n + 1) if n % p == 0), None)
+    return [least, *prime_factors(n // least)] if least else []

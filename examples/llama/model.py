@@ -41,8 +41,8 @@ class Llama(nnx.Module):
     """It computes in the dtype of its parameters."""
 
     paged = True  # Whether a sequence's pages may lie anywhere in the cache.
-    # From this width the backward pass norms again. That saves an eighth of the activations' memory, for a pass
-    # that is small beside the layer's products.
+    # From this width the backward pass norms again. That saves an eighth of the activations' memory, for a
+    # pass that is small beside the layer's products.
     recomputed_width: float = 1024
 
     def __init__(self, config: Config, rngs: nnx.Rngs) -> None:

@@ -56,7 +56,7 @@ def glu_epilogue(
 
     def results(gate: Array, up: Array, *dy: Array) -> list[Array]:
         if dy:
-            return _gate_gradients(activation, fused, *dy, gate, up)[:2]
+            return _gate_gradients(activation, fused, dy[0], gate, up)[:2]
         return [activation(gate, slope=False, fused=fused)[0] * up, *((gate, up) if slopes else ())]
 
     inputs, count = ((), 3 if slopes else 1) if dy is None else ((view(dy),), 2)

@@ -1,6 +1,5 @@
 """The attention kernel behind the signature that Flax's attention layers call."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -141,5 +140,5 @@ def _attend(query: Array, key: Array, value: Array, bias: Any, mask: Any, rng: A
     rng_axis = None
     if rng is not None and not options["broadcast_dropout"]:
         rng, rng_axis = jax.random.split(rng, len(query)), 0
-    mapped = jax.vmap(functools.partial(_attend, **options), (0, 0, 0, bias_axis, mask_axis, rng_axis))
+    mapped = jax.vmap(lambda *args: _attend(*args, **options), (0, 0, 0, bias_axis, mask_axis, rng_axis))
     return mapped(query, key, value, bias, mask, rng)

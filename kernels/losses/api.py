@@ -132,7 +132,7 @@ def linear_cross_entropy(
     if reduction == "mean":  # Dividing here leaves a cotangent of 1, so no pass scales the gradients.
         total = weights.sum()
         weights /= jnp.where(total == 0, 1, total)
-    options = {"objective": objective, "summed": reduction != "none", "vocab_axes": axes, "config": config}
+    options: Any = dict(objective=objective, summed=reduction != "none", vocab_axes=axes, config=config)
     operands = x, w, labels, weights, class_ids, bias, None
     results = _projected(
         LINEAR_LOSS, *operands, logits_dtype=logits_dtype, chunk_bytes=chunk_bytes, **options
@@ -214,7 +214,7 @@ def _linear_log_probs(
         if temperature is None
         else _scale(materialize(temperature), labels == ignore_index, wide(x.dtype))
     )
-    options = {"objective": objective, "summed": False, "vocab_axes": axes, "config": config}
+    options: Any = dict(objective=objective, summed=False, vocab_axes=axes, config=config)
     operands = x, w, labels, None, class_ids, bias, scale
     results = _projected(
         LINEAR_LOG_PROBS, *operands, logits_dtype=logits_dtype, chunk_bytes=chunk_bytes, **options

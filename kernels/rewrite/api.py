@@ -84,10 +84,6 @@ def _source_line(node: Node) -> str:
 
 @functools.cache
 def _is_users(file: str) -> bool:
-    folders = (
-        *site.getsitepackages(),
-        site.getusersitepackages(),
-        sys.base_prefix + "/lib",
-        Path(__file__).parent,
-    )
+    installed = *site.getsitepackages(), site.getusersitepackages(), sys.base_prefix + "/lib"
+    folders = *installed, str(Path(__file__).parent)
     return not any(Path(file).is_relative_to(folder) for folder in folders)

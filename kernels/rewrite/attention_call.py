@@ -12,7 +12,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_spec.descriptors.view import Operand, materialize
-from pallas_spec.dispatch.sharding import vary, varying_axes
 from pallas_spec.dtypes import wide
 from pallas_spec.kernels.flash import attention
 from pallas_spec.kernels.rewrite.masks import Mask, Roles
@@ -60,6 +59,10 @@ class AttentionCall:
             "grouped heads": extent(heads) > extent(kv_heads) > 1,
         }
         match.details += [name for name, given in more.items() if given]
+        rows = [*batch, queries, heads, ()]
+        factors = [
+            match.operand(x, rows, broadcast=False) for x in (self.weights.factors if self.weights else ())
+        ]
 
         def run() -> Array:
             values = {name: x() for name, x in arrays.items()}
@@ -68,7 +71,7 @@ class AttentionCall:
             else:
                 each = lambda x: jnp.broadcast_to(x, (extent(batch[0]), *x.shape[1:]))
                 out = jax.vmap(lambda values: self._call(**values))(jax.tree.map(each, values))
-            return out if gain == 1 else out * gain
+            return functools.reduce(operator.mul, (x() for x in factors), out if gain == 1 else out * gain)
 
         return run
 
@@ -113,12 +116,14 @@ class AttentionCall:
         capped = self.logits.soft_cap is not None and 2 * self.logits.soft_cap + UNDERFLOW < -self.fill
         self.tests_scores = not (capped or all(where.hides for where in wheres))
         finite, may_be_empty = self.fill > -math.inf, not self.mask.no_row_is_empty
-        self.tests_rows = finite and may_be_empty and ("outer" in arrays or "dropout_key" in arrays)
+        all_zeroed = self.weights is not None and self.mask.is_among(self.weights.zeroed)
+        self.tests_rows = (
+            finite and may_be_empty and not all_zeroed and bool({"outer", "dropout_key"} & {*arrays})
+        )
         tested = self.tests_scores or self.tests_rows or (finite and bool(biases))
         self.empty_row = None if not may_be_empty else "mean" if finite else "nan"
         if self.weights and (zeroed := {x.key for x in (*self.weights.zeroed, *self.weights.softmax.summed)}):
             hidden = {x.key for x in self.mask.parts}
-            all_zeroed = {x.key for x in self.weights.zeroed} == hidden
             match.require(
                 zeroed <= hidden and not tested and (all_zeroed or not may_be_empty),
                 "a mask follows the softmax",
@@ -172,7 +177,7 @@ class AttentionCall:
         if self.empty_row == "nan":
             return jnp.where(empty, jnp.nan, out)
         mean = lambda: materialize(v).mean(1, wide(v.dtype), keepdims=True).astype(v.dtype)
-        zeros = lambda: vary(jnp.zeros((v.shape[0], 1, *v.shape[2:]), v.dtype), varying_axes(v))
+        zeros = lambda: jnp.zeros_like(mean())
         grouped = lambda x: x.reshape(*x.shape[:2], v.shape[2], -1, x.shape[3])
         means = lax.cond(empty.any(), mean, zeros)  # It would read all of a cache in every step.
         return jnp.where(grouped(empty), grouped(means), grouped(out)).reshape(out.shape)

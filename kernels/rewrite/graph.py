@@ -92,7 +92,7 @@ class Node:
             return np.asarray(self.value)
         if self.op == "slice" and (whole := self.args[0].array) is not None:
             return whole[slices(self.params)]
-        return self.outer and self.outer.array
+        return self.outer.array if self.outer else None
 
     @functools.cached_property
     def is_binary(self) -> bool:
@@ -118,7 +118,7 @@ class Graph:
         self._known: dict[Hashable, Node] = {}
         self.inputs = [Node("input", x.aval, graph=self) for x in opened(jaxpr)[0].invars]
         for node, same in zip(self.inputs, outer):
-            node.outer, node.const = same, same and same.const
+            node.outer, node.const = same, same.const if same else None
         self.outputs = self._inline(jaxpr, self.inputs, None)
         for node in self.outputs:
             node.users.append(None)
@@ -151,6 +151,8 @@ class Graph:
                 return self._inline(body, args, source if own else caller)
             elif op != "jit" and own:
                 op = own
+        if op == "dot_general" and (body := _as_multiplication(eqn)):
+            return self._inline(body, args, source)
         avals = [x.aval for x in eqn.outvars]
         if not all(map(_is_regular, (*avals, *(x.aval for x in args)))) and op not in _CALLS:
             op = "opaque"
@@ -186,6 +188,26 @@ class Graph:
 
 CUDNN = "_dot_product_attention"
 _CALLS = ("scan", "while", "cond", "remat2", "shard_map", "jit", CUDNN)  # These may have empty operands.
+
+
+def _as_multiplication(product: Any) -> Any:
+    """Returns a jaxpr that broadcasts and multiplies, for an `einsum` that sums over nothing."""
+    (summed, _), batch = product.params["dimension_numbers"]
+    avals, result = [x.aval for x in product.invars], product.outvars[0].aval
+    if summed or not result.sharding.mesh.empty or any(x.dtype != result.dtype for x in avals):
+        return None
+    if result.dtype == np.bool_ or not _is_regular(result):
+        return None
+
+    def multiply(*operands: jax.Array) -> jax.Array:
+        free, spread = iter(range(len(batch[0]), result.ndim)), []
+        for x, own in zip(operands, batch):
+            x = x.transpose(*own, *(d for d in range(x.ndim) if d not in own))
+            places = *range(len(own)), *(next(free) for _ in range(x.ndim - len(own)))
+            spread.append(jax.lax.broadcast_in_dim(x, result.shape, places))
+        return jax.lax.mul(*spread)
+
+    return jax.make_jaxpr(multiply)(*avals)
 
 
 def _folded(node: Node) -> float | None:

@@ -177,7 +177,8 @@ def _band(seen: np.ndarray) -> list[Bound] | None:
         return None
     lowest = int((seen.argmax(1)[rows] - rows).min())
     highest = int((seen.shape[1] - 1 - seen[:, ::-1].argmax(1)[rows] - rows).max())
-    band = np.tri(*seen.shape, highest, bool) & ~np.tri(*seen.shape, lowest - 1, bool)
+    queries, keys = seen.shape
+    band = np.tri(queries, keys, highest, bool) & ~np.tri(queries, keys, lowest - 1, bool)
     return [(UPPER, Offset(highest)), (LOWER, Offset(-lowest))] if np.array_equal(band, seen) else None
 
 
@@ -235,7 +236,7 @@ class Mask:
             self.ids = ids
         return bool(self.ids)
 
-    @property
+    @functools.cached_property
     def no_row_is_empty(self) -> bool:
         """Whether every query is sure to see a key."""
         if self.arrays or set(self.bounds) - {UPPER, LOWER} or any(x.terms for x in self.bounds.values()):
@@ -246,6 +247,9 @@ class Mask:
             same = _in_order(of_queries, roles.queries) == _in_order(of_keys, roles.keys)
             return same and min(above, below) >= 0
         return above >= 0 and extent(self.roles.queries) - below <= extent(self.roles.keys)
+
+    def is_among(self, others: Sequence[Condition]) -> bool:
+        return {x.key for x in self.parts} <= {x.key for x in others}
 
     def dense(self, match: Match, parts: Sequence[Condition], groups: Sequence[Dim] | None = None) -> Value:
         """Returns the conjunction of `parts` as an array, by default one that broadcasts to the scores."""

@@ -130,7 +130,8 @@ class Match:
         whole = self.value(term.node)
 
         def value() -> Any:
-            x, dims = view(whole()) if as_view else whole(), term.dims
+            x: Any = view(whole()) if as_view else whole()
+            dims = term.dims
             for cut, start in steps:
                 at = next(d for d, dim in enumerate(dims) if len(without(dim, cut.whole)) < len(without(dim)))
                 before, after = dims[:at], [rest for dim in dims[at:] if (rest := without(dim, cut.whole))]

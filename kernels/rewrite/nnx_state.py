@@ -15,7 +15,7 @@ def with_state(
 ) -> Any:
     """Returns `run(lambda: fn(*args, **kwargs))`. `run` traces, and a trace may change only copies."""
     if isinstance(fn, types.MethodType):
-        fn, args = fn.__func__, (fn.__self__, *args)
+        args, fn = (fn.__self__, *args), fn.__func__
     leaves, tree = jax.tree.flatten((fn, args, kwargs), _is_stateful)
     places = [i for i, x in enumerate(leaves) if _is_stateful(x)]
     if not places:

@@ -105,7 +105,8 @@ def _function(expression: Expression) -> Callable[[jax.Array], jax.Array]:
             if not isinstance(part, tuple):
                 return x if part is None else jnp.full_like(x, part, bool if isinstance(part, bool) else None)
             operation, parameters, *args = part
-            return getattr(operation, "bind", operation)(*map(value, args), **dict(parameters))
+            apply = operation if callable(operation) else operation.bind
+            return apply(*map(value, args), **dict(parameters))
 
         return value(expression)
 

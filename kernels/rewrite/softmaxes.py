@@ -66,11 +66,16 @@ def quotient(term: Term) -> tuple[Term, Term]:
     if term.op == "div":
         return a, b
     for x, inverse in ((a, b), (b, a)):
-        if inverse.op == "integer_pow" and inverse.node.params["y"] == -1:
-            return x, inverse.args()[0]
-        if inverse.op == "div" and inverse.node.args[0].const == 1:
-            return x, inverse.args()[1]
+        if divisor := _inverted(inverse):
+            return x, divisor
     raise Mismatch
+
+
+def _inverted(term: Term) -> Term | None:
+    """Returns x, if `term` is its reciprocal."""
+    if term.op == "integer_pow" and term.node.params["y"] == -1:
+        return term.args()[0]
+    return term.args()[1] if term.op == "div" and term.node.args[0].const == 1 else None
 
 
 def _exp_of_log_softmax(term: Term, over: Dim) -> Softmax:
@@ -184,25 +189,34 @@ class Dropout(NamedTuple):
 
 @dataclasses.dataclass
 class Weights:
-    """What multiplies the values: `gain` times a softmax, zeroed by dropout and where a condition fails."""
+    """What multiplies the values: `gain` times a softmax, zeroed by dropout and where a condition fails.
+
+    `factors`, such as a mask of heads, scale whole rows.
+    """
 
     softmax: Softmax
     gain: float
     dropouts: list[Dropout]
     zeroed: list[Condition]
+    factors: list[Term]
 
     @classmethod
     def read(cls, term: Term, keys: Dim, total: Term | None = None) -> "Weights":
-        gain, term, masks = 1.0, peel(term), []
+        gain, term, masks, factors = 1.0, peel(term), [], []
         while True:
-            factor, rest, mask = zeroed(term)
+            number, rest, mask = zeroed(term)
+            if rest is term and term.op == "mul":
+                factor, other = sorted(term.args(), key=lambda x: not x.lacks(keys))
+                if factor.lacks(keys) and not (other.op == "exp" and _inverted(factor) and total is None):
+                    factors.append(factor)
+                    rest = other
             if rest is term:
                 break
-            gain, term = gain * factor, rest
+            gain, term = gain * number, rest
             masks += mask
         draws = {part.key: found for part in masks if (found := _dropout(part))}
-        rest = [part for part in masks if part.key not in draws]
-        return cls(softmax(term, keys, total), gain, list(draws.values()), rest)
+        others = [part for part in masks if part.key not in draws]
+        return cls(softmax(term, keys, total), gain, list(draws.values()), others, factors)
 
 
 def _dropout(kept: Condition) -> Dropout | None:

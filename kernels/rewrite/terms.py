@@ -8,7 +8,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -98,7 +98,8 @@ def peel(term: Term, exact: bool = False, mask: bool = False) -> Term:
 
     Args:
       term: Where to start.
-      exact: Stop at a rounding. That suits the operands of a kernel, which would otherwise get wider.
+      exact: Stop at a rounding, and at `pvary`. That suits the operands of a kernel, which would otherwise
+        get wider, or have their gradients summed between devices once for each view.
       mask: Also pass casts of zeros and ones, and go on outside the body of a loop.
     """
     while earlier := _step(term, exact, mask):
@@ -121,7 +122,7 @@ def _step(term: Term, exact: bool, mask: bool) -> Term | None:
         return _reshaped(x, dims)
     if op == CAST and x.is_float and node.is_float:
         return None if exact and jnp.promote_types(x.dtype, node.dtype) != node.dtype else Term(x, dims)
-    if op in ("copy", "pvary") or (op == CAST and x.dtype == node.dtype):
+    if op == "copy" or (op == "pvary" and not exact) or (op == CAST and x.dtype == node.dtype):
         return Term(x, dims)
     if op in (CAST, "stop_gradient") and mask and x.is_binary:
         return Term(x, dims)
@@ -151,7 +152,8 @@ def _is_whole_gather(node: Node) -> bool:
 
 def _reshaped(node: Node, dims: Sequence[Dim]) -> Term | None:
     """Labels the operand of a reshape, unless its dimensions cut the axes unevenly."""
-    axes, labels = leaves(*dims), []
+    axes = leaves(*dims)
+    labels: list[list[Axis]] = []
     for size in node.shape:
         labels.append(label := [])
         while size > 1:
@@ -201,7 +203,8 @@ def contracted(term: Term) -> tuple[Term, Term, list[Axis]]:
     return operands[0], operands[1], leaves(*over)
 
 
-class Cut(NamedTuple):
+@dataclasses.dataclass
+class Cut:
     """`part` is `whole[index]`. A node is a run-time index."""
 
     whole: Dim

@@ -116,6 +116,7 @@ def attention(draw):
     miss = pick.near_miss(
         ("plus one", "other axis", "stopped", "custom_vjp", "returned", "squared", "cap last")
     )
+    after = pick("after the softmax", (None, None, None, "head mask", "same mask"))
     hidden_keys = np.where(draw.rng.random((batch, 1, 1, keys)) < 0.5, np.float32(MIN / 4), 0)
 
     def weights(s, b):
@@ -161,6 +162,10 @@ def attention(draw):
             "vmap": lambda: jax.vmap(jax.vmap(lambda q, k: (k @ q.T).T, 1))(q, k),
         }[layout]()
         p, total = weights(s * {"scores": 0.3, "learned": gain[:, None, None]}.get(scale, 1), b)
+        if after == "head mask":
+            p = jnp.einsum("...nts,n->...nts", p, jnp.cos(gain))
+        if after == "same mask":
+            p = functools.reduce(lambda p, mask: jnp.where(mask(), p, 0), chosen, p)
         out = jnp.einsum("bsnh,bnts->bnth", v, p) if layout == "einsum" else p @ first(v)
         out = first(out if total is None else out / total).reshape(batch, length, -1)
         return (out, p) if miss == "returned" else out
@@ -169,7 +174,8 @@ def attention(draw):
     if spread > 1 and cap is None:  # All scores are then far below the fill.
         q, k = spread * (1 + 1e-4 * q), -spread * (1 + 1e-4 * k)
     args = q, k, pick.floats(batch, keys, kv, 5), pick.floats(heads, length, keys), pick.floats(heads)
-    return Spelling(fn, args, set() if miss else {"attention"}, pick)
+    unsure = after == "same mask" and chosen  # A bias or a small fill keeps such a site as it is.
+    return Spelling(fn, args, set() if miss else None if unsure else {"attention"}, pick)
 
 
 def norm(draw):
@@ -180,11 +186,16 @@ def norm(draw):
     miss = pick.near_miss(
         ("eps outside", "uncentred", "other input", "stopped", "first axis", "cubed", "variance returned")
     )
+    of_centred = {
+        "var": lambda x, y: x.var(axes, keepdims=True, ddof=1),
+        "fast": lambda x, y: jnp.maximum(0, mean(x**2) - mean(x) ** 2),
+    }
     variance = pick("variance", {
         "square": lambda x, y: mean(jnp.square(y)),
         "product": lambda x, y: (y * y).sum(axes, keepdims=True) / y[0, 0].size,
         "power": lambda x, y: mean(y**2.0),
-        **({"var": lambda x, y: x.var(axes, keepdims=True, ddof=1), "fast": lambda x, y: jnp.maximum(0, mean(x**2) - mean(x) ** 2)} if centred else {}),
+        "broadcast": lambda x, y: jnp.broadcast_to(mean(y**2), shape),
+        **(of_centred if centred else {}),
     })  # fmt: skip
     apply = pick("apply", {
         "rsqrt": lambda y, v, w: y * lax.rsqrt(v) * w,
@@ -373,6 +384,7 @@ def embedding(draw):
     ids = ids.astype(pick("dtype", (np.int32, np.int8, np.uint8)))
     form = pick("form", {
         "index": lambda table, ids: table[ids],
+        "vmap": lambda table, ids: jnp.vectorize(lambda i: table[i], signature="()->(w)")(ids),
         "take": lambda table, ids: jnp.take(table, ids, axis=0),
         "clip": lambda table, ids: jnp.take(table, ids, axis=0, mode="clip"),
         "wrap": lambda table, ids: jnp.take(table, ids, axis=0, mode="wrap"),

@@ -4,11 +4,11 @@ A test's number is its seed. `--draws=N` runs N times as many.
 """
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import pallas_spec as ps
+from harness.plain_models import gradients
 from harness.random_calls import Draw
 from harness.spellings import SPELLINGS
 from pallas_spec.kernels import accelerate
@@ -24,20 +24,10 @@ def pytest_generate_tests(metafunc):
     )
 
 
-def with_gradients(fn):
-    def step(*args):
-        results, pullback = jax.vjp(fn, *args)
-        return results, pullback(
-            jax.tree.map(lambda x: jnp.cos(jnp.arange(x.size, dtype=x.dtype)).reshape(x.shape), results)
-        )
-
-    return step
-
-
 def test_a_spelling_keeps_its_values_and_gradients(name, seed):
     fn, args, replaced, choices = SPELLINGS[name](Draw(name, seed))
     print(name, choices)
-    step = jax.jit(lambda *args: [with_gradients(f)(*args) for f in (accelerate(fn), fn)])
+    step = jax.jit(lambda *args: [gradients(f)(*args) for f in (accelerate(fn), fn)])
     got, want = step(*args)
     has_nan = any(np.isnan(x).any() for x in jax.tree.leaves(want[0]))
     for part in range(1 if has_nan else 2):  # A NaN result may have finite gradients.

@@ -1,13 +1,17 @@
 """Attention: a softmax between two products."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+import jax
+from jax import lax
+
 from pallas_spec.kernels.rewrite.attention_call import AttentionCall
 from pallas_spec.kernels.rewrite.graph import rounded_dtype
-from pallas_spec.kernels.rewrite.masks import Condition, Mask, Roles, additive
-from pallas_spec.kernels.rewrite.match import Declined, Match, Replacement, common_dtype, pattern
-from pallas_spec.kernels.rewrite.softmaxes import Logits, Weights, is_hiding, quotient, softmax
+from pallas_spec.kernels.rewrite.masks import UPPER, Condition, Mask, Roles, additive
+from pallas_spec.kernels.rewrite.match import Declined, Match, Replacement, Value, common_dtype, pattern
+from pallas_spec.kernels.rewrite.softmaxes import Bias, Logits, Weights, is_hiding, quotient, softmax
 from pallas_spec.kernels.rewrite.terms import (
     Dim,
     Mismatch,
@@ -63,18 +67,27 @@ def _attention(match: Match, output: Term, total: Term | None) -> Replacement:
     roles, kv_heads = _roles(
         match, without(scores, features), (k, v), logits.product, keys, wheres + hidden, weights
     )
-    mask = Mask(wheres + hidden, roles)
-    # An added mask passes gradients through a row that it hides entirely. Only without one is it a mask.
-    if hiding and mask.no_row_is_empty:
-        logits.biases = []
-    elif hidden:
-        mask = Mask(wheres, roles)
-
     dtype = common_dtype(*(x.node.dtype for x in (q, k, v)))
     if any(x.dtype.itemsize > 2 for x in output.node.args):  # Else the weights were rounded to 16 bits too.
         dtype = common_dtype(dtype, rounded_dtype(match.root.node))
-    call = AttentionCall(match, roles, mask, logits, weights)
-    run = call.replacement((q, k, v), kv_heads, size, features, dtype)
+
+    def call(mask: Mask, biases: list[Bias]) -> Value:
+        given = AttentionCall(match, roles, mask, dataclasses.replace(logits, biases=biases), weights)
+        return given.replacement((q, k, v), kv_heads, size, features, dtype)
+
+    # An added mask passes gradients through a row that it hides entirely. Only without one is it a mask.
+    mask = Mask(wheres + hidden, roles)
+    if hiding and (mask.no_row_is_empty or mask.is_among(weights.zeroed)):
+        run = call(mask, [])
+    elif hidden and not wheres and not weights.zeroed and (UPPER in mask.bounds or mask.ids):
+        seen, dense = mask.dense(match, mask.parts), call(Mask([], roles), logits.biases)
+        match.details.clear()
+        mask.no_row_is_empty = True  # The test below makes sure of it.
+        sparse = call(mask, [])
+        match.details.append("a slower call where a row sees no key")
+        run = lambda: lax.cond(seen().any(-1).all(), sparse, jax.checkpoint(dense))
+    else:
+        run = call(Mask(wheres, roles), logits.biases)
     return lambda: arrange(run(), [*roles.batch, roles.queries, roles.heads, features], match.root.dims)
 
 

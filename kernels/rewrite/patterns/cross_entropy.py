@@ -211,7 +211,7 @@ def _fused(match: Match, with_sum: bool) -> Replacement:
     match.results = [(tail or match.results)[-1], *(term.node for term in extras.values())]
     given = {"soft_cap": cap, "bias": found.bias, "one pass": with_sum} | extras
     match.details += [name for name, value in given.items() if value]
-    options = loss.options | {f"return_{name}": True for name in extras}
+    options: Any = loss.options | {f"return_{name}": True for name in extras}
     options |= {"soft_cap": cap, "logits_dtype": jnp.float32 if found.node.dtype == jnp.float32 else None}
 
     def through_tail(values: Array) -> Array:

@@ -26,8 +26,8 @@ def _product(match: Match, activated: Term, residual: Term | None) -> Replacemen
     call = functools.partial(matmul, activation=activation, out_dtype=rounded_dtype(match.root.node))
     x = match.operand(found.x, [*rows, found.over], dtype, as_view=True)
     w = match.operand(found.w, [found.over, columns], dtype, as_view=True)
-    given = {"bias": (found.bias, [columns]), "residual": (residual, [*rows, columns])}
-    addends = {name: match.operand(term, dims) for name, (term, dims) in given.items() if term}
+    addends = {"bias": match.operand(found.bias, [columns])} if found.bias else {}
+    addends |= {"residual": match.operand(residual, [*rows, columns])} if residual else {}
     match.details += addends
     with_addends = lambda x, w, addends: call(x, w, **addends)
     result = lambda: match.on_kernel(with_addends, x(), w(), {name: y() for name, y in addends.items()})

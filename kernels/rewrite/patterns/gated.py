@@ -49,11 +49,13 @@ def _unit(match: Match, hidden: Term, kind: str) -> Unit:
     gate, up, activation = _sides(hidden)
     x, own = gate.x, without(gate.axes(gate.w), gate.over)
     expect(set(own) == set(without(up.axes(up.w), up.over)))
-    match.recognise(kind, hidden.node if kind == "gated_mlp" else up.node, "the hidden state, the gate or up")
-    match.require(gate.bias is None and up.bias is None, "gate or up has a bias", "Drop the biases.")
+    biased = gate.bias is not None or up.bias is not None
+    landmark = hidden.node if kind == "gated_mlp" or biased else up.node
+    match.recognise(kind, landmark, "the hidden state, the gate or up")
+    match.require(not biased, "gate or up has a bias, which the op does not take")
     match.inside += [gate.node, up.node]
     features = without(own, x.axes)
-    batch = [shared] if (shared := without(own, features)) else []
+    batch: list[Dim] = [shared] if (shared := without(own, features)) else []
     rows = x.rows(gate.over, shared) or [()]
     if batch:
         rows = [[axis for dim in rows for axis in dim]]

@@ -104,18 +104,16 @@ def _split_at_root(term: Term, depth: int = _DEPTH) -> tuple[Term, int, list[Ter
     raise Mismatch
 
 
-def _split_at_x(
-    factors: list[Term], root: Term, found: Statistics, depth: int = 2
-) -> tuple[Term, Dim, list[Term]]:
+def _split_at_x(factors: list[Term], found: Statistics, depth: int = 2) -> tuple[Term, Dim, list[Term]]:
     """Finds what is normed among the factors. Returns it, its normed axes, and the other factors."""
     for i, factor in enumerate(factors):
-        width, others = without(factor.axes, root.axes), factors[:i] + factors[i + 1 :]
+        width, others = without(factor.axes, found.x.axes), factors[:i] + factors[i + 1 :]
         x = _uncentred(factor, width) if found.centred else factor
         if x and peel(x).key(width) == found.x.key(found.over):
             return x, width, others
         if depth and factor.op == "mul":
             with contextlib.suppress(Mismatch):
-                return _split_at_x([*factor.args(exact=True), *others], root, found, depth - 1)
+                return _split_at_x([*factor.args(exact=True), *others], found, depth - 1)
     raise Mismatch
 
 
@@ -126,7 +124,7 @@ def _norm(match: Match, with_residual: bool) -> Replacement:
         product, offset = sorted(args, key=lambda x: -extent(x.axes))
     root, power, factors = _split_at_root(product)
     found = _statistics(root)
-    x, width, factors = _split_at_x(factors, root, found)
+    x, width, factors = _split_at_x(factors, found)
     scales = [factor for factor in factors if factor.within(width)]
     later = [factor for factor in factors if factor not in scales]  # Such as an adaptive norm's.
     expect(power <= 0 and (offset is None or (found.centred and offset.within(width) and not later)))
