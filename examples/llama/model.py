@@ -28,8 +28,11 @@ ALL_BUT_NORMS = POLICIES.save_from_both_policies(
 
 
 class Block(nnx.Module):
-    def __init__(self, config: Config, rngs: nnx.Rngs) -> None:
+    def __init__(self, config: Config, index: int, rngs: nnx.Rngs) -> None:
         width, heads, size = config.hidden_size, config.num_attention_heads, config.head_dim
+        # The backward pass may compute the MLP's input again, to save memory. Beside narrow products that
+        # pass costs more, so only every second layer takes it.
+        self.recomputes_norm = width >= 1024 or index % 2 == 0
         self.input_layernorm = layers.RMSNorm(width, epsilon=config.rms_norm_eps, rngs=rngs)
         self.qkv_proj = Linear(width, (heads + 2 * config.num_key_value_heads) * size, rngs=rngs)
         self.o_proj = Linear(heads * size, width, rngs=rngs)
@@ -41,15 +44,13 @@ class Llama(nnx.Module):
     """It computes in the dtype of its parameters."""
 
     paged = True  # Whether a sequence's pages may lie anywhere in the cache.
-    # From this width the backward pass norms again. That saves an eighth of the activations' memory, for a
-    # pass that is small beside the layer's products.
-    recomputed_width: float = 1024
+    recomputes_norms = True
 
     def __init__(self, config: Config, rngs: nnx.Rngs) -> None:
         width, vocabulary = config.hidden_size, config.vocab_size
         self.config = config
         self.embed_tokens = layers.Embed(vocabulary, width, rngs=rngs)
-        self.layers = nnx.List(Block(config, rngs) for _ in range(config.num_hidden_layers))
+        self.layers = nnx.List(Block(config, i, rngs) for i in range(config.num_hidden_layers))
         self.norm = layers.RMSNorm(width, epsilon=config.rms_norm_eps, rngs=rngs)
         self.lm_head = None if config.tie_word_embeddings else Linear(width, vocabulary, rngs=rngs)
 
@@ -71,21 +72,18 @@ class Llama(nnx.Module):
 
     def block(self, attend: Attend, layer: Block, x: Array, stream: Any, positions: Array, cache: Any) -> Any:
         """Each output joins the residual stream inside the next norm, which spares a pass over both."""
-        qkv, stream = self.after_norm(self.linear, layer.qkv_proj, layer.input_layernorm, x, stream)
-        out, cache = attend(*self.rope(qkv.reshape(*x.shape[:2], -1, self.config.head_dim), positions), cache)
+        x, stream = self.add_and_norm(layer.input_layernorm, x, stream)
+        qkv = self.linear(layer.qkv_proj, x).reshape(*x.shape[:2], -1, self.config.head_dim)
+        out, cache = attend(*self.rope(qkv, positions), cache)
         x = self.linear(layer.o_proj, out.reshape(*x.shape[:2], -1))
-        return *self.after_norm(self.mlp, layer.mlp, layer.post_attention_layernorm, x, stream), cache
 
-    def after_norm(self, apply: Any, module: Any, norm: Any, x: Array, stream: Any) -> tuple[Array, Array]:
-        """Applies `module` to the norm of `x + stream`, and returns that sum too."""
+        def normed_mlp(layer: Block, x: Array, stream: Array) -> tuple[Array, Array]:
+            x, stream = self.add_and_norm(layer.post_attention_layernorm, x, stream)
+            return self.mlp(layer.mlp, x), stream
 
-        def call(module: Any, norm: Any, x: Array, stream: Any) -> tuple[Array, Array]:
-            x, stream = self.add_and_norm(norm, x, stream)
-            return apply(module, x), stream
-
-        if self.config.hidden_size >= self.recomputed_width:
-            call = jax.checkpoint(call, policy=ALL_BUT_NORMS)
-        return call(module, norm, x, stream)
+        recomputes = self.recomputes_norms and layer.recomputes_norm
+        call = jax.checkpoint(normed_mlp, policy=ALL_BUT_NORMS) if recomputes else normed_mlp
+        return *call(layer, x, stream), cache
 
     def head(self) -> Any:
         """[width, vocabulary]."""

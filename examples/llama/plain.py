@@ -1,6 +1,5 @@
 """The same model, with the same parameters, in plain JAX with cuDNN's attention."""
 
-import math
 from typing import Any
 
 import jax
@@ -21,7 +20,7 @@ def implementation(dtype: Any) -> Any:
 
 class PlainLlama(Llama):
     paged = False  # Equal runs of pages, in order, are a dense cache, which cuDNN reads with no gather.
-    recomputed_width = math.inf
+    recomputes_norms = False
     view = staticmethod(jnp.asarray)  # type: ignore[assignment]
 
     def embed(self, tokens: Array) -> Array:

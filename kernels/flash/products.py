@@ -65,7 +65,8 @@ def _(precision: Any, dtype: DTypeLike, masked: bool, primals: Any, tangents: An
         of_probs = product(dprobs, v, dprobs.dtype).astype(dtype)
     else:
         of_probs = product(dprobs.astype(v.dtype), v, dtype)
-    of_values = product(probs.astype(v.dtype), dv, dtype)
+    # The barrier has the product write dV in the layout of V. XLA would transpose it in a pass of its own.
+    of_values = product(probs.astype(v.dtype), lax.optimization_barrier(dv), dtype)
     of_values = _guard_p.bind(of_values, forward=None, backward=finite_part) if masked else of_values
     return weighted(precision, dtype, masked, probs, v), of_probs + of_values
 

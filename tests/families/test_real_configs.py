@@ -29,9 +29,9 @@ PARTS = {"attention": 4, "train_135m": 4, "train_1b": 3}  # So that the longest 
 
 @functools.cache
 def distinct_calls(source, device):
-    """By what tells their kernels apart, sizes aside. A fused loss is a loop of calls that are listed too."""
+    """By what tells their kernels apart, sizes aside. A composite is made of calls that are listed too."""
     calls = [x for workload in SOURCES[source]() for x in compiler.kernel_calls(workload, device)]
-    return {identity(x): x for x in calls if not x.op.startswith("linear_")}
+    return {identity(x): x for x in calls if x.backend != "composite"}
 
 
 def identity(call):

@@ -40,6 +40,7 @@ LAYOUTS = {
     "matmul, column-parallel": ("matmul", (ROWS, P(None, M), P(M)), AUTO),
     "matmul, row-parallel and FSDP": ("matmul", (HEADS, P(M, D), WHOLE), EXPLICIT),
     "gated_linear_unit, columns and FSDP": ("gated_linear_unit", (ROWS, P(D, M), P(D, M)), AUTO),
+    "gated_mlp, hidden features and FSDP": ("gated_mlp", (ROWS, P(D, M), P(D, M), P(M, D)), EXPLICIT),
     "ragged_dot, rows and columns": ("ragged_dot", (ROWS, P(None, None, M), WHOLE), EXPLICIT),
     "ragged_dot, contraction and experts": ("ragged_dot", (P(D, M), P(D, M), WHOLE), AUTO),
     "attention": ("attention", (HEADS, HEADS, HEADS, ROWS), EXPLICIT),
@@ -138,6 +139,7 @@ def _mean_over_shards(x, w, labels):
 MANUAL = {
     "matmul": ((ROWS, P(None, M), P(M)), HEADS),
     "gated_linear_unit": ((ROWS, P(None, M), P(None, M)), HEADS),
+    "gated_mlp": ((ROWS, WHOLE, WHOLE, WHOLE), ROWS),
     "ragged_dot": ((WHOLE, P(None, None, M), WHOLE), P(None, M)),
     "attention": ((HEADS, HEADS, HEADS, ROWS), HEADS),
     "paged_attention": ((P(D, M), KV_HEADS, KV_HEADS, ROWS, ROWS), P(D, M)),

@@ -238,7 +238,7 @@ def test_flax_rows_compare_like_with_like():
     for op, work in WORKLOADS.items():
         inputs = jax.eval_shape(work.inputs)
         with ps.assume_device("h100"):
-            assert op in [call.op for call in ps.explain(work.fn, *inputs[:-1])]
+            assert op in [call.op for call in ps.explain(work.step(), *inputs)]
         with ps.backend("xla"):
             assert jax.eval_shape(work.step(), *inputs) == jax.eval_shape(
                 work.step(work.peers["flax"]), *inputs

@@ -21,6 +21,7 @@ from pallas_spec.kernels.gemm.problem import Gemm, Product
 from pallas_spec.op import Config, Heuristics, Kernel, Problem
 
 MAX_ACCUMULATORS = 192  # Per thread, out of 232 registers.
+_CHUNK_REGISTERS = 32  # Fewer, for each input of the epilogue after the first.
 
 # The model's own factors, fitted to timings on an H100. Times are in SM cycles.
 _NARROW_WGMMA = {64: 1.3, 128: 1.02, 192: 1.0, 256: 1.0}  # A narrow wgmma waits for shared memory.
@@ -128,8 +129,9 @@ class GemmHeuristics(Heuristics):
         rows, columns = tiling.consumer_tile
         if rows % 64 or columns % 64:
             return f"a consumer's tile is a multiple of 64x64, not {rows}x{columns}"
-        if (registers := rows * columns * self.gemm.weights // 128) > MAX_ACCUMULATORS:
-            return f"the accumulators take {registers} registers a thread, and {MAX_ACCUMULATORS} are free"
+        free = MAX_ACCUMULATORS - _CHUNK_REGISTERS * max(len(self.gemm.in_itemsizes) - 1, 0)
+        if (registers := rows * columns * self.gemm.weights // 128) > free:
+            return f"the accumulators take {registers} registers a thread, and {free} are free"
         if tiling.cluster_size > device.sms:
             return "a cluster needs two SMs"
         if self.staging_depth(tiling) < 1:
