@@ -67,7 +67,7 @@ def glu_epilogue(
 def _gate_gradients(activation: Activation, fused: bool, dy: Array, gate: Array, up: Array) -> list[Array]:
     """Returns the gradients of gate and up, and the gate's result."""
     value, slope = activation(gate, slope=True, fused=fused)
-    return [slope * up * dy, value * dy, value * up]
+    return [slope * (up * dy), value * dy, value * up]
 
 
 def gate_gradient_epilogue(
@@ -81,8 +81,15 @@ def gate_gradient_epilogue(
 
 
 def gate_gradients(dy: Array, gate: Array, up: Array, **options: Any) -> Results:
-    """Widened, the results become one pass that reads each input once. XLA leaves bare multiplies apart."""
-    return apply_epilogue(gate_gradient_epilogue(gate, up, **options), dy.astype(wide(dy.dtype)))
+    return apply_epilogue(gate_gradient_epilogue(gate, up, **options), _widened(dy, **options))
+
+
+def _widened(x: Array, activation: Activation, **_: Any) -> Array:
+    """In float32, XLA makes one pass of all that follows, and shares the hidden state between the directions.
+
+    A chain stays narrow, or XLA would keep its tanh in float32 for the backward pass.
+    """
+    return x if activation.value.is_chain else x.astype(wide(x.dtype))
 
 
 def hidden_gradients(dy: Array, w_down: Array, gate: Array, up: Array, **options: Any) -> Results:
@@ -90,7 +97,7 @@ def hidden_gradients(dy: Array, w_down: Array, gate: Array, up: Array, **options
 
 
 def glu(x: Array, w_gate: Array, w_up: Array, dy: Array | None, **options: Any) -> Results:
-    gate, up = (product(x, w, options["precision"], x.dtype) for w in (w_gate, w_up))
+    gate, up = (_widened(product(x, w, options["precision"], x.dtype), **options) for w in (w_gate, w_up))
     return apply_epilogue(glu_epilogue(x.dtype, dy, **options), gate, up)
 
 

@@ -14,6 +14,7 @@ from pallas_spec.sizes import index_arithmetic, index_dtype, is_symbolic
 COUNTED = range(257, 8193)  # The sizes at which XLA sorts in one thread block, for 8 µs or much more.
 # In bytes that an H100 moves meanwhile: summing a few sorted lanes, and sorting each up to a plateau.
 SUMMING_BYTES, SORTING_BYTES, SORTING_PLATEAU = 66e6, 12e3, 8192
+TIE = 1.1  # Where the estimates are this close, the form with fewer launches wins.
 
 
 def _widens(desc: ScatterDesc) -> bool:
@@ -31,7 +32,7 @@ def _atomics_move_less(desc: ScatterDesc, bytes_per_value: int) -> bool:
     extra = 12 * desc.x.size - bytes_per_value * lanes * desc.chunk_size
     if not _widens(desc) or is_symbolic(extra, lanes):
         return not _widens(desc)
-    return extra < SUMMING_BYTES + SORTING_BYTES * min(lanes, SORTING_PLATEAU)
+    return extra < TIE * (SUMMING_BYTES + SORTING_BYTES * min(lanes, SORTING_PLATEAU))
 
 
 atomics_beat_the_kernel = functools.partial(_atomics_move_less, bytes_per_value=-4)

@@ -73,17 +73,22 @@ def statistics(
             _zero_where(ignored[..., None], logits, labels),
             _columns(logits) == columns[..., None],
         )
-        gaps = gap_below(top[..., None], _capped(logits, objective).value, _by_column(scale))
-        terms = _zero_where(is_label, jnp.exp(_unpadded(gaps, padding)), labels)
+
+        def terms_and_gaps(logits: Array) -> tuple[Array, Array]:
+            gaps = gap_below(top[..., None], _capped(logits, objective).value, _by_column(scale))
+            return _zero_where(is_label, jnp.exp(_unpadded(gaps, padding)), labels), gaps
+
+        terms, gaps = terms_and_gaps(logits)
+        floored = jnp.maximum(logits.astype(top.dtype), LOWEST)  # This hides from XLA that they are the same.
         return (
             terms.sum(-1),
             _zero_where(~is_label, logits.astype(top.dtype), labels).sum(-1),
             gaps[..., :classes].sum(-1) if objective.label_smoothing else None,
-            times_gap(terms, gaps).sum(-1) if objective.entropy else None,
+            times_gap(*terms_and_gaps(floored)).sum(-1) if objective.entropy else None,
         )
 
     others, logit, plain, moment = sums(logits)
-    # The label's term has an exponential of its own: XLA would store those that two sums share.
+    # The label's term and the moment have exponentials of their own: XLA would store those that sums share.
     picked = _capped(logit, objective).value
     own = jnp.exp(jnp.where((columns >= 0) & (columns < classes), gap_below(top, picked, scale), -jnp.inf))
     return tuple(Statistics(top, others, own, picked, plain, moment, best).unless(ignored))

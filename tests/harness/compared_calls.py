@@ -29,6 +29,7 @@ class Call:
       launches: Further launches, for what the contract promises and plain JAX does not.
       bytes, flops: Factors on plain JAX's. Products may be padded to the tensor cores' tiles.
       more_bytes, more_memory: Further bytes, moved and temporary.
+      for_gradients: Further bytes, moved and temporary, in a call with gradients.
       memory: A bound on temporary memory, in place of plain JAX's.
       rows: The bytes of the rows that it moves, where kernels touch only those of a larger array.
     """
@@ -42,6 +43,7 @@ class Call:
     flops: float = 1.05
     more_bytes: int = 0
     more_memory: int = 0
+    for_gradients: int = 0
     memory: int | None = None
     rows: int | None = None
 
@@ -114,9 +116,10 @@ def _ragged_dot(d, lhs, rhs, sizes):
 
 
 def _paged_attention(d, q, k, v, *sequences):
+    """With several queries, dq takes a copy of the keys without the NaN that only some of them see."""
     queries, options = d.pick(1, 1, 4), {"local_window_size": d.maybe(1023)}
     q = q.update(shape=(q.shape[0], queries, *q.shape[2:]))
-    return Call((q, k, v, *sequences), options, launches=12)
+    return Call((q, k, v, *sequences), options, launches=12, for_gradients=nbytes(k) if queries > 1 else 0)
 
 
 def _append_pages(d, key, value, k, v, table, lengths):

@@ -82,6 +82,7 @@ class Comparer:
                 for program in footprint.programs(workload)
             }
         slack = SLACK_SHARE * compared_calls.nbytes(*jax.eval_shape(workload.args)) + SLACK_BYTES
+        slack += call.for_gradients if gradients else 0
         plain, timed = work.pop(compared_calls.PLAIN), self.device.name == "h100"
         faults = {program: excesses(ours, plain, call, slack, timed) for program, ours in work.items()}
         lines = [f"{program}: {'; '.join([str(ours), *faults[program]])}" for program, ours in work.items()]

@@ -20,14 +20,13 @@ from pallas_spec.kernels.indexing.mosaic_sm80.segment_sum import partial_sums
 from pallas_spec.kernels.indexing.mosaic_sm80.threads import Threads
 from pallas_spec.kernels.indexing.segments import atomics_beat_the_kernel
 from pallas_spec.kernels.rows.mosaic_sm80.layout import THREADS
-from pallas_spec.kernels.rows.ties import untimed_tie
+from pallas_spec.kernels.rows.ties import copy_tie
 from pallas_spec.op import Config, Heuristics, Kernel, Problem
 
 _DTYPES = ("bfloat16", "float16", "float32", "int8", "uint8", "int16", "uint16", "int32", "uint32")
 _STEP_LOADS = 1.715  # In load latencies: an offset, and then the chunk that it names.
 _UNROLL_LOADS = 0.005716  # Likewise, for each square of the lanes in flight.
 _BLOCKS_PER_SM = 16
-_LEAST_COPY_BYTES = 2**24  # The kernel was timed 7% behind XLA on 3 MiB, and 11% or more ahead from 131 MiB.
 _DATA_REGISTERS, _OTHER_REGISTERS = 96, 24  # Per thread: for the loads in flight, and for all else.
 
 type Describe = Callable[..., ScatterDesc]  # From an op's operands and options, its flat descriptor.
@@ -108,9 +107,7 @@ class CopyHeuristics(Heuristics):
         return self._why_xla_is_as_fast()
 
     def _why_xla_is_as_fast(self) -> str | None:
-        if math.prod(self.desc.shape) * self.desc.dtype.itemsize < _LEAST_COPY_BYTES:
-            return f"XLA is as fast on fewer than {_LEAST_COPY_BYTES >> 20} MiB"
-        return untimed_tie(self.problem.device)
+        return copy_tie(self.problem.device, math.prod(self.desc.shape) * self.desc.dtype.itemsize)
 
 
 class SegmentSumHeuristics(CopyHeuristics):

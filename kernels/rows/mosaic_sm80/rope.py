@@ -25,6 +25,7 @@ from pallas_spec.kernels.common.types import Ref
 from pallas_spec.kernels.rows.mosaic_sm80 import layout
 from pallas_spec.kernels.rows.mosaic_sm80.layout import THREADS, Tile, TileOrigin
 from pallas_spec.kernels.rows.mosaic_sm80.problem import Descs, addressing, copy_first, direct, obstacle
+from pallas_spec.kernels.rows.ties import copy_tie
 from pallas_spec.notes import copied
 from pallas_spec.op import Config, Heuristics, Kernel, Problem
 from pallas_spec.sizes import floor_power_of_two
@@ -124,7 +125,9 @@ class RopeHeuristics(Heuristics):
         return {self.problem.operands._fields[0]: sources[0], "out": results[0]}
 
     def slower(self) -> str | None:
-        return copy_first(*self.obstacles)
+        one_pass = self.interleaved and len(self.parts) == 1  # Otherwise XLA takes further launches.
+        tie = copy_tie(self.problem.device, self.inputs[0].nbytes) if one_pass else None
+        return copy_first(*self.obstacles) or tie
 
     def illegal(self, config: Config) -> str | None:
         steps = [addressing(x) for x, why in zip(self.inputs, self.obstacles) if not why]
