@@ -80,6 +80,7 @@ def cross_entropy(
     options = {"objective": objective, "padding": 0, "leading": leading_dims(logits)}
     statistics = Statistics(*STATISTICS(logits, labels, class_ids, None, config=config, **options))
     statistics = statistics.across(axes, logits.shape[-1])
+    labels = sharding.sharded_like(labels, statistics.top)
     return token_losses(objective, checkpoint_name(statistics, STATISTICS_NAME), labels)
 
 
@@ -127,7 +128,8 @@ def linear_cross_entropy(
     objective = Objective(classes, ignore_index, label_smoothing, z_loss, soft_cap, **asked)
     _check_loss(objective, labels, weights, reduction)
     counted = labels != ignore_index
-    weights = jnp.where(counted, 1 if weights is None else materialize(weights), 0).astype(wide(x.dtype))
+    weights = None if weights is None else sharding.sharded_like(jnp.asarray(materialize(weights)), labels)
+    weights = jnp.where(counted, 1 if weights is None else weights, 0).astype(wide(x.dtype))
     labels = jnp.where((weights == 0) & ~objective.is_class(labels), ignore_index, labels)
     if reduction == "mean":  # Dividing here leaves a cotangent of 1, so no pass scales the gradients.
         total = weights.sum()
@@ -139,6 +141,7 @@ def linear_cross_entropy(
     )
     if reduction == "none":
         statistics = checkpoint_name(Statistics(*results).across(axes, w.shape[1]), STATISTICS_NAME)
+        labels, weights = (sharding.sharded_like(y, statistics.top) for y in (labels, weights))
         loss = weighted(token_losses(objective, statistics, labels), weights)
         logsumexp, argmax = token_extras(objective, statistics, labels)
     else:
@@ -219,6 +222,7 @@ def _linear_log_probs(
     results = _projected(
         LINEAR_LOG_PROBS, *operands, logits_dtype=logits_dtype, chunk_bytes=chunk_bytes, **options
     )
+    labels, scale = jax.tree.map(lambda y: sharding.sharded_like(y, results[0]), (labels, scale))
     statistics = Statistics(*results).across(axes, w.shape[1], scale)
     statistics = checkpoint_name(statistics, STATISTICS_NAME).tempered(scale)
     return 0 - token_losses(objective, statistics, labels), token_entropies(objective, statistics, labels)

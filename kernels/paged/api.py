@@ -13,11 +13,11 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from pallas_spec import settings
 from pallas_spec.descriptors.scatter import as_array
-from pallas_spec.descriptors.view import Operand, View, view
+from pallas_spec.descriptors.view import Operand, View, keeping_sharding, view
 from pallas_spec.dispatch.deferred import deferred
 from pallas_spec.dispatch.entry import entry
 from pallas_spec.dispatch.partitioning import replicated
-from pallas_spec.dispatch.sharding import is_split, mesh_of, mesh_with
+from pallas_spec.dispatch.sharding import is_split, mesh_of, mesh_with, sharded_like
 from pallas_spec.dtypes import cast, require_floats, require_integers
 from pallas_spec.kernels.flash.api import logit_options, require_shape
 from pallas_spec.kernels.paged.ops import append_op, paged_attention_op
@@ -196,15 +196,16 @@ def _append(pages: View, new: View, sequences: Sequences, config: Any) -> Array:
         )
     head_axis = part.axes[2]
     whole_heads = head_axis is not None and part.storage[head_axis] == pages.shape[2]
-    return append_op(
-        pages.base.reshape(part.storage),
+    written = append_op(
+        keeping_sharding(pages.base, part.storage),
         jnp.stack([idx.index for idx in pages.traced]) if pages.traced else None,
         new,
         *sequences,
         placement=Placement(part, pages.shape[0], pages.shape[1], tuple(p.extent for p in pages.traced)),
         head_axis=head_axis if whole_heads else None,
         config=config,
-    ).reshape(pages.base.shape)
+    )
+    return sharded_like(keeping_sharding(written, pages.base.shape), pages.base)
 
 
 def _keys_before(window: Any) -> Array | None:

@@ -114,9 +114,11 @@ class Match:
           as_view: Transposes and the slices of an input go into a view, where that needs no cast.
           sliced: So do the slices of an intermediate, all of which a backward pass then keeps.
         """
-        as_view = as_view and dtype in (None, term.node.dtype)
+        # A view that cuts a split dimension would gather it. On Auto axes, any might be split.
+        on_auto_axes = bool(term.node.aval.sharding.mesh.auto_axes)
+        as_view = as_view and dtype in (None, term.node.dtype) and not (cuts and on_auto_axes)
         base, own = unsliced(term, exact=True) if as_view else (term, [])
-        is_split = any(getattr(base.node.aval.sharding, "spec", ()))
+        is_split = on_auto_axes or any(base.node.aval.sharding.spec)
         if (sliced or not base.node.args) and not is_split and base.node.dtype == term.node.dtype:
             term, cuts = base, [*own, *cuts]
         axes, steps = term.axes, []

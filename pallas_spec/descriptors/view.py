@@ -66,6 +66,22 @@ def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(math.prod(shape[d + 1 :]) for d in range(len(shape)))
 
 
+def spans(shape: Sequence[int]) -> list[int]:
+    return [n * stride for n, stride in zip(shape, contiguous_strides(shape))]
+
+
+def keeping_sharding(x: jax.Array, shape: Sequence[int]) -> jax.Array:
+    """Reshapes `x`. On explicit axes JAX refuses one that both merges and splits dimensions."""
+    given = jax.typeof(x).sharding
+    if not any(given.spec.partitions):
+        return x.reshape(shape)
+    split = {span: axes for span, axes in zip(spans(x.shape), given.spec.partitions) if axes}
+    count = lambda axes: math.prod(given.mesh.shape[a] for a in jax.tree.leaves(axes))
+    fits = lambda n, span: n > 1 and span in split and n % count(split[span]) == 0
+    spec = (split[span] if fits(n, span) else None for n, span in zip(shape, spans(shape)))
+    return lax.reshape(x, shape, out_sharding=given.update(spec=jax.P(*spec)))
+
+
 def poison(dtype: DTypeLike) -> np.ndarray:
     """Returns the value that a bad run-time index reads: NaN, the minimum for integers, or False."""
     if jnp.issubdtype(dtype, jnp.integer):
@@ -280,11 +296,7 @@ class View:
         return out if (valid := self.valid) is None else jnp.where(valid, out, poison(out.dtype))
 
     def _slice(self, base: jax.Array, part: BaseSlice) -> jax.Array:
-        # Explicit axes allow a reshape that merges dimensions or splits them, but not one that does both.
-        split = [d for d, axes in enumerate(jax.typeof(base).sharding.spec.partitions) if axes]
-        if split and base.shape[: split[-1]] == part.storage[: split[-1]]:
-            base = lax.collapse(base, split[-1])
-        out = base.reshape(part.storage)
+        out = keeping_sharding(base, part.storage)
         sizes = [1] * out.ndim
         for axis, extent in zip(part.axes, (*self.shape, *(idx.extent for idx in self.traced))):
             if axis is not None:

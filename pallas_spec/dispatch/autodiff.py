@@ -14,7 +14,7 @@ from jax.interpreters import ad, batching, mlir
 
 from pallas_spec.cache_key import Static
 from pallas_spec.descriptors.view import View, map_present, materialize
-from pallas_spec.dispatch.sharding import vary, varying_axes
+from pallas_spec.dispatch.sharding import sharded_like, vary, varying_axes
 from pallas_spec.op import Context, OpDefinition
 from pallas_spec.settings import Settings
 
@@ -127,7 +127,7 @@ def with_gradient(
         ):
             if i is not None and pullback is not None and gradient is not None:
                 term = vary(materialize(gradient).astype(dtype), axes)
-                (out[i],) = pullback(lax.psum(term, over) if over else term)
+                out[i] = pullback(lax.psum(term, over) if over else term)
         return tuple(out)
 
     call = jax.custom_vjp(lambda *leaves: launch(*jax.tree.unflatten(tree, leaves), **options))
@@ -135,8 +135,11 @@ def with_gradient(
     return call(*(_reverse_only(op, x) if i in bases else x for i, x in enumerate(leaves)))
 
 
-def _to_base(x: View) -> Callable[..., Any]:
-    return jax.vjp(lambda base: dataclasses.replace(x, base=base).materialize(), x.base)[1]
+def _to_base(x: View) -> Callable[[jax.Array], jax.Array]:
+    """Returns the function from a view's gradient, however it is sharded, to that of its base."""
+    whole, pullback = jax.vjp(lambda base: dataclasses.replace(x, base=base).materialize(), x.base)
+    like = jax.ShapeDtypeStruct(whole.shape, whole.dtype, sharding=jax.typeof(whole).sharding)
+    return jax.tree_util.Partial(lambda pullback, term: pullback(sharded_like(term, like))[0], pullback)
 
 
 def _instantiate(cotangent: jax.Array | SymbolicZero) -> jax.Array:

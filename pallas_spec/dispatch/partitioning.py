@@ -16,7 +16,7 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 from pallas_spec.axes import Axes, Names, positional_name, splittable
 from pallas_spec.caches import cached
-from pallas_spec.descriptors.view import View, map_present, view
+from pallas_spec.descriptors.view import View, map_present, spans, view
 from pallas_spec.dispatch.across import Entry
 from pallas_spec.dispatch.deferred import Spread
 from pallas_spec.dispatch.launch import SHARDS, Shards
@@ -26,11 +26,10 @@ from pallas_spec.dispatch.plan import (
     ShardingPlan,
     as_tuple,
     entries_of,
-    spans,
     spec_of,
     view_dims,
 )
-from pallas_spec.dispatch.shard import gather_part, run_shard
+from pallas_spec.dispatch.shard import gather_layer, layer_of, run_shard
 from pallas_spec.dispatch.sharding import mesh_with
 from pallas_spec.explanation import launches_in
 from pallas_spec.notes import named_jit
@@ -122,20 +121,24 @@ def _partitioned(
         asked = jax.tree.unflatten(jax.tree.structure(as_tuple(results)), specs[len(given) :])
         plan = ShardingPlan.of(call, mesh, wholes, bases, results, asked)
         for i, x in present:
-            plan = plan if plan.follows(x, i) else plan.without(call.axes.inputs[i])
+            plan = plan.without(plan.unfollowed(x, i))
 
-        # XLA gathers a base once for all its views, which suits the halves of fused weights.
-        layers = [(i, x) for i, x in present if x.traced or 2 * x.size < x.base.size]
-        parts = {i: over for i, x in layers if (over := plan.gathered_in_part(x, i, bases[i]))}
-        taken = lambda x, i: entries_of(bases[i], x.base.ndim) if i in parts else plan.base_entries(x, i)
+        # XLA would gather all of a stack for one layer, so such a base enters the shard as it is.
+        further = {i: plan.further(x, i, bases[i]) for i, x in present if _is_layer(x)}
+        layers = {i: over for i, over in further.items() if any(over)}
+
+        def taken(x: View, i: int) -> Entries:
+            entries = plan.base_entries(x, i)
+            return tuple(map(tuple.__add__, entries, layers[i])) if i in layers else entries
+
         planned = [*per_leaf(taken, ()), *map(plan.result_entries, plan.results)]
         swaps = [_Swap.of(mesh, inner, entries_of(spec, len(inner))) for inner, spec in zip(planned, specs)]
         inputs, outputs = swaps[: len(given)], swaps[len(given) :]
 
         def run(*leaves: jax.Array) -> list[jax.Array]:
             views, shards = list(wholes), list(jax.tree.unflatten(tree, map(_Swap.inwards, inputs, leaves)))
-            for i, over in parts.items():
-                views[i], shards[i] = gather_part(plan, i, views[i], shards[i], over)
+            for i, over in layers.items():
+                views[i], shards[i] = gather_layer(views[i], shards[i], taken(views[i], i), over)
             return [*map(_Swap.outwards, outputs, jax.tree.leaves(run_shard(plan, views, shards)))]
 
         def on_shard(*leaves: jax.Array) -> tuple[jax.Array, ...]:
@@ -198,6 +201,11 @@ def replicated(arrays: Any, devices: int, settings: Settings) -> Any:
     types = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves)
     whole = _partitioned(call, [*map(view, leaves)], types, devices, None, settings, lambda _: None)
     return jax.tree.unflatten(tree, whole)
+
+
+def _is_layer(x: View) -> bool:
+    sliced = jax.eval_shape(lambda x: layer_of(x, x.base.shape, ((),) * x.base.ndim).base, x)
+    return sliced.size < x.base.size
 
 
 def _aligned(x: View) -> View:

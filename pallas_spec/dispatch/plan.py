@@ -10,7 +10,7 @@ import jax
 from jax.sharding import PartitionSpec
 
 from pallas_spec.axes import Axes, Names, positional, splittable
-from pallas_spec.descriptors.view import View, contiguous_strides
+from pallas_spec.descriptors.view import View, spans
 from pallas_spec.dispatch.across import Across, Entry, Sum
 
 type Mesh = jax.sharding.Mesh | jax.sharding.AbstractMesh
@@ -138,28 +138,19 @@ class ShardingPlan:
 
         return Sum(over, tuple(map(scattered, x.shape, planned, x.entries)))
 
-    def follows(self, x: View, i: int) -> bool:
-        """Whether splitting the base of `x` splits each of its dimensions as planned."""
+    def unfollowed(self, x: View, i: int) -> Names:
+        """Returns the names that splitting the base of `x` would not split as planned."""
         owners = dict(zip(view_dims(x), x.base.shape))
-        return all(
-            self.count(entry) == 1
-            or x.strides[d] == 0
-            or (d in owners and owners[d] % self.count(entry) == 0)
-            for d, entry in enumerate(self.operand_entries(i))
-        )
+        follows = lambda d, count: count == 1 or x.strides[d] == 0 or (d in owners and owners[d] % count == 0)
+        planned = zip(self.operands[i].names, self.operand_entries(i))
+        return tuple(name for d, (name, entry) in enumerate(planned) if not follows(d, self.count(entry)))
 
-    def gathered_in_part(self, x: View, i: int, spec: PartitionSpec) -> Entries:
-        """For a part of a base that is split further than planned, returns the mesh axes to gather it over.
-
-        Slicing first spares gathering the rest of the base. It is empty where that does not apply.
-        """
-        given, planned = self.operands[i].entries, self.operand_entries(i)
-        pairs = zip(view_dims(x), x.base.shape, entries_of(spec, x.base.ndim))
-        local = all(not axes or (d is not None and n % self.count(axes) == 0) for d, n, axes in pairs)
-        if not x.is_part or not local or any(old[: len(new)] != new for old, new in zip(given, planned)):
-            return ()
-        further = tuple(old[len(new) :] for old, new in zip(given, planned))
-        return further if any(further) else ()
+    def further(self, x: View, i: int, spec: PartitionSpec) -> Entries:
+        """Returns the mesh axes that split each dimension of a base beyond the plan, and no other in it."""
+        planned = self.base_entries(x, i)
+        pairs = zip(entries_of(spec, x.base.ndim), planned)
+        rest = (old[len(new) :] if old[: len(new)] == new else () for old, new in pairs)
+        return tuple(axes if set(axes).isdisjoint(sum(planned, ())) else () for axes in rest)
 
     def base_entries(self, x: View, i: int) -> Entries:
         entries = self.operand_entries(i)
@@ -282,10 +273,6 @@ def _stored_bytes(x: View) -> int:
 def view_entries(x: View, spec: PartitionSpec | None) -> Entries:
     by_dim = dict(zip(view_dims(x), entries_of(spec, x.base.ndim)))
     return tuple(by_dim.get(d, ()) for d in range(x.ndim))
-
-
-def spans(shape: Sequence[int]) -> list[int]:
-    return [n * stride for n, stride in zip(shape, contiguous_strides(shape))]
 
 
 def view_dims(x: View) -> list[int | None]:

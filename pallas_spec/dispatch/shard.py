@@ -9,17 +9,16 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_spec.descriptors.view import View, map_present, view
+from pallas_spec.descriptors.view import View, spans, view
 from pallas_spec.dispatch.across import Entry, MeshAxes, Sum
-from pallas_spec.dispatch.plan import Array, Entries, ShardingPlan, as_tuple, spans
+from pallas_spec.dispatch.plan import Array, Entries, ShardingPlan, as_tuple
 from pallas_spec.notes import before_kernel
 
 
 def run_shard(plan: ShardingPlan, wholes: Sequence[View | None], shards: Sequence[Any]) -> Any:
     """Runs the call on one device. `shards` are the views `wholes` with its part of each base."""
     call = plan.call
-    own = lambda whole, i: _localize(plan, plan.operand_entries(i), whole, shards[i])
-    local = list(map_present(own, wholes, range(len(wholes))))
+    local = [None if x is None else _localize(plan, i, x, shards[i]) for i, x in enumerate(wholes)]
     largest = next(x.size for x in local if x is not None)
     for i, operand in plan.operands.items():
         for d, groups, _ in _own_groups(plan, operand, plan.operand_entries(i)):
@@ -42,17 +41,39 @@ def _map_results(plan: ShardingPlan, fn: Any, results: Any) -> Any:
     return tuple(mapped) if isinstance(results, tuple) else mapped[0]
 
 
-def gather_part(plan: ShardingPlan, i: int, whole: View, shard: View, over: Entries) -> tuple[View, View]:
-    """Slices operand `i` out of this device's base, and gathers that. Returns the new whole and shard."""
-    part = _localize(plan, plan.operands[i].entries, whole, shard).materialize()
-    for d, axes in enumerate(over):
-        part = lax.all_gather(part, axes, axis=d, tiled=True) if axes else part
-    whole = view(jax.ShapeDtypeStruct(whole.shape, whole.dtype))
-    return whole, dataclasses.replace(whole, base=part)
+def layer_of(x: View, shape: Sequence[int], entries: Entries) -> View:
+    """Returns the same view, of a base without the leading dimensions that it takes one index of.
+
+    A gather then moves only that layer of a stack. `shape` and `entries` are those of the whole base.
+    """
+    steps = (0, *x.strides, *(idx.stride for idx in x.traced))
+    if len(shape) < 2 or entries[0] or not x.is_static or not x.size or min(steps) < 0:
+        return x
+    inner = math.prod(shape[1:])
+    start, offset = divmod(x.offset, inner)
+    reach = sum((n - 1) * stride for n, stride in zip(x.shape, x.strides))
+    reach += sum((idx.extent - 1) * idx.stride for idx in x.traced if idx.stride != inner)
+    if offset + reach >= inner:
+        return x
+    index = start + sum(idx.clamped for idx in x.traced if idx.stride == inner)
+    # An index that has been applied stays for its bounds check.
+    traced = tuple(dataclasses.replace(idx, stride=0) if idx.stride == inner else idx for idx in x.traced)
+    base = lax.dynamic_index_in_dim(x.base, index, keepdims=False)
+    return layer_of(View(base, x.shape, x.strides, offset, traced, inner), shape[1:], entries[1:])
 
 
-def _localize(plan: ShardingPlan, entries: Entries, whole: View, shard: View) -> Any:
-    shape = tuple(n // plan.count(entry) for n, entry in zip(whole.shape, entries))
+def gather_layer(whole: View, shard: View, entries: Entries, over: Entries) -> tuple[View, View]:
+    """Gathers the base of `layer_of` a shard over these mesh axes. Returns the new whole, and that shard."""
+    shard = layer_of(shard, whole.base.shape, entries)
+    base, dropped = shard.base, whole.base.ndim - shard.base.ndim
+    for d, axes in enumerate(over[dropped:]):
+        base = lax.all_gather(base, axes, axis=d, tiled=True) if axes else base
+    whole_base = jax.ShapeDtypeStruct(whole.base.shape[dropped:], whole.dtype)
+    return dataclasses.replace(shard, base=whole_base), dataclasses.replace(shard, base=base)
+
+
+def _localize(plan: ShardingPlan, i: int, whole: View, shard: View) -> Any:
+    shape = tuple(n // plan.count(entry) for n, entry in zip(whole.shape, plan.operand_entries(i)))
     if shard.base.shape == whole.base.shape:
         return dataclasses.replace(shard, shape=shape)
     if not whole.base.size:

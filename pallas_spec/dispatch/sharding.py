@@ -27,7 +27,7 @@ from pallas_spec.dispatch.plan import (
     spec_of,
     view_dims,
 )
-from pallas_spec.dispatch.shard import run_shard, shared_dims
+from pallas_spec.dispatch.shard import layer_of, run_shard, shared_dims
 from pallas_spec.notes import GATHER, named_jit
 
 
@@ -59,6 +59,12 @@ def is_split(operands: Sequence[View | None]) -> bool:
     return any(any(jax.typeof(x).sharding.spec) for x in jax.tree.leaves(operands))
 
 
+def sharded_like(x: jax.Array, other: Any) -> jax.Array:
+    """Splits `x` over explicit axes as `other` is split."""
+    wanted = jax.typeof(other).sharding
+    return x if explicit_entries(x) == explicit_entries(other) else jax.sharding.reshard(x, wanted)
+
+
 def explicit_entries(x: Any) -> Entries:
     """Returns the explicit mesh axes that each dimension of an array is split over."""
     return entries_of(jax.typeof(x).sharding.spec.partitions, x.ndim)
@@ -72,7 +78,7 @@ def per_shard(
     `results` has the whole call's shapes, and `wanted` the sharding of the first.
     """
     mesh = mesh_with(AxisType.Explicit, operands)
-    specs: Any = map_present(lambda x: jax.typeof(x.base).sharding.spec, operands)
+    specs = map_present(lambda x: jax.typeof(x.base).sharding.spec, operands)
     asked = None if wanted is None else [spec_of(wanted)] * len(as_tuple(results))
     plan = ShardingPlan.of(call, mesh, operands, specs, results, asked)
 
@@ -89,10 +95,11 @@ def per_shard(
     for i, x in enumerate(operands):
         if x is None:
             continue
-        if plan.gathered_in_part(x, i, specs[i]):
-            x = view(x.materialize())
-        if not plan.follows(x, i):
-            x = view(dataclasses.replace(x, base=_noted(plan, i, reshard, x.base, ())).materialize())
+        if x.is_part and _lost(plan, x.base, plan.base_entries(x, i)):
+            x = layer_of(x, x.base.shape, explicit_entries(x.base))
+            x = _copied(x) if x.is_part and _uncut_entries(x) == explicit_entries(x.base) else x
+        if plan.unfollowed(x, i):
+            x = _copied(dataclasses.replace(x, base=_noted(plan, i, reshard, x.base, _uncut_entries(x))))
         if not x.base.size:  # XLA's partitioner crashes on a shard_map with an empty gradient.
             x = dataclasses.replace(x, base=lax.stop_gradient(x.base))
         entries = plan.base_entries(x, i)
@@ -188,10 +195,26 @@ def _gathered_inside(plan: ShardingPlan, given: Entries, planned: Entries) -> En
     return tuple(axes if others.issuperset(axes) else () for axes in further)
 
 
+def _uncut_entries(x: View) -> Entries:
+    """Returns the sharding of a view's base, without the dimensions that the view takes only a part of."""
+    return tuple(() if d is None else entry for d, entry in zip(view_dims(x), explicit_entries(x.base)))
+
+
+def _copied(x: View) -> View:
+    """Returns a view of a copy. Traced indices stay for their bounds check, as a mask holds no NaN."""
+    checks = tuple(dataclasses.replace(idx, stride=0) for idx in x.traced)
+    return dataclasses.replace(view(x.materialize()), traced=checks)
+
+
+def _lost(plan: ShardingPlan, x: jax.Array, entries: Entries) -> list[Any]:
+    """Returns the mesh axes over which resharding `x` to `entries` takes data from other devices."""
+    pairs = zip(explicit_entries(x), entries)
+    return [a for old, new in pairs for a in old if a not in new and plan.mesh.shape[a] > 1]
+
+
 def _noted(plan: ShardingPlan, i: int, reshard: Any, x: jax.Array, entries: Entries) -> jax.Array:
     """Reshards the base of operand `i`. If that takes data from other devices, `explain` says so."""
-    pairs = zip(explicit_entries(x), entries or [()] * x.ndim)
-    lost = [a for old, new in pairs for a in old if a not in new and plan.mesh.shape[a] > 1]
+    lost = _lost(plan, x, entries)
     return named_jit(_note(plan, i, lost), lambda x: reshard(x, entries))(x) if lost else reshard(x, entries)
 
 

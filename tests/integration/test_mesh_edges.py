@@ -164,3 +164,65 @@ def test_the_gradient_of_a_shared_stack_in_a_shard_map(exact_products, index):
         args = jax.device_put((normal(0, (3, 8, 8)), normal(1, (16, 8))), (jax.P(), jax.P("data")))
         ours = gradient(lambda x, stack, i: kernels.matmul(x, ps.view(stack)[i]))(*args)
         assert_close(ours, gradient(lambda x, stack, i: x @ stack[i])(*args))
+
+
+@pytest.mark.parametrize("axes", [AxisType.Explicit, AxisType.Auto])
+def test_a_bad_index_into_a_gathered_mask_gives_nan(axes):
+    fn = jax.jit(lambda q, masks, i: kernels.attention(q, q, q, mask=ps.view(masks)[i]))
+    with jax.set_mesh(make_mesh(axes)):
+        specs = jax.P("data"), jax.P(None, "data", None, None, "model")
+        placed = jax.device_put((normal(0, (4, 8, 2, 8)), np.ones((3, 4, 1, 8, 8), bool)), specs)
+        assert np.isnan(fn(*placed, 7)).all() and np.isfinite(fn(*placed, 2)).all()
+
+
+def test_views_that_cut_split_heads_keep_the_batch_split(exact_products):
+    fn = jax.jit(
+        lambda x: kernels.attention(*(ps.view(x)[:, :, a:b] for a, b in ((0, 8), (8, 10), (10, 12))))
+    )
+    x = normal(0, (8, 4, 12, 8))
+    with jax.set_mesh(make_mesh(AxisType.Auto)):
+        placed = jax.device_put(x, jax.P("data", None, "model"))
+        compiled = fn.lower(placed).compile()
+        got = compiled(placed)
+    assert_close(got, fn(x))
+    assert received_bytes(compiled) <= 3 * x.nbytes / 8  # The other heads of its own rows, for each view.
+
+
+def test_a_gradient_beside_a_manual_axis_has_its_operands_sharding(exact_products):
+    def gradient(product):
+        specs = dict(in_specs=(jax.P("data"), jax.P()), out_specs=jax.P("data"), axis_names={"data"})
+        return jax.jit(jax.grad(lambda x, w: jnp.sin(jax.shard_map(product, **specs)(x, w)).sum(), (0, 1)))
+
+    with jax.set_mesh(make_mesh(AxisType.Explicit)):
+        args = jax.device_put((normal(0, (8, 16)), normal(1, (16, 32))), (jax.P("data"), jax.P("model")))
+        assert_close(gradient(kernels.matmul)(*args), gradient(jnp.matmul)(*args))
+
+
+def test_an_append_to_a_reshaped_cache_keeps_its_heads_split():
+    def append(cache, new):
+        pages = (ps.view(cache)[1, j].reshape(4, 8, 4, 8) for j in (0, 1))
+        return kernels.append_pages(*pages, new, 2 * new, np.int32([[2, 0], [1, 3]]), np.int32([3, 9]))[0]
+
+    args = normal(0, (3, 2, 32, 4, 8)), normal(1, (2, 4, 8))
+    with jax.set_mesh(make_mesh(AxisType.Explicit)):
+        placed = jax.device_put(args, (jax.P(None, None, None, "model"), jax.P(None, "model")))
+        compiled = jax.jit(append).lower(*placed).compile()
+        got = compiled(*placed)
+    np.testing.assert_array_equal(got, jax.jit(append)(*args))
+    assert received_bytes(compiled) == 0
+
+
+def test_labels_and_weights_may_be_split_in_other_ways_than_the_tokens(exact_products):
+    def losses(x, w, labels, weights):
+        each = kernels.linear_cross_entropy(x, w, labels, weights=weights, reduction="none")
+        return (
+            each,
+            kernels.cross_entropy(x, labels, label_smoothing=0.1),
+            kernels.linear_log_probs(x, w, labels),
+        )
+
+    args = normal(0, (8, 8, 16)), normal(1, (16, 16)), np.arange(64).reshape(8, 8) % 16, normal(2, (8, 8))
+    with jax.set_mesh(make_mesh(AxisType.Explicit)):
+        specs = jax.P("data"), jax.P(), jax.P(None, "data"), jax.P(("data", "model"))
+        got = jax.jit(losses)(*jax.device_put(args, specs))
+    assert_close(got, jax.jit(losses)(*args))
