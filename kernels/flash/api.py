@@ -20,7 +20,7 @@ from pallas_spec.kernels.flash import dropout
 from pallas_spec.kernels.flash.cudnn.heuristics import refusal
 from pallas_spec.kernels.flash.operands import Operands, Pattern, Scaling, scaled_sinks
 from pallas_spec.kernels.flash.ops import attention_forward
-from pallas_spec.notes import after_kernel
+from pallas_spec.notes import after_kernel, copied
 from pallas_spec.sizes import narrowed
 
 _FAR = 2**29  # Past any sequence, yet safe to add three times in int32.
@@ -175,6 +175,10 @@ def _attention(
     }
     seeds = _seeds(dropout_rate, dropout_key, q, broadcast_dropout)
     options["dropout_rate"] = None if seeds is None else float(dropout_rate)
+    drops = dropout.Dropout.of(options | {"scaled_values": True})
+    keeps_remainder = q.dtype.itemsize == 2 and settings.current().backend != "xla"
+    if keeps_remainder and drops and drops.gain != drops.value_gain:
+        options["scaled_values"], v = True, view(_scaled_values(v, drops.value_gain / drops.gain))
     x = Operands(
         q,
         k,
@@ -195,6 +199,13 @@ def _attention(
         poison = after_kernel("NaN for a bad window or index", lambda *xs: [x * factor for x in xs])
         results = poison(*results)
     return tuple(x if query.ndim == 4 else x[0] for x in results)
+
+
+def _scaled_values(v: View, factor: float) -> Array:
+    """The gradient passes unchanged, as the op's own has the factor. Without it, float16 could overflow."""
+    scaled = jax.custom_jvp(lambda v: (v.astype(jnp.float32) * factor).astype(v.dtype))
+    scaled.defjvp(lambda primals, tangents: (scaled(*primals), *tangents))
+    return scaled(copied(v, "dropout rescales the values").materialize())
 
 
 def _cudnn_takes(x: Operands, options: Mapping[str, Any]) -> bool:

@@ -12,10 +12,15 @@ With M the mask, and the softmax and its logsumexp as without dropout:
 
     O = gain * (M * P) V        dV = gain * (M * P)ᵀ dO        dS = P * (gain * M * (dO Vᵀ) - delta)
 
+With `scaled_values`, V already holds a part of the gain, and leaves a power of two. Where one key takes
+nearly all the weight, O then rounds to an exact multiple of its value, as `remainder` needs. dV is still the
+gradient of the unscaled V.
+
 delta is still sum(O * dO). A kernel may hash words itself, or load them from the result of `words`. Loading
 is cheaper for a tile's columns, since a thread uses each column's word for only two rows.
 """
 
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -32,14 +37,16 @@ class Dropout(NamedTuple):
     """A dropout rate as the kernels use it."""
 
     threshold: int
-    gain: float  # 1 / (1 - rate), or 0 if everything is dropped. The option `dropout_gain` replaces it.
+    gain: float  # For O and dS: the whole gain, or with the option `scaled_values` the power of two above it.
+    value_gain: float  # For dV: 1 / (1 - rate), or 0 if everything is dropped.
 
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> "Dropout | None":
         if not (rate := options.get("dropout_rate")):
             return None
-        gain = options.get("dropout_gain", 1 / (1 - rate) if rate < 1 else 0.0)
-        return cls(min(round(rate * 2**31) * 2, 2**32 - 1), gain)
+        whole = 1 / (1 - rate) if rate < 1 else 0.0
+        gain = 2.0 ** math.ceil(math.log2(whole)) if whole and options.get("scaled_values") else whole
+        return cls(min(round(rate * 2**31) * 2, 2**32 - 1), gain, whole)
 
     def keeps(self, query_words: Array, key_words: Array) -> Array:
         """The mask, from words that broadcast against each other."""

@@ -17,11 +17,9 @@ from pallas_spec.kernels.common.cost import dot_precision
 from pallas_spec.kernels.flash import reference
 from pallas_spec.kernels.flash.across import attention_across
 from pallas_spec.kernels.flash.cudnn import heuristics as cudnn
-from pallas_spec.kernels.flash.dropout import Dropout
 from pallas_spec.kernels.flash.mosaic_sm90 import few_queries, heuristics
 from pallas_spec.kernels.flash.operands import TYPICAL_SPAN, Operands, is_matrix
 from pallas_spec.kernels.flash.triton import heuristics as triton_heuristics
-from pallas_spec.notes import copied
 from pallas_spec.op import Context, Kernel, Problem
 from pallas_spec.triton_bridge import lazy
 
@@ -42,7 +40,7 @@ _GRADIENT_OPERANDS = (
     f"{_OPERANDS}, out: {_OUT}, lse: {_LSE}, remainder: {_WORDS}, remainder_scale: {_ROWS}, "
     f"dout: {_OUT}, dlse: {_ROWS}, correction: {_ROWS}"
 )
-_UNTUNED = ("scale", "diagonals", "causal", "dropout_gain", "keep_remainder", "on_cudnn", "for_gradient")
+_UNTUNED = ("scale", "diagonals", "causal", "scaled_values", "keep_remainder", "on_cudnn", "for_gradient")
 # Their shapes follow from the others'.
 _DERIVED = ("seeds", "out", "lse", "remainder", "remainder_scale", "dlse", "correction")
 
@@ -53,25 +51,19 @@ def _forward(context: Context, *operands: Any) -> tuple[Any, Any]:
         return context.launch(*operands, for_gradient=True), x
     needs_delta = wanted.q or wanted.k or wanted.bias or wanted.sinks
     keep_remainder = needs_delta and x.q.dtype.itemsize == 2
-    factor, gain = _split_gain(x, context)
-    if factor != 1:
-        x = x._replace(v=view(_times(copied(x.v, "dropout rescales the values").materialize(), factor)))
-    out, lse, *kept = context.launch(*x.inputs, out_only=False, keep_remainder=bool(keep_remainder), **gain)
+    out, lse, *kept = context.launch(*operands, out_only=False, keep_remainder=bool(keep_remainder))
     (out, kept), lse = map(checkpoint_name, ((out, kept), lse), RESIDUAL_NAMES)
-    return (out,) if context.options["out_only"] else (out, lse), Operands(*(*x.inputs, out, lse, *kept))
+    return (out,) if context.options["out_only"] else (out, lse), Operands(*(*operands, out, lse, *kept))
 
 
 def _backward(context: Context, x: Operands, cotangent: Any) -> tuple[Any, ...]:
     wanted, (dout, *dlse), options = context.wanted, cotangent, {**context.options, "out_only": False}
-    factor, gain = _split_gain(x, context)
-    options |= gain
     x = x._replace(dout=dout, dlse=dlse[0][:, :, 1] if dlse else None)  # The first part is only a shift.
     if _needs_exact_delta(x, wanted):
         x = x._replace(correction=attention_delta(*x, **options))
     dq = dk = dv = dbias = dsinks = None
     if wanted.q or wanted.k or wanted.v:
         dq, dk, dv = attention_backward(*x, **options)
-        dv = dv if factor == 1 else _times(dv, factor)
     if wanted.bias and x.bias.shape[3] != 1:
         dbias = attention_bias_backward(*x, **options)
     elif wanted.bias:  # It shifts whole rows, so it takes what the sink leaves of the logsumexp's cotangent.
@@ -81,24 +73,6 @@ def _backward(context: Context, x: Operands, cotangent: Any) -> tuple[Any, ...]:
     if wanted.sinks:
         dsinks = _sink_gradient(x, options).sum(axis=(0, 2)) * x.scaling(options).unit
     return dq, dk, dv, dbias, None, None, None, None, dsinks, None
-
-
-def _split_gain(x: Operands, context: Context) -> tuple[float, dict[str, float]]:
-    """Splits dropout's gain into a factor for V, at most 1, and an option that leaves a power of two.
-
-    Where one key takes nearly all the weight, O must round to an exact multiple of that key's value, or the
-    remainder would not shrink with the other keys' weight. Only a delta from the remainder needs this.
-    """
-    drops, wanted = Dropout.of(context.options), context.wanted
-    from_remainder = x.q.dtype.itemsize == 2 and (wanted.q or wanted.k or wanted.bias)
-    if not drops or not drops.gain or not from_remainder or _needs_exact_delta(x, wanted):
-        return 1, {}
-    power = 2.0 ** math.ceil(math.log2(drops.gain))
-    return drops.gain / power, {"dropout_gain": power}
-
-
-def _times(x: jax.Array, factor: float) -> jax.Array:
-    return (x.astype(jnp.float32) * factor).astype(x.dtype)
 
 
 def _sink_gradient(x: Operands, options: Mapping[str, Any]) -> jax.Array:

@@ -114,9 +114,14 @@ def gradients(*operands: Array | None, **options: Any) -> tuple[Array, Array, Ar
     x = Operands(*operands)
     if chunks.plan(x, options).recomputes:  # Or XLA would keep the forward's chunks for it.
         x = x._replace(**lax.optimization_barrier({"q": x.q, "dout": x.dout}))
-    attend = functools.partial(forward, **{**options, "out_only": x.dlse is None})
-    _, pullback = jax.vjp(lambda *wanted: attend(*wanted, *x.inputs[4:]), *x[:4])
-    return pullback((x.dout,) if x.dlse is None else (x.dout, jnp.stack([x.dlse] * 2, axis=2)))
+
+    def pulled_back(**changed: Any) -> Any:
+        attend = functools.partial(forward, **{**options, "out_only": x.dlse is None, **changed})
+        _, pullback = jax.vjp(lambda *wanted: attend(*wanted, *x.inputs[4:]), *x[:4])
+        return pullback((x.dout,) if x.dlse is None else (x.dout, jnp.stack([x.dlse] * 2, axis=2)))
+
+    dq, dk, dv, dbias = pulled_back()
+    return dq, dk, pulled_back(scaled_values=False)[2] if options.get("scaled_values") else dv, dbias
 
 
 def exact_delta(*operands: Array | None, **options: Any) -> Array:

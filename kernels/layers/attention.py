@@ -47,6 +47,8 @@ def attention_fn(
     Dropout runs inside the kernel, and a key draws another mask than Flax's.
     """
     query, key, value = promote_dtype((query, key, value), dtype=dtype)
+    if isinstance(dropout_rate, jax.core.Tracer):
+        raise TypeError("attention_fn: `dropout_rate` is compiled in, but got a traced one. Pass a number.")
     if not 0 <= dropout_rate <= 1:
         raise ValueError(f"attention_fn: `dropout_rate` is from 0 to 1, but got {dropout_rate}.")
     if dropout_rate and not deterministic and dropout_rng is None:

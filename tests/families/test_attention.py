@@ -328,6 +328,7 @@ def peaked(size, dtype, lead):
         ("mosaic", 80, jnp.bfloat16, None),
         ("mosaic", 64, jnp.float16, None),
         ("triton", 64, jnp.bfloat16, {"splits": 1}),
+        ("triton", 32, jnp.float16, {"splits": 1}),
         ("triton", 16, jnp.bfloat16, {"splits": 2}),
         ("triton", 32, jnp.float32, {"splits": 1}),
     ],
@@ -338,7 +339,7 @@ def test_gradients_hold_where_one_key_takes_nearly_all_the_weight(choice, size, 
     if dtype != jnp.float32:
         with ps.assume_device(small_gpu()):
             assert_accurate(choice, fn, *peaked(size, dtype, 10))  # Row by row.
-    assert_gradients_accurate(choice, fn, *peaked(size, dtype, 15 if dtype == jnp.bfloat16 else 12))
+    assert_gradients_accurate(choice, fn, *peaked(size, dtype, 15 if dtype == jnp.bfloat16 else 13))
 
 
 @pytest.mark.parametrize(

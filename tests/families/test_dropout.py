@@ -186,6 +186,17 @@ def test_causal_gradients_match_float64(any_backend):
     assert_matches_plain(any_backend, args, rate=0.1, visible=np.tri(136, dtype=bool), is_causal=True)
 
 
+@pytest.mark.parametrize("choice", ["auto", "mosaic", "triton"])
+@pytest.mark.numbers
+def test_float16_has_one_result_with_or_without_gradients_and_room_for_a_loss_scale(choice):
+    q, k, v = qkv(1, 64, 64, 1, 1, 64, dtype=jnp.float16)
+    args, fn = (0 * q, k, v / 128), functools.partial(attention, dropout_rate=0.1, dropout_key=KEY)
+    step = with_gradients(fn, cotangent=lambda out: jnp.full_like(out, 38000))
+    out, *_, dv = jax.tree.leaves(run(choice, step, *args))
+    np.testing.assert_array_equal(out, run(choice, fn, *args))
+    np.testing.assert_allclose(dv, jax.tree.leaves(run("xla", step, *args))[-1], rtol=2e-3)
+
+
 @pytest.mark.numbers
 def test_gradients_of_a_bias_and_sinks_match_float64(any_backend):
     args = *qkv(1, 40, 72, 3, 1, 32), normal(3, (3, 40, 72), jnp.float32), normal(4, (3,), jnp.float32)

@@ -122,6 +122,10 @@ class Params(NamedTuple):
         """Of the weights that dropout keeps."""
         return 1 if self.dropout is None else self.dropout.rate.gain
 
+    @property
+    def value_gain(self) -> float:
+        return 1 if self.dropout is None else self.dropout.rate.value_gain
+
 
 class SharedDq(NamedTuple):
     """For `DQ_ATOMIC`: two warpgroups share their dS, and each computes a part of dQ over all their keys."""
@@ -303,7 +307,7 @@ def _consume(
         # The epilogue.
         for output, desc in summed.items():
             value = softmax.times(
-                wait_for(accumulators[output]), p.gain if output is Output.DV else scaling.scale
+                wait_for(accumulators[output]), p.value_gain if output is Output.DV else scaling.scale
             )
             store(value, warpgroup, desc, lambda column: (work.batch, rows.start, work.head, column))
         if row_sums is not None:

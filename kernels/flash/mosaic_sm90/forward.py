@@ -61,7 +61,8 @@ class Results(NamedTuple):
         lse, scale = (jax.ShapeDtypeStruct((batch, heads, *parts, rows), jnp.float32) for parts in ([2], []))
         if not keep_remainder:
             return cls(out, tiles.row_values(lse))
-        shape = (batch, round_up(length, WARPGROUP_ROWS), heads, remainder.words(x.v.shape[3]))
+        count = remainder.Format.of(x.q.dtype).words(x.v.shape[3])
+        shape = (batch, round_up(length, WARPGROUP_ROWS), heads, count)
         words = jax.ShapeDtypeStruct(shape, jnp.int32)
         block = (None, WARPGROUP_ROWS, None, remainder.WORDS)
         return cls(out, tiles.row_values(lse), TensorDesc(words, block, "direct"), tiles.row_values(scale))
@@ -257,15 +258,17 @@ def _epilogue(results: Results, staging: Ref, rows: Rows, out: Array, lse: list[
         layouts.store(results.lse.starting_at(batch, head, i, rows.start), part)
     if (words := results.remainder) is None or results.remainder_scale is None:
         return
-    rounded = out.astype(staging.dtype).astype(jnp.float32)
+    fields, rounded = remainder.Format.of(staging.dtype), out.astype(staging.dtype).astype(jnp.float32)
     lost = out - rounded
-    scale, reciprocal = remainder.scale_of(jnp.abs(lost).max(axis=1))
+    scale, reciprocal = fields.scale_of(jnp.abs(lost).max(axis=1))
     layouts.store(results.remainder_scale.starting_at(batch, head, rows.start), scale)
 
     @pl.when(rows.start < words.shape[1])
     def _() -> None:
-        levels = remainder.encode(lost, rounded, along_rows(reciprocal, lost.shape))
-        for first in range(0, out.shape[1], remainder.GROUP):
-            starts = range(first, min(first + remainder.GROUP, out.shape[1]), remainder.WORDS)
-            placed = (levels[:, at : at + remainder.WORDS] << 8 * i for i, at in enumerate(starts))
-            layouts.store(from_column(words).at(first // 4), functools.reduce(jnp.bitwise_or, placed))
+        levels = fields.encode(lost, rounded, along_rows(reciprocal, lost.shape))
+        for first in range(0, out.shape[1], fields.group):
+            starts = range(first, min(first + fields.group, out.shape[1]), remainder.WORDS)
+            placed = (levels[:, at : at + remainder.WORDS] << fields.bits * i for i, at in enumerate(starts))
+            layouts.store(
+                from_column(words).at(fields.words(first)), functools.reduce(jnp.bitwise_or, placed)
+            )

@@ -62,13 +62,14 @@ def prepare(x: Operands, block: int, dq: jax.ShapeDtypeStruct | None) -> Prepare
     grid = (batch, rows // WARPGROUP_ROWS, heads)
     count = batch * grid[1] * heads
 
-    operands = (x.out, remainder.GROUP), (x.dout, remainder.GROUP), (x.remainder, remainder.WORDS)
+    group = remainder.Format.of(x.out.dtype).group
+    operands = (x.out, group), (x.dout, group), (x.remainder, remainder.WORDS)
     descs = [
         tiles.row_major(operand, (None, WARPGROUP_ROWS, None, columns), masked=(1,), access="swizzled")
         for operand, columns in operands
         if operand is not None
     ]
-    groups = -(-size // remainder.GROUP)
+    groups = -(-size // group)
     vectors = _Vectors(x.lse.materialize(), materialize(x.remainder_scale), _offset(x))
     shapes = Prepared(
         jax.ShapeDtypeStruct((batch, heads, 3, rows), jnp.float32),
@@ -137,13 +138,14 @@ def _body(
 
 def _delta(scale: Array | None, *buffers: Ref) -> Array:
     """sum(out * dout) for each row, from the groups of columns of both and of any remainder."""
+    fields = remainder.Format.of(buffers[0].dtype)
 
     def add_group(group: Array, total: Array) -> Array:
         out, dout, *words = (load(buffer.at[group], TILE) for buffer in buffers)
-        for byte, start in enumerate(range(0, remainder.GROUP, remainder.WORDS)):
+        for i, start in enumerate(range(0, fields.group, remainder.WORDS)):
             exact, weight = (x[:, start : start + remainder.WORDS].astype(jnp.float32) for x in (out, dout))
             if scale is not None:
-                exact += remainder.decode(words[0], 8 * byte, exact, along_rows(scale, exact.shape))
+                exact += fields.decode(words[0], fields.bits * i, exact, along_rows(scale, exact.shape))
             total += exact * weight
         return total
 

@@ -66,7 +66,9 @@ def attention_key_gradients(args: AttentionArgs, dk: Tensor, dv: Tensor) -> None
     start = (tl.zeros(k.shape, tl.float32), tl.zeros(v.shape, tl.float32))
     sums = common.mainloop(_dkv_step, start, (k, v), args, tile, 0, tile.steps, args.group, NARROW)
     common.store_tile(dk, tile.batch, tile, sums[0] * args.scoring.scale)
-    common.store_tile(dv, tile.batch, tile, rescaled(sums[1], args))
+    common.store_tile(
+        dv, tile.batch, tile, sums[1] if args.dropout is None else sums[1] * args.dropout.value_gain
+    )
 
 
 @triton.jit

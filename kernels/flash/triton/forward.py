@@ -1,5 +1,6 @@
 """Attention's forward pass in Triton, over dense keys or a paged KV cache, with optional split-KV."""
 
+import jax.numpy as jnp
 import triton
 import triton.language as tl
 
@@ -10,9 +11,9 @@ from pallas_spec.kernels.flash.triton.params import AttentionArgs
 from pallas_spec.triton_bridge.codegen import Tensor
 from pallas_spec.triton_tiles import INF, NAN, as_operand, dot
 
-GROUP, WORDS, LEVELS = map(tl.constexpr, (remainder.GROUP, remainder.WORDS, remainder.LEVELS))
+WORDS, EXPONENT = map(tl.constexpr, (remainder.WORDS, remainder.EXPONENT))
 NEGLIGIBLE, ROUNDER = map(tl.constexpr, (remainder.NEGLIGIBLE, remainder.ROUNDER))
-EXPONENT, PER_HALF_ULP = map(tl.constexpr, (remainder.EXPONENT, remainder.PER_HALF_ULP))
+FLOAT16, BFLOAT16 = (tl.constexpr(remainder.Format.of(jnp.dtype(x))) for x in ("float16", "bfloat16"))
 
 
 @triton.jit
@@ -108,18 +109,22 @@ def _step(state: tl.tuple, fixed: tl.tuple, args: AttentionArgs, tile: RowTile, 
 @triton.jit
 def _remainder(wide: tl.tensor, dtype: tl.constexpr) -> tl.tuple:
     """Returns the words and the scales for what rounding to `dtype` loses, as `remainder.pack` does."""
+    fields: tl.constexpr = FLOAT16 if dtype == tl.float16 else BFLOAT16
     rounded = wide.to(dtype).to(tl.float32)
     lost = wide - rounded
     largest = tl.max(tl.abs(lost), 1)
     kept = largest > NEGLIGIBLE
-    own = (PER_HALF_ULP - (rounded.to(tl.int32, bitcast=True) & EXPONENT)).to(tl.float32, bitcast=True)
-    levels = lost * tl.maximum(own, tl.where(kept, LEVELS / largest, 0.0)[:, None]) + ROUNDER
+    own = fields.per_half_ulp - (rounded.to(tl.int32, bitcast=True) & EXPONENT)
+    reciprocal = tl.where(kept, fields.levels / largest, 0.0)
+    levels = lost * tl.maximum(own.to(tl.float32, bitcast=True), reciprocal[:, None]) + ROUNDER
     rows: tl.constexpr = wide.shape[0]
-    groups: tl.constexpr = (wide.shape[1] + GROUP - 1) // GROUP
+    groups: tl.constexpr = (wide.shape[1] + fields.group - 1) // fields.group
     count: tl.constexpr = wide.shape[1] // groups // WORDS
-    grouped = tl.reshape(levels.to(tl.int32, bitcast=True) & 0xFF, (rows, groups, count, WORDS))
-    packed = tl.sum(grouped << 8 * tl.arange(0, count)[None, None, :, None], 2)
-    return tl.reshape(packed, (rows, groups * WORDS)), tl.where(kept, largest / LEVELS, 0.0)
+    grouped = tl.reshape(
+        levels.to(tl.int32, bitcast=True) & (2 * fields.levels + 1), (rows, groups, count, WORDS)
+    )
+    packed = tl.sum(grouped << fields.bits * tl.arange(0, count)[None, None, :, None], 2)
+    return tl.reshape(packed, (rows, groups * WORDS)), tl.where(kept, largest / fields.levels, 0.0)
 
 
 @triton.jit

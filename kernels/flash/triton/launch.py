@@ -51,7 +51,7 @@ def attend(
     lse = Result((splits * batch, heads, 2, length), jnp.float32)
     keep_remainder, words, scale = problem.options.get("keep_remainder"), None, None
     if keep_remainder and splits == 1:
-        words = Result((batch, length, heads, remainder.words(width)), jnp.int32)
+        words = Result((batch, length, heads, remainder.Format.of(x.q.dtype).words(width)), jnp.int32)
         scale = Result((batch, heads, 1, length), jnp.float32)
     tiling, scoring = AttentionTiling.of(problem, config, x), Scoring.of(problem, x)
     if table is None and not tiling.mask_all:

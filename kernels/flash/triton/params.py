@@ -125,6 +125,7 @@ class DropoutMask(NamedTuple):
     column_words: Buffer
     threshold: int
     gain: float
+    value_gain: float
 
     @classmethod
     def of(cls, problem: Problem, x: Operands, tiling: AttentionTiling) -> "DropoutMask | None":
