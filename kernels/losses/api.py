@@ -1,12 +1,12 @@
 """The public losses, and the checks of their arguments."""
 
-import math
 import numbers
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import AxisType
@@ -182,12 +182,13 @@ def linear_log_probs(
     The other arguments are those of `linear_cross_entropy`.
     """
     is_number = isinstance(temperature, numbers.Real)
-    if is_number and not 0 < temperature < math.inf:  # type: ignore[operator]
+    if is_number and not 1e-30 <= temperature <= 1e30:  # type: ignore[operator]
         raise ValueError(
-            f"linear_log_probs: `temperature` is positive and finite, but got {temperature}. "
+            f"linear_log_probs: `temperature` is positive, from 1e-30 to 1e30, but got {temperature}. "
             f"To score greedy samples, pass 1."
         )
     is_one = is_number and temperature == 1
+    temperature = np.asarray(temperature) if isinstance(temperature, list | tuple) else temperature
     options = ignore_index, soft_cap, logits_dtype, chunk_bytes, axis_name, config
     return _linear_log_probs(x, w, labels, bias, None if is_one else temperature, *options)
 
@@ -240,8 +241,10 @@ def _scale(temperature: jax.Array, ignored: jax.Array, dtype: DTypeLike) -> jax.
     return jnp.where((temperature > 0) & (temperature < jnp.inf), 1 / temperature, jnp.nan)
 
 
-def _projected(op: Op, x: Operand, *rest: Any, logits_dtype: Any, chunk_bytes: int, **options: Any) -> Any:
-    logits_dtype = jnp.promote_types(x.dtype, logits_dtype or x.dtype).name
+def _projected(op: Op, *operands: Any, logits_dtype: Any, chunk_bytes: int, **options: Any) -> Any:
+    x, *rest = operands
+    bias = operands[5]  # A wider one widens the logits, as in `x @ w + bias`.
+    logits_dtype = jnp.result_type(x.dtype, logits_dtype or x.dtype, (x if bias is None else bias).dtype).name
     return op(
         x, *rest, leading=leading_dims(x), logits_dtype=logits_dtype, chunk_bytes=int(chunk_bytes), **options
     )

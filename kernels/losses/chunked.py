@@ -177,13 +177,14 @@ class Projection:
         def step(sums: Any, fresh: Array, tokens: Tokens) -> Any:
             tokens = tokens._replace(labels=jnp.where(fresh, tokens.labels, objective.ignore_index))
             tokens, logits = self._project(tokens, w, bias)
-            d_logits, statistics = self._gradient(tokens, logits)
+            unrounded, statistics = self._gradient(tokens, logits)
+            d_logits = unrounded.astype(dtype)
             dx = steps.matmul(d_logits, w.T, out_dtype=dx_dtype) if wants_dx else None
             dw, d_bias = sums or (None, None)
             if wants_dw:
                 dw = steps.matmul(view(tokens.x).T, d_logits, out_dtype=dw_dtype, residual=dw)
             if wants_bias:
-                d_bias = d_logits.sum(0, wide(dtype)) + (0 if d_bias is None else d_bias)
+                d_bias = unrounded.sum(0, wide(dtype)) + (0 if d_bias is None else d_bias)
             values = [None] * 3 if statistics is None else self._values(statistics, tokens.labels)
             return (dw, d_bias) if wants_dw or wants_bias else None, [*values, dx]
 
@@ -206,11 +207,18 @@ class Projection:
         return jnp.where(self.class_ids[:1].sum() == 0, values, 0)
 
     @property
+    def _gradient_dtype(self) -> Any:
+        """That of `x`, unless a wider bias sums the logits' gradient."""
+        dtype, wants_bias = self.tokens.x.dtype, any(self.wanted[2:])
+        return jnp.promote_types(dtype, self.bias.dtype) if wants_bias and self.bias is not None else dtype
+
+    @property
     def _chunks(self) -> TokenChunks:
         dtype, logits = self.tokens.x.dtype, jnp.dtype(self.logits_dtype)
         # In `gradients`, XLA writes the gradient over the logits. JAX's own gradient of `results` takes more.
         in_place = self.steps.is_xla and logits == dtype and bool(self.summed or self.wanted)
         per_token = max(self.w.shape[1], 1) * (logits.itemsize + (0 if in_place else dtype.itemsize))
+        per_token += 0 if self._gradient_dtype == dtype else self.w.shape[1] * self._gradient_dtype.itemsize
         return TokenChunks.of(self.tokens.labels.size, max(self.chunk_bytes // per_token, 1))
 
     def _flat(self) -> Tokens:
@@ -251,7 +259,7 @@ class Projection:
     def _gradient(self, tokens: Tokens, logits: Array) -> tuple[Array, Statistics | None]:
         """Returns that of the logits, and the whole vocabulary's statistics unless the slopes are given."""
         _, labels, weights, scale, slopes = tokens
-        options, statistics = {**self._row_options(logits), "dtype": tokens.x.dtype.name}, None
+        options, statistics = {**self._row_options(logits), "dtype": self._gradient_dtype.name}, None
         if slopes is None and not self.vocab_axes:
             d_logits, *sums = self.steps.fused(logits, labels, weights, **options)
             return d_logits, Statistics(*sums)

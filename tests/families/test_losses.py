@@ -612,3 +612,15 @@ def test_overlapping_chunks_have_the_second_derivatives_of_one():
     with ps.backend("xla"):
         got, want = (jax.jit(jax.grad(penalty), static_argnums=1)(jnp.ones(37), n) for n in (4000, 2**30))
     np.testing.assert_allclose(got, want, rtol=1e-2)
+
+
+@pytest.mark.numbers
+def test_a_float32_bias_keeps_its_precision_and_so_does_its_gradient(backend):
+    x, w, labels = normal(0, (40, 64), BF16), normal(1, (64, 128), BF16, 0.1), np.arange(40, dtype=np.int32)
+
+    def plain(bias, x, w):
+        log_probs = jax.nn.log_softmax(jnp.dot(x, w, preferred_element_type=bias.dtype) + bias)
+        return -jnp.trace(log_probs) / len(labels)
+
+    ours = jax.value_and_grad(lambda bias, x, w: linear_cross_entropy(x, w, labels, bias=bias))
+    assert_accurate(backend, ours, 30 + normal(2, (128,), F32), x, w, reference=jax.value_and_grad(plain))
