@@ -19,6 +19,7 @@ from pallas_spec.kernels.rewrite.match import Match, Value
 from pallas_spec.kernels.rewrite.softmaxes import Bias, Logits, Weights
 from pallas_spec.kernels.rewrite.terms import Dim, Term, extent, unsliced
 
+CHUNKS = 8  # Of queries in the slower call. Whole, its bias would take more memory than plain JAX's scores.
 UNDERFLOW = 110  # exp(-110) is zero in float32.
 _ONE_WHERE = "Join the masks in one jnp.where, after the biases, with the fill -jnp.inf or finfo.min."
 
@@ -50,12 +51,15 @@ class AttentionCall:
             arrays[name] = match.operand(x, [*batch, *dims], dtype, as_view=len(batch) == 1, sliced=joint)
         if self.logits.factor:
             arrays["q"] = self._scaled(arrays["q"], *self.logits.factor)
+        if sinks := self.weights and self.weights.softmax.sinks:
+            arrays["sinks"] = match.operand(sinks, [heads])
         gain = self._take_dropout(arrays, dtype)
         self._take_biases(arrays)
         self._take_fill(arrays)
         more = {
             "bias": self.logits.biases,
             "soft_cap": self.logits.soft_cap,
+            "sinks": sinks,
             "grouped heads": extent(heads) > extent(kv_heads) > 1,
         }
         match.details += [name for name, given in more.items() if given]
@@ -117,10 +121,7 @@ class AttentionCall:
         self.tests_scores = not (capped or all(where.hides for where in wheres))
         finite, may_be_empty = self.fill > -math.inf, not self.mask.no_row_is_empty
         all_zeroed = self.weights is not None and self.mask.is_among(self.weights.zeroed)
-        self.tests_rows = (
-            finite and may_be_empty and not all_zeroed and bool({"outer", "dropout_key"} & {*arrays})
-        )
-        tested = self.tests_scores or self.tests_rows or (finite and bool(biases))
+        tested = self.tests_scores or (finite and (bool(biases) or "sinks" in arrays))
         self.empty_row = None if not may_be_empty else "mean" if finite else "nan"
         if self.weights and (zeroed := {x.key for x in (*self.weights.zeroed, *self.weights.softmax.summed)}):
             hidden = {x.key for x in self.mask.parts}
@@ -153,52 +154,78 @@ class AttentionCall:
         seen: Any = None,
         **arrays: Any,
     ) -> Array:
-        fast = lambda: self._fast(q, k, v, _sum(inner, outer), **arrays)
+        fast = lambda: self._fast(q, k, v, inner, outer, **arrays)
         if seen is None:
             return fast()
-        reach = sum(
-            jnp.abs(lax.stop_gradient(x)).max().astype(jnp.float32) for x in (inner, outer) if x is not None
-        )
+        addends = (x for x in (inner, outer, arrays.get("sinks")) if x is not None)
+        reach = sum(jnp.abs(lax.stop_gradient(x)).max().astype(jnp.float32) for x in addends)
         if self.tests_scores:
             reach += abs(self.logits.scale) * _largest_norm(q) * _largest_norm(k)
         sure = 2 * reach + UNDERFLOW < -self.fill if self.tests_scores else reach < -self.fill / 4
-        if self.tests_rows:
-            sure &= seen.any(-1).all()
-        slow = jax.checkpoint(
-            lambda: self._with_hidden_keys(q, k, v, inner, outer, seen, arrays.get("dropout_key"))
-        )
+        rest = inner, outer, seen, arrays.get("sinks"), arrays.get("dropout_key")
+        slow = jax.checkpoint(lambda: self._with_hidden_keys(q, k, v, *rest))
         return lax.cond(sure, fast, slow)
 
-    def _fast(self, q: Operand, k: Operand, v: Operand, bias: Any, **arrays: Any) -> Array:
+    def _fast(self, q: Operand, k: Operand, v: Operand, inner: Any, outer: Any, **arrays: Any) -> Array:
+        call = functools.partial(attention, q, k, v, _sum(inner, outer), **arrays, **self.options)
         if self.empty_row is None:
-            return attention(q, k, v, bias, **arrays, **self.options)
-        out, lse = attention(q, k, v, bias, return_residual=True, **arrays, **self.options)
-        empty = jnp.isneginf(lse)[..., None]
+            return call()
+        out, lse = call(return_residual=True)
+        empty, key = jnp.isneginf(lse)[..., None], arrays.get("dropout_key")
         if self.empty_row == "nan":
             return jnp.where(empty, jnp.nan, out)
-        mean = lambda: materialize(v).mean(1, wide(v.dtype), keepdims=True).astype(v.dtype)
-        zeros = lambda: jnp.zeros_like(mean())
+
+        @jax.checkpoint
+        def mean() -> Array:
+            """Dropout or an outer bias weights it, which takes a call with scores of zero."""
+            if key is None and outer is None:
+                return materialize(v).mean(1, wide(v.dtype), keepdims=True).astype(v.dtype)
+            bias = None if outer is None else outer.astype(wide(v.dtype)) + self.fill
+            zeros = lambda x: jnp.zeros_like(materialize(x))
+            return attention(zeros(q), zeros(k), v, bias, dropout_key=key, **self._unmasked_options)
+
+        # It would read all of a cache in every step.
+        means = lax.cond(empty.any(), mean, lambda: jnp.zeros_like(mean()))
         grouped = lambda x: x.reshape(*x.shape[:2], v.shape[2], -1, x.shape[3])
-        means = lax.cond(empty.any(), mean, zeros)  # It would read all of a cache in every step.
         return jnp.where(grouped(empty), grouped(means), grouped(out)).reshape(out.shape)
 
+    @property
+    def _unmasked_options(self) -> dict[str, Any]:
+        kept = ("scale", "soft_cap", "dropout_rate", "broadcast_dropout")
+        return {name: x for name, x in self.options.items() if name in kept}
+
     def _with_hidden_keys(
-        self, q: Operand, k: Operand, v: Operand, inner: Any, outer: Any, seen: Array, key: Any
+        self,
+        q: Operand,
+        k: Operand,
+        v: Operand,
+        inner: Any,
+        outer: Any,
+        seen: Array,
+        sinks: Any,
+        dropout_key: Any,
     ) -> Array:
         """Each key has a twin with the score 0 and the fill as its bias. A query sees one of the two."""
-        k, v, keys = materialize(k), materialize(v), k.shape[1]
+        q, k, v, keys = materialize(q), materialize(k), materialize(v), k.shape[1]
+        k, v = jnp.concatenate([k, jnp.zeros_like(k)], 1), jnp.concatenate([v, v], 1)
+        fill, height = jnp.asarray(self.fill, wide(v.dtype)), -(-q.shape[1] // CHUNKS)
+        options = self._unmasked_options | {"sinks": sinks}
 
         def twins(a: Any, b: Any) -> Array:
             shape = jnp.broadcast_shapes(jnp.shape(a), jnp.shape(b), (1, 1, 1, keys))
             return jnp.concatenate([jnp.broadcast_to(x, shape) for x in (a, b)], -1)
 
-        fill = jnp.asarray(self.fill, wide(v.dtype))
-        bias = twins(_sum(inner, outer, jnp.zeros_like(fill)), _sum(fill, outer))
-        options = {
-            name: x for name, x in self.options.items() if "dropout" in name or name in ("scale", "soft_cap")
-        }
-        k, v = jnp.concatenate([k, jnp.zeros_like(k)], 1), jnp.concatenate([v, v], 1)
-        return attention(q, k, v, bias, twins(seen, ~seen), dropout_key=key, **options)
+        @jax.checkpoint
+        def chunk(start: Array) -> Array:
+            rows = lambda x, d=2: x if x.shape[d] == 1 else lax.dynamic_slice_in_dim(x, start, height, d)
+            added, after, visible = jax.tree.map(rows, (inner, outer, seen))
+            bias = twins(_sum(added, after, jnp.zeros_like(fill)), _sum(fill, after))
+            key = None if dropout_key is None else jax.random.fold_in(dropout_key, start)
+            return attention(rows(q, 1), k, v, bias, twins(visible, ~visible), dropout_key=key, **options)
+
+        # The last chunk is moved back to fit, and the rows that it repeats are dropped.
+        *parts, last = lax.map(chunk, jnp.minimum(jnp.arange(0, q.shape[1], height), q.shape[1] - height))
+        return jnp.concatenate([*parts, last[:, (len(parts) + 1) * height - q.shape[1] :]], 1)
 
 
 def _sum(*parts: Any) -> Any:

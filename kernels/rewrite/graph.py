@@ -142,14 +142,16 @@ class Graph:
             body = eqn.params["jaxpr" if op == "jit" else "call_jaxpr"]
             info = opened(body)[0].debug_info
             file = (info.func_filename or "").replace("\\", "/")
-            own = info.func_name if "/jax/_src/" in file else None  # Only its derivatives are surely true.
+            own = info.func_name if "/jax/_src/" in file else None
             if op == "jit" and own in _DRAWS:
                 op = _DRAWS[own]
             elif op == "jit" and "/pallas_spec/notes.py" in file:  # `explain` looks for these.
                 op = "opaque"
-            elif (op == "jit" and not has_shardings(eqn)) or own == "_softmax":
+            elif op == "jit" and not has_shardings(eqn):
                 return self._inline(body, args, source if own else caller)
-            elif op != "jit" and own:
+            elif op != "jit" and own in _TRUE_DERIVATIVES and not _wraps_a_derivative(body):
+                if own == "_softmax":
+                    return self._inline(body, args, source)
                 op = own
         if op == "dot_general" and (body := _as_multiplication(eqn)):
             return self._inline(body, args, source)
@@ -188,6 +190,14 @@ class Graph:
 
 CUDNN = "_dot_product_attention"
 _CALLS = ("scan", "while", "cond", "remat2", "shard_map", "jit", CUDNN)  # These may have empty operands.
+_TRUE_DERIVATIVES = ("_softmax", "relu", "relu6", "logaddexp", CUDNN)  # JAX gives these rules of their own.
+
+
+def _wraps_a_derivative(body: Any) -> bool:
+    """In `jax.custom_vjp(jax.nn.relu)` the name is JAX's, but the rule is a user's."""
+    eqns = opened(body)[0].eqns
+    inner = (x.params["jaxpr"] for x in eqns if x.primitive.name == "jit")
+    return any(x.primitive.name.startswith("custom_") for x in eqns) or any(map(_wraps_a_derivative, inner))
 
 
 def _as_multiplication(product: Any) -> Any:

@@ -86,7 +86,9 @@ def factors(term: Term) -> tuple[float, list[Term]]:
     number, term = scaled(term)
     if term.op != "mul":
         return number, [term]
-    (a, left), (b, right) = map(factors, term.args())
+    # A factor with other users may be the logits, whose own scale stays with them.
+    whole = lambda x: (1.0, [x]) if len(x.node.users) > 1 and not x.node.is_binary else factors(x)
+    (a, left), (b, right) = map(whole, term.args())
     return number * a * b, left + right
 
 

@@ -104,8 +104,14 @@ class Offset:
 
     def operand(self, match: Match, groups: Sequence[Dim]) -> Value:
         parts = [(factor, match.operand(term, groups)) for factor, term in self.terms]
-        start = lambda: jnp.full([*map(extent, groups)], min(max(self.constant, -_FAR), _FAR), jnp.int32)
-        return lambda: sum((factor * x() for factor, x in parts), start())
+        near = lambda x: jnp.clip(x, -_FAR, _FAR)  # The largest integer may stand for no limit.
+
+        def value() -> Any:
+            terms = (factor * (near(x()) if len(parts) == 1 else x()) for factor, x in parts)
+            total = sum(terms, jnp.zeros([*map(extent, groups)], jnp.int32))
+            return near(total) + min(max(self.constant, -_FAR), _FAR)
+
+        return value
 
 
 # The slopes by query and key of a bound `slopes · (query, key) + offset >= 0`.

@@ -9,6 +9,8 @@ from flax import nnx
 
 from pallas_spec.tracing import substituted
 
+_TAG = "pallas_spec.accelerate"
+
 
 def with_state(
     run: Callable[..., Any], fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -21,19 +23,30 @@ def with_state(
     if not places:
         return run(lambda: fn(*args, **kwargs))
     objects = [leaves[i] for i in places]
-    graph, state = nnx.split(objects, graph=True)
 
     def call() -> Any:
-        copies = nnx.merge(graph, state, copy=True)
-        before = _values(copies)
+        with nnx.merge_context(_TAG, True) as context:
+            copies = context.merge(graph, jax.tree.map(lambda x: x, state))
+        before = _contents(copies)
         fn, args, kwargs = jax.tree.unflatten(tree, substituted(leaves, places, copies))
         result = fn(*args, **kwargs)
-        after = nnx.to_flat_state(nnx.state(copies, graph=True))
-        return result, {path: x for path, x in after if path not in before or _changed(before[path], x)}
+        after = _contents(copies)
+        with nnx.split_context(_TAG) as context:
+            new_graph, new_state = context.split(copies)
+        if after[0] != before[0]:  # An attribute has changed, as in `eval()`.
+            return result, new_graph, new_state
+        changed = (x for x in nnx.to_flat_state(new_state) if not _same(before[1][x[0]], after[1][x[0]]))
+        return result, None, nnx.from_flat_state(changed)
 
-    result, changes = run(call)
-    if changes:
-        nnx.update(objects, nnx.from_flat_state(changes.items()))
+    with nnx.update_context(_TAG):
+        with nnx.split_context(_TAG) as context:
+            graph, state = context.split(objects)
+        result, new_graph, changes = run(call)
+        with nnx.merge_context(_TAG, False) as context:
+            if new_graph is not None:
+                context.merge(new_graph, changes)
+            elif changes:  # The others may belong to an outer trace, which forbids setting them.
+                nnx.update(objects, changes)
     return result
 
 
@@ -41,9 +54,10 @@ def _is_stateful(x: object) -> bool:
     return isinstance(x, nnx.Pytree | nnx.Variable)
 
 
-def _values(objects: Sequence[Any]) -> dict[Any, list[Any]]:
-    return {path: jax.tree.leaves(x) for path, x in nnx.to_flat_state(nnx.state(objects, graph=True))}
+def _contents(objects: Sequence[Any]) -> tuple[Any, dict[Any, list[Any]]]:
+    graph, state = nnx.split(objects, graph=True)
+    return graph, {path: jax.tree.leaves(x) for path, x in nnx.to_flat_state(state)}
 
 
-def _changed(before: Sequence[Any], variable: Any) -> bool:
-    return [*map(id, before)] != [*map(id, jax.tree.leaves(variable))]
+def _same(before: Sequence[Any], after: Sequence[Any]) -> bool:
+    return [*map(id, before)] == [*map(id, after)]

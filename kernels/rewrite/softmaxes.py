@@ -11,7 +11,18 @@ from pallas_spec.kernels.rewrite.graph import POINTWISE, Node
 from pallas_spec.kernels.rewrite.loss_forms import LSE, ROW, LossReader
 from pallas_spec.kernels.rewrite.masks import Condition, additive, conditions
 from pallas_spec.kernels.rewrite.match import Match
-from pallas_spec.kernels.rewrite.terms import Dim, Mismatch, Term, expect, peel, reduced, scaled
+from pallas_spec.kernels.rewrite.terms import (
+    Dim,
+    Mismatch,
+    Term,
+    expect,
+    extent,
+    leaves,
+    peel,
+    reduced,
+    scaled,
+    unsliced,
+)
 
 
 def zeroed(term: Term) -> tuple[float, Term, list[Condition]]:
@@ -36,15 +47,18 @@ def unshifted(term: Term, over: Dim) -> Term:
 
 
 class Softmax(NamedTuple):
-    """`summed` is a mask on the terms of its denominator."""
+    """`summed` is a mask on the terms of its denominator, and `sinks` are logits that only count there."""
 
     logits: Term
     exp: Node
     summed: Sequence[Condition] = ()
+    sinks: Term | None = None
 
 
 def softmax(term: Term, over: Dim, total: Term | None = None) -> Softmax:
     """Matches a softmax along `over`. If `total` is given, `term` is only the numerator."""
+    if total is None and term.op == "slice":
+        return _without_last_column(term, over)
     if total is None and term.op == "exp":
         return _exp_of_log_softmax(term, over)
     if total is None:
@@ -57,6 +71,21 @@ def softmax(term: Term, over: Dim, total: Term | None = None) -> Softmax:
         expect(term.node in masked.node.args and term.node.shape == masked.node.shape)
         mask = zeroed(Term(masked.node, term.dims))[2]
     return Softmax(unshifted(term.args()[0], over), term.node, mask)
+
+
+def _without_last_column(term: Term, over: Dim) -> Softmax:
+    """Matches `softmax(concatenate([logits, sinks]))[..., :-1]`."""
+    whole, cuts = unsliced(term)
+    expect(len(cuts) == 1 and leaves(cuts[0].part) == leaves(over))
+    expect(cuts[0].index == slice(0, extent(cuts[0].whole) - 1, 1))
+    found = softmax(whole, cuts[0].whole)
+    joined = found.logits
+    expect(joined.op == "concatenate" and len(joined.node.args) == 2 and not found.summed)
+    at = joined.node.params["dimension"]
+    expect(leaves(joined.dims[at]) == leaves(cuts[0].whole) and joined.node.args[1].shape[at] == 1)
+    parts = zip(joined.node.args, (over, ()))
+    logits, sinks = (peel(Term(x, [*joined.dims[:at], dim, *joined.dims[at + 1 :]])) for x, dim in parts)
+    return Softmax(logits, found.exp, sinks=sinks)
 
 
 def quotient(term: Term) -> tuple[Term, Term]:

@@ -78,6 +78,14 @@ def test_a_users_own_derivative_is_kept():
     assert not site.replaced and "custom_jvp" in site.reason
 
 
+@pytest.mark.parametrize("wrapped", [jax.nn.relu, jnp.tanh])
+def test_a_users_derivative_of_one_of_jaxs_functions_is_kept(wrapped):
+    straight_through = jax.custom_jvp(wrapped)
+    straight_through.defjvps(lambda tangent, *_: tangent)
+    fn = lambda x, w: (straight_through(x @ w[0]) * (x @ w[1])) @ w[2]
+    assert_close(jax.jit(gradients(accelerate(fn)))(X, W), jax.jit(gradients(fn))(X, W))
+
+
 def test_effects_run_once_and_in_order():
     seen = []
 

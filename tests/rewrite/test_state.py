@@ -89,3 +89,31 @@ def test_dropout_keeps_its_distribution(draw):
     np.testing.assert_allclose(weights[weights != 0], 1 / 64 / 0.75, rtol=1e-6)
     np.testing.assert_allclose((weights != 0).mean(1), 0.75, atol=0.03)
     assert len(np.unique(weights != 0, axis=0)) == shape[0] * shape[1]
+
+
+def test_a_hidden_row_keeps_its_dropout():
+    zeros, eye = jnp.zeros((1, 64, 2, 64)), jnp.broadcast_to(jnp.eye(64)[:, None], (1, 64, 2, 64))
+    fn = lambda q, v, real, key: attend(q, q, v, real[:, None] & real, edit=dropped(key, (1, 2, 64, 64)))
+    args = zeros, eye, jnp.arange(64) < 16, jax.random.key(0)
+    assert kinds(ps.explain(accelerate(fn), *args).sites) == {"attention": 1}
+    real, hidden = np.split(np.asarray(jax.jit(accelerate(fn))(*args))[0], [16])
+    assert not real[..., 16:].any()
+    np.testing.assert_allclose(hidden[hidden != 0], 1 / 64 / 0.75, rtol=1e-6)
+    np.testing.assert_allclose((hidden != 0).mean(), 0.75, atol=0.03)
+
+
+def test_changes_to_a_modules_attributes_come_out():
+    def prepare(module, x):
+        module.eval()
+        module.init_cache(x.shape)
+        return module(x[:, :1])
+
+    plain, ours = (nnx.MultiHeadAttention(2, 16, decode=True, rngs=nnx.Rngs(0)) for _ in range(2))
+    assert_close(nnx.jit(accelerate(prepare))(ours, X), nnx.jit(prepare)(plain, X))
+    assert ours.deterministic and nnx.graphdef(ours) == nnx.graphdef(plain)
+    assert_close(nnx.state(ours), nnx.state(plain))
+
+
+def test_a_module_of_an_outer_trace_is_only_read():
+    norm = nnx.LayerNorm(16, rngs=nnx.Rngs(0))
+    assert_close(jax.jit(lambda x: accelerate(norm)(x))(X), norm(X))

@@ -20,7 +20,6 @@ from pallas_spec.kernels.rewrite.terms import (
     contracted,
     extent,
     leaves,
-    peel,
     scaled,
     without,
 )
@@ -137,8 +136,15 @@ def _roles(
 def other_softmax(match: Match) -> Replacement:
     """Only reports it, so that no attention or loss goes unlisted."""
     numerator, total = quotient(match.root)
-    found = softmax(peel(numerator), without(numerator.axes, total.axes), total)
-    match.recognise("softmax", found.exp, "")
+    over = without(numerator.axes, total.axes)
+    if total.op in ("add", "max"):
+        found = softmax(numerator, over, max(total.args(), key=lambda x: x.op == "reduce_sum"))
+        match.recognise("softmax", found.exp, "")
+        raise Declined(
+            "its denominator is more than the sum of its terms",
+            "For a sink, append its logit to the scores, and drop that column after the softmax.",
+        )
+    match.recognise("softmax", softmax(numerator, over, total).exp, "")
     raise Declined(
         "no product with values follows it directly, and XLA fuses a softmax with its neighbours",
         "In attention, apply only dropout and masks between the softmax and the values.",

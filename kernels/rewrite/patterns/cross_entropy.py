@@ -103,18 +103,23 @@ class Call:
         self.needs_logits = bool(set(loss.invalid) - {ONE})
         match.details += [name for name, x in loss.options.items() if x]
 
-    def labels(self) -> tuple[Array, Array]:
+    def labels(self, stand_in: Any) -> tuple[Array, Array]:
         """Returns labels that are all classes, and where the given ones count as such."""
         given = self.given()
         nearest = jnp.clip(given, 0, min(self.classes - 1, jnp.iinfo(given.dtype).max))
         valid = (given == nearest) | self.loss.reader.clamped
-        return jnp.where(valid, nearest, 0).astype(jnp.int32), valid
+        return jnp.where(valid, nearest.astype(jnp.int32), stand_in).astype(jnp.int32), valid
 
-    def class_weights(self, dtype: Any) -> Array:
-        """An invalid token's loss is a multiple of that of class 0, plus its logits with these weights."""
+    def weighted(self, logits: Array, stand_in: Array) -> Array:
+        """An invalid token's loss is a multiple of that of the class `stand_in`, plus this sum of its logits.
+
+        The stand-in's logit cancels, so it must not be one that a huge bias has ruled out.
+        """
         invalid, smoothing = self.loss.invalid, self.loss.options["label_smoothing"]
         even = (invalid.get(LSE, 0) * smoothing + invalid.get(MEAN, 0)) / self.classes
-        return jnp.full(self.classes, even, dtype).at[0].add(invalid.get(LSE, 0) * (1 - smoothing))
+        logits, chosen = logits.astype(wide(logits.dtype)), jnp.arange(self.classes) == stand_in[..., None]
+        own = invalid.get(LSE, 0) * (1 - smoothing) * jnp.where(chosen, logits, 0).sum(-1)
+        return own + even * logits.sum(-1) if even else own
 
     def root(self, losses: Array, valid: Array, weighted_logits: Any) -> Array:
         loss, dims = self.loss, self.match.root.dims
@@ -148,9 +153,9 @@ def _linear_tail(root: Node) -> list[Node]:
     """Returns the nodes from `root` to a scalar that is linear in it, or nothing if there is none."""
     tail = [root]
     while len(tail[-1].users) == 1 and (user := tail[-1].users[0]) and user.is_float and user.op in _LINEAR:
-        if (user.op == "div" and user.args[0] is not tail[-1]) or (
-            not tail[-1].shape and user.op in ("add", "sub")
-        ):
+        divisor = user.op == "div" and user.args[0] is not tail[-1]
+        repeated = user.aval.size > tail[-1].aval.size
+        if divisor or repeated or (not tail[-1].shape and user.op in ("add", "sub")):
             break
         tail.append(user)
     while tail and tail[-1].shape:
@@ -222,21 +227,23 @@ def _fused(match: Match, with_sum: bool) -> Replacement:
         return values
 
     def replacement() -> list[Array]:
-        (labels, valid), hidden, offset, weighted = call.labels(), x(), bias(), None
+        hidden, offset, weighted = x(), bias(), None
         if not _is_one(scale, term.node.dtype if cap else jnp.float32):
             hidden, offset = jax.tree.map(
                 lambda y: (y.astype(wide(y.dtype)) * scale).astype(y.dtype), (hidden, offset)
             )
+        stand_in = offset.argmax() if call.needs_logits and offset is not None else jnp.int32(0)
+        labels, valid = call.labels(stand_in)
         if call.needs_logits:
-            share = call.class_weights(wide(dtype))
-            weighted = (hidden * (materialize(w()) * share).sum(-1)).sum(-1) + (
-                0 if offset is None else (offset * share).sum()
-            )
+            weighted = (hidden * call.weighted(materialize(w()), stand_in)).sum(-1)
+            weighted += 0 if offset is None else call.weighted(offset, stand_in)
         op = functools.partial(linear_cross_entropy, hidden, w(), labels, bias=offset, **options)
         finish = lambda losses: through_tail(call.root(losses, valid, weighted).astype(losses.dtype))
         if with_sum:  # The slopes of a linear function are the tokens' weights.
             zeros = vary(jnp.zeros_like(labels, wide(dtype)), match.root.node.aval.manual_axis_type.varying)
             constant, weights = jax.value_and_grad(finish)(zeros)
+            # A `where` may guard a division by 0. If none does, the constant is not finite either.
+            weights = jnp.where(jnp.isfinite(weights), weights, 0)
             results, finish = op(weights=weights, reduction="sum"), lambda total: total + constant
         else:
             results = op(reduction="none")
@@ -273,12 +280,9 @@ def of_stored_logits(match: Match) -> Replacement:
     stored = match.operand(logits, [*call.tokens, classes], as_view=True, sliced=True)
 
     def replacement() -> Array:
-        labels, valid = call.labels()
-        weighted = (
-            (materialize(stored()) * call.class_weights(wide(logits.node.dtype))).sum(-1)
-            if call.needs_logits
-            else None
-        )
+        stand_in = materialize(stored()).argmax(-1) if call.needs_logits else jnp.int32(0)
+        labels, valid = call.labels(stand_in)
+        weighted = call.weighted(materialize(stored()), stand_in) if call.needs_logits else None
         return call.root(cross_entropy(stored(), labels, **loss.options), valid, weighted)
 
     return replacement

@@ -14,6 +14,7 @@ _NONLINEAR = ("tanh", "logistic", "erf", "erfc", "exp", "max", "select_n", "relu
 def _product(match: Match, activated: Term, residual: Term | None) -> Replacement:
     source, activation = elementwise(activated)
     expect(activation is not None and not _is_scaling(activated))
+    expect(not all(x and x.op == "reduce_sum" for x in match.root.node.users))  # XLA fuses it into the sum.
     found = projection(source)
     if found.bias is not None and not found.bias.within(found.w.axes):
         found = found.swapped()

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from pallas_spec.kernels.gemm import gated_linear_unit, gated_mlp
 from pallas_spec.kernels.rewrite.graph import rounded_dtype
-from pallas_spec.kernels.rewrite.match import Match, Replacement, Value, common_dtype, pattern
+from pallas_spec.kernels.rewrite.match import Declined, Match, Replacement, Value, common_dtype, pattern
 from pallas_spec.kernels.rewrite.projections import Projection, elementwise, projection
 from pallas_spec.kernels.rewrite.terms import (
     Dim,
@@ -31,17 +31,17 @@ class Unit(NamedTuple):
     dtype: Any
 
 
-def _sides(hidden: Term) -> tuple[Projection, Projection, Callable[..., Any]]:
-    """Returns gate and up, with their common operand as `x`, and the activation."""
+def _sides(hidden: Term) -> tuple[Projection, Projection, Callable[..., Any] | None]:
+    """Returns gate and up, with their common operand as `x`, and the activation, unless both have one."""
     expect(hidden.op == "mul")
     sides = [elementwise(x) for x in hidden.args()]
     (gate, activation), (up, linear) = sorted(sides, key=lambda side: side[1] is None)
-    if activation is None or linear is not None or gate.key() == up.key():
+    if activation is None or gate.key() == up.key():
         raise Mismatch
     first, second = projection(gate), projection(up)
     for a, b in ((x, y) for x in (first, first.swapped()) for y in (second, second.swapped())):
         if a.x.key(a.over) == b.x.key(b.over) and a.axes(a.x) == a.x.axes and b.axes(b.x) == b.x.axes:
-            return a, b, activation
+            return a, b, None if linear else activation
     raise Mismatch
 
 
@@ -50,9 +50,11 @@ def _unit(match: Match, hidden: Term, kind: str) -> Unit:
     x, own = gate.x, without(gate.axes(gate.w), gate.over)
     expect(set(own) == set(without(up.axes(up.w), up.over)))
     biased = gate.bias is not None or up.bias is not None
-    landmark = hidden.node if kind == "gated_mlp" or biased else up.node
+    landmark = hidden.node if kind == "gated_mlp" or biased or not activation else up.node
     match.recognise(kind, landmark, "the hidden state, the gate or up")
     match.require(not biased, "gate or up has a bias, which the op does not take")
+    if activation is None:
+        raise Declined("both products pass through a function, and the op applies one only to the gate")
     match.inside += [gate.node, up.node]
     features = without(own, x.axes)
     batch: list[Dim] = [shared] if (shared := without(own, features)) else []

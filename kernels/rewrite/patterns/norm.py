@@ -138,8 +138,9 @@ def _norm(match: Match, with_residual: bool) -> Replacement:
     match.require(
         power and found.eps >= 0, "epsilon is added outside the square root", "Add it to the variance."
     )
+    ends_in_width = lambda y: y.axes[-len(leaves(width)) :] == leaves(width)
     match.require(
-        x.axes[-len(leaves(width)) :] == leaves(width),
+        ends_in_width(x) or x.op == "dot_general",  # A product can write either layout.
         "it does not norm the last dimensions, so the kernel would need a transposed copy",
     )
     dtype, used = x.node.dtype, rounded_dtype(match.root.node)
@@ -154,7 +155,7 @@ def _norm(match: Match, with_residual: bool) -> Replacement:
         expect(all(addend.has(x.axes) and addend.node.dtype == dtype for addend in addends))
         match.results.append(x.node)
         match.details.append("residual")
-    inputs = [match.operand(addend, [*rows, width], as_view=True, sliced=True) for addend in addends]
+    inputs = [match.operand(y, [*rows, width], as_view=ends_in_width(y), sliced=True) for y in addends]
     vectors = [match.operand(scale, [width]) for scale in scales]
     shift = match.operand(offset, [width]) if offset else lambda: None
     after = [match.operand(factor, match.root.dims, broadcast=False) for factor in later]
@@ -186,4 +187,4 @@ def norm(match: Match) -> Replacement:
 def other_norm(match: Match) -> Replacement:
     """Only reports it, so that no norm goes unlisted."""
     match.recognise("layer_norm" if _statistics(match.root).centred else "rms_norm", match.root.node, "")
-    raise Declined("its statistics do not scale just the rows that they come from, as in a group norm")
+    raise Declined("its rows are not simply divided by their own statistics, as with groups or a floor")
