@@ -176,8 +176,9 @@ def _attention(
     seeds = _seeds(dropout_rate, dropout_key, q, broadcast_dropout)
     options["dropout_rate"] = None if seeds is None else float(dropout_rate)
     drops = dropout.Dropout.of(options | {"scaled_values": True})
-    keeps_remainder = q.dtype.itemsize == 2 and settings.current().backend != "xla"
-    if keeps_remainder and drops and drops.gain != drops.value_gain:
+    # The gradient of sinks would show the rounding of the values, so those calls find delta exactly.
+    from_remainder = q.dtype.itemsize == 2 and sinks is None and settings.current().backend != "xla"
+    if from_remainder and drops and drops.gain != drops.value_gain:
         options["scaled_values"], v = True, view(_scaled_values(v, drops.value_gain / drops.gain))
     x = Operands(
         q,

@@ -91,6 +91,8 @@ def _needs_exact_delta(x: Operands, wanted: Operands) -> bool:
     """The weights' rounding is lost in a gradient of their own dtype, but not in a wider one or in a sum."""
     if x.q.dtype == jnp.float64 or dot_precision(x.q.dtype, settings.current().precision) == "ieee":
         return False
+    if x.sinks is not None and x.seeds is not None:  # Dropout has not scaled the values.
+        return True
     if wanted.bias and x.bias.shape[3] == 1:
         return x.sinks is not None
     return wanted.sinks or (wanted.bias and not (is_matrix(x.bias) and x.bias.dtype == x.q.dtype))

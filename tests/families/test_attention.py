@@ -403,10 +403,9 @@ def float32_extras(q, k, v, bias, sinks):
 @pytest.mark.parametrize(("choice", "draws"), [("auto", 12), ("mosaic", 2), ("triton", 2)])
 @pytest.mark.numbers
 def test_float32_sinks_and_bias_do_not_inherit_the_outputs_rounding(choice, draws):
-    dtype = jnp.float16 if choice == "triton" else jnp.bfloat16
     for seed in range(draws):  # With one sink, a lucky draw hides the rounding.
         draw = np.random.default_rng(seed).standard_normal
-        args = [draw((1, 72, 1, 32)).astype(dtype) for _ in range(3)]
+        args = [draw((1, 72, 1, 32)).astype(jnp.bfloat16) for _ in range(3)]
         assert_gradients_accurate(choice, float32_extras, *args, draw((72, 72), "f"), draw(1, "f"))
 
 
