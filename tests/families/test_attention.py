@@ -409,6 +409,16 @@ def test_float32_sinks_and_bias_do_not_inherit_the_outputs_rounding(choice, draw
         assert_gradients_accurate(choice, float32_extras, *args, draw((72, 72), "f"), draw(1, "f"))
 
 
+@pytest.mark.parametrize("choice", ["mosaic", "triton"])
+@pytest.mark.numbers
+def test_the_exact_delta_leaves_a_float32_bias_no_trace_of_float16(choice):
+    """Without that pass, the weights' rounding leaves an error of 1e-4."""
+    args = *qkv(1, 72, 72, 1, 1, 32, dtype=jnp.float16), normal(3, (72, 72), jnp.float32), jnp.zeros(1)
+    with ps.assume_device(small_gpu()):
+        got = run(choice, float32_extras, *args)[1][0]
+    np.testing.assert_allclose(got, exact(float32_extras, *args)[1][0], rtol=0, atol=4e-6)
+
+
 @pytest.mark.parametrize("has_sinks", [False, True])
 def test_a_bias_for_each_query_has_a_gradient_only_through_sinks_and_the_logsumexp(exact_products, has_sinks):
     sinks, lengths = jnp.array([0.5, -1]) if has_sinks else None, np.array([9])
