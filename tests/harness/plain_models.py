@@ -7,7 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+import pallas_spec as ps
 from harness.arrays import random_like, shaped
+from pallas_spec import kernels
 
 IDS = np.random.default_rng(0).integers(128, size=(4, 17), dtype=np.int32)
 LM_SITES = {"embedding": 1, "rms_norm": 3, "attention": 1, "gated_mlp": 1, "linear_cross_entropy": 1}
@@ -45,6 +47,14 @@ def lm_loss(w, ids, rows=None, **how):
     x = x + (jax.nn.silu(gate) * up) @ w["down"]
     logits = (rms(x) @ w["table"].T).astype(jnp.float32)
     return optax.softmax_cross_entropy_with_integer_labels(logits, ids[:, 1:]).mean()
+
+
+def training():
+    """A target for the commands."""
+    step = jax.grad(kernels.accelerate(lm_loss))
+    return ps.Workload(
+        name="lm", fn=step, args=lambda: (lm_weights(), IDS), peers={"plain": jax.grad(lm_loss)}
+    )
 
 
 def gradients(fn):

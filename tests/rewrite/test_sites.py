@@ -13,6 +13,7 @@ from harness import compiler, exact, explained, run, small_gpu
 from harness.arrays import assert_close, normal, shaped
 from harness.plain_models import IDS, LM_SITES, attend, gradients, kinds, lm_loss, lm_shapes, lm_weights, rms
 from pallas_spec.kernels import accelerate
+from pallas_spec.tuning.cli import tune
 
 Q = shaped(2, 512, 4, 64)
 
@@ -109,3 +110,15 @@ def test_memory_is_below_plain_jaxs_even_with_a_slower_call():
     )
     ours, plain = (program.memory_analysis().temp_size_in_bytes for program in programs)
     assert ours < plain / 2
+
+
+def test_the_tuner_finds_the_calls_that_replace_sites(tmp_path, capsys):
+    flags = [
+        "--target=harness.plain_models:training",
+        "--check",
+        "--device=h100",
+        f"--store={tmp_path}/s.json",
+    ]
+    assert tune.run(flags) == 1
+    untuned = {line.split()[0] for line in capsys.readouterr().out.splitlines()}
+    assert untuned >= {"attention", "attention_backward", "rms_norm", "gated_linear_unit", "embedding"}
