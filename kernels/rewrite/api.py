@@ -64,7 +64,9 @@ def _run[R](thunk: Callable[[], R]) -> R:
 @without_collections
 def _rewritten(jaxpr: Any) -> list[Any]:
     plan = Plan(jaxpr)
-    results = [jnp.asarray(x) for x in evaluate(plan, None)]
+    uses = collections.Counter(plan.graph.outputs)  # Equal results are one node, but may each be donated.
+    outputs = zip(plan.graph.outputs, evaluate(plan, None))
+    results = [jnp.array(x) if uses[node] > 1 else jnp.asarray(x) for node, x in outputs]
     counts: collections.Counter[Site] = collections.Counter()
     for match, refusal, count in plan.sites():
         reason, edit = refusal or (", ".join(match.details), "")

@@ -72,6 +72,7 @@ def one_hot(term: Term, classes: Dim) -> tuple[Term, float, float]:
     if term.op == "eq":
         label, ids = sorted(args, key=lambda x: not x.lacks(classes))
         expect(classes and label.lacks(classes) and index_of(ids, classes))
+        expect(np.iinfo(ids.node.dtype).max >= extent(classes) - 1)  # Or the classes' numbers wrap.
         return label, factor, 0.0
     inner, *constants = sorted(args, key=lambda x: x.const is not None)
     known = [x.const for x in constants if x.const is not None]

@@ -171,7 +171,8 @@ def _bounds(condition: Condition, roles: Roles) -> list[Bound] | None:
         slopes: Any = slope(total, roles.queries), slope(total, roles.keys)
         constant, terms = total.pop(None), [(factor, x) for x, factor in total.items() if factor]
         of_batch = all(isinstance(x, Term) and x.within(*roles.batch) for _, x in terms)
-        if not of_batch or slopes not in (UPPER, LOWER, KEY_LENGTH, QUERY_LENGTH):
+        may_cancel = terms and abs(constant) > _FAR // 2  # `Offset` clips each by itself.
+        if not of_batch or may_cancel or slopes not in (UPPER, LOWER, KEY_LENGTH, QUERY_LENGTH):
             return None
         bounds.append((slopes, Offset(constant, terms)))
     return bounds

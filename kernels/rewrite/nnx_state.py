@@ -1,5 +1,6 @@
 """Carries the variables of NNX modules into a trace, and their changes back out."""
 
+import dataclasses
 import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -30,6 +31,8 @@ def with_state(
         before = _contents(copies)
         fn, args, kwargs = jax.tree.unflatten(tree, substituted(leaves, places, copies))
         result = fn(*args, **kwargs)
+        paths = {id(x): _Path(path) for path, x in nnx.iter_graph(copies, graph=True) if _is_stateful(x)}
+        result = jax.tree.map(lambda x: paths.get(id(x), x), result, is_leaf=lambda x: id(x) in paths)
         after = _contents(copies)
         with nnx.split_context(_TAG) as context:
             new_graph, new_state = context.split(copies)
@@ -47,7 +50,15 @@ def with_state(
                 context.merge(new_graph, changes)
             elif changes:  # The others may belong to an outer trace, which forbids setting them.
                 nnx.update(objects, changes)
-    return result
+    original = lambda x: dict(nnx.iter_graph(objects, graph=True))[x.path] if isinstance(x, _Path) else x
+    return jax.tree.map(original, result)
+
+
+@dataclasses.dataclass
+class _Path:
+    """Stands in the result for a part of the arguments, so that the original is returned and not its copy."""
+
+    path: tuple[Any, ...]
 
 
 def _is_stateful(x: object) -> bool:

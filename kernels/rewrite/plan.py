@@ -1,6 +1,7 @@
 """Tries the patterns on a graph and on the bodies in it, and chooses among the matches."""
 
 import collections
+import graphlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -70,11 +71,25 @@ class Plan:
         wasteful = [m for m in self._matches if any(x in self.live and x not in m.results for x in m.inside)]
         claims = collections.Counter(x for match in self._matches for x in set(match.inside))
         wasteful = wasteful or [m for m in self._matches if any(claims[x] > 1 for x in m.inside)]
+        wasteful = wasteful or self._in_a_cycle()[:1]
         for match in wasteful:
             self._candidates[_last(match)].remove(match)
             match.refusal = match.shared
         self._wasteful += wasteful
         return bool(wasteful)
+
+    def _in_a_cycle(self) -> list[Match]:
+        """Returns matches with several results that wait for each other's, as for an argmax."""
+        if sum(len(match.results) > 1 for match in self._matches) < 2:
+            return []
+        step = lambda node: self.chosen.get(node, node)
+        reads = lambda node: self.chosen[node].needs if node in self.chosen else node.args
+        needs = {step(x): map(step, reads(x)) for x in self.graph.nodes if x in self.live}
+        try:
+            graphlib.TopologicalSorter(needs).prepare()
+        except graphlib.CycleError as error:
+            return [x for x in error.args[1] if isinstance(x, Match) and len(x.results) > 1]
+        return []
 
     @property
     def _matches(self) -> list[Match]:

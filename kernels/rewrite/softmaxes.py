@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from pallas_spec.kernels.rewrite.graph import POINTWISE, Node
+from pallas_spec.kernels.rewrite.graph import POINTWISE, Node, op_bits
 from pallas_spec.kernels.rewrite.loss_forms import LSE, ROW, LossReader
 from pallas_spec.kernels.rewrite.masks import Condition, additive, conditions
 from pallas_spec.kernels.rewrite.match import Match
@@ -40,9 +40,11 @@ def zeroed(term: Term) -> tuple[float, Term, list[Condition]]:
 
 
 def unshifted(term: Term, over: Dim) -> Term:
-    """Drops what is subtracted from whole rows, which a softmax cancels, gradient and all."""
-    while term.op == "sub" and (args := term.args())[1].lacks(over):
-        term = args[0]
+    """Drops a maximum or a logsumexp that is subtracted from whole rows. A softmax cancels it."""
+    while term.op == "sub" and (shift := term.args()[1]).lacks(over):
+        if not (op_bits(shift.op) | shift.node.upstream) & op_bits("reduce_max", "log"):
+            break  # It may be a mask, whose rounding matters.
+        term = term.args()[0]
     return term
 
 

@@ -15,8 +15,8 @@ pytestmark = [pytest.mark.host, pytest.mark.usefixtures("exact_products")]
 X, W, QKV = normal(0, (2, 4, 8)), normal(1, (8, 10)), normal(2, (3, 2, 11, 2, 8))
 
 
-def check(kind, fn, *args, step=gradients):
-    assert kinds(ps.explain(accelerate(fn), *args).sites)[kind] == 1
+def check(kind, fn, *args, step=gradients, count=1):
+    assert kinds(ps.explain(accelerate(fn), *args).sites)[kind] == count
     assert_close(jax.jit(step(accelerate(fn)))(*args), jax.jit(step(fn))(*args))
 
 
@@ -61,3 +61,39 @@ def test_an_appended_sink_takes_its_share_even_of_hidden_rows(fill):
         return jnp.einsum("bnts,bsnh->btnh", jax.nn.softmax(scores)[..., :-1], v)
 
     check("attention", fn, QKV, normal(3, (2,)))
+
+
+def test_a_shift_that_cancels_only_for_real_labels_is_kept():
+    def loss(x, w):
+        shifted = (logits := x[0] @ w) - logits.max(-1, keepdims=True)
+        picked = (jax.nn.one_hot(at_run_time([1, -1, 5, -100]), 10) * shifted).sum(-1)
+        return jnp.log(jnp.exp(shifted).sum(-1)) - picked
+
+    check("linear_cross_entropy", loss, X, W, count=0)
+
+
+@pytest.mark.parametrize(("classes", "count"), [(128, 1), (256, 0)])
+def test_one_hot_ids_that_fill_their_dtype(classes, count):
+    fn = lambda table: jax.nn.one_hot(at_run_time(np.int8([0, 127, -3])), classes) @ table
+    check("embedding", fn, normal(0, (classes, 8)), count=count)
+
+
+def test_two_losses_that_take_each_others_argmax():
+    def loss(x, w):
+        a, b, cross_entropy = x[0] @ w, x[1] @ w, optax.softmax_cross_entropy_with_integer_labels
+        return cross_entropy(a, b.argmax(-1)).mean() + cross_entropy(b, a.argmax(-1)).mean()
+
+    check("linear_cross_entropy", loss, X, W)
+
+
+def test_a_subtracted_mask_of_queries_keeps_its_rounding():
+    def fn(qkv):
+        q, k, v = qkv[:, 0, :, 0]
+        return jax.nn.softmax(q @ k.T - 1e9 * at_run_time(np.arange(11) % 2)[:, None]) @ v
+
+    check("attention", fn, QKV, step=lambda fn: fn)
+
+
+def test_equal_results_have_buffers_of_their_own():
+    a, b = accelerate(lambda x: (jnp.zeros_like(x), jnp.zeros_like(x)))(X)
+    assert a.unsafe_buffer_pointer() != b.unsafe_buffer_pointer()

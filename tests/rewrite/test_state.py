@@ -117,3 +117,9 @@ def test_changes_to_a_modules_attributes_come_out():
 def test_a_module_of_an_outer_trace_is_only_read():
     norm = nnx.LayerNorm(16, rngs=nnx.Rngs(0))
     assert_close(jax.jit(lambda x: accelerate(norm)(x))(X), norm(X))
+
+
+def test_a_returned_module_is_the_argument_itself():
+    model = Stateful(nnx.Rngs(0))
+    _, whole, part = nnx.jit(accelerate(lambda m, x: (m.batch_norm(x), m, m.norm)))(model, X)
+    assert whole is model and part is model.norm and model.batch_norm.mean[...].any()

@@ -89,7 +89,8 @@ class Loss:
         expect(not reader.clamped or invalid == form)
         if reader.clamped or math.isnan(invalid.get(ONE, 0)):
             invalid = {ONE: math.nan}
-        expect(set(invalid) <= {ONE} or not options["z_loss"])
+        # A shift of the logits may cancel only for labels that are classes.
+        expect(set(invalid) <= ({ONE} if options["z_loss"] else {ONE, LSE, MEAN}))
         return cls(reader, gain, form.get(ONE, 0), options, invalid, weights, summed)
 
 
@@ -296,5 +297,5 @@ def other_logsumexp(match: Match) -> Replacement:
     match.recognise("cross_entropy", reader.exps[0], "")
     raise Declined(
         "this logsumexp is not paired with one label's logit",
-        "Pass integer labels, or make the one-hot targets inside the accelerated function.",
+        "Pick the label's logit with take_along_axis, or multiply log_softmax by jax.nn.one_hot.",
     )

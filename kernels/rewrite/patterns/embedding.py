@@ -65,7 +65,7 @@ def one_hot_product(match: Match) -> Replacement:
     indices = match.operand(ids, tokens)
 
     def replacement() -> jax.Array:
-        known = (indices() >= 0) & (indices() < len(rows()))
+        known = (indices() >= 0) & (indices() <= len(rows()) - 1)
         found = embedding(rows(), jnp.where(known, indices(), 0))
         return arrange(jnp.where(known[..., None], found, 0), [*tokens, width], match.root.dims)
 
