@@ -87,9 +87,9 @@ def gate_gradients(dy: Array, gate: Array, up: Array, **options: Any) -> Results
 def _widened(x: Array, activation: Activation, **_: Any) -> Array:
     """In float32, XLA makes one pass of all that follows, and shares the hidden state between the directions.
 
-    A chain stays narrow, or XLA would keep its tanh in float32 for the backward pass.
+    A chain stays in bfloat16, or XLA would keep its tanh in float32 for the backward. float16 could overflow.
     """
-    return x if activation.value.is_chain else x.astype(wide(x.dtype))
+    return x if activation.value.is_chain and x.dtype == jnp.bfloat16 else x.astype(wide(x.dtype))
 
 
 def hidden_gradients(dy: Array, w_down: Array, gate: Array, up: Array, **options: Any) -> Results:

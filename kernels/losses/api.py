@@ -241,9 +241,8 @@ def _scale(temperature: jax.Array, ignored: jax.Array, dtype: DTypeLike) -> jax.
     return jnp.where((temperature > 0) & (temperature < jnp.inf), 1 / temperature, jnp.nan)
 
 
-def _projected(op: Op, *operands: Any, logits_dtype: Any, chunk_bytes: int, **options: Any) -> Any:
-    x, *rest = operands
-    bias = operands[5]  # A wider one widens the logits, as in `x @ w + bias`.
+def _projected(op: Op, x: Operand, *rest: Any, logits_dtype: Any, chunk_bytes: int, **options: Any) -> Any:
+    *_, bias, _ = rest  # A wider one widens the logits, as in `x @ w + bias`.
     logits_dtype = jnp.result_type(x.dtype, logits_dtype or x.dtype, (x if bias is None else bias).dtype).name
     return op(
         x, *rest, leading=leading_dims(x), logits_dtype=logits_dtype, chunk_bytes=int(chunk_bytes), **options

@@ -81,10 +81,8 @@ class AttentionCall:
 
     def _scaled(self, q: Value, factor: Term, op: str) -> Value:
         batch, heads, queries, _ = self.roles
-        by, apply = (
-            self.match.operand(factor, [*batch, queries, heads, ()], broadcast=False),
-            {"mul": operator.mul, "div": operator.truediv}[op],
-        )
+        by = self.match.operand(factor, [*batch, queries, heads, ()], broadcast=False)
+        apply = {"mul": operator.mul, "div": operator.truediv}[op]
         return lambda: apply((x := materialize(q())).astype(wide(x.dtype)), by()).astype(x.dtype)
 
     def _take_dropout(self, arrays: dict[str, Value], dtype: Any) -> float:
@@ -184,7 +182,7 @@ class AttentionCall:
             zeros = lambda x: jnp.zeros_like(materialize(x))
             return attention(zeros(q), zeros(k), v, bias, dropout_key=key, **self._unmasked_options)
 
-        # It would read all of a cache in every step.
+        # Without the test, the mean would read all of a KV cache in every step.
         means = lax.cond(empty.any(), mean, lambda: jnp.zeros_like(mean()))
         grouped = lambda x: x.reshape(*x.shape[:2], v.shape[2], -1, x.shape[3])
         return jnp.where(grouped(empty), grouped(means), grouped(out)).reshape(out.shape)

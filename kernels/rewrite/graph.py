@@ -275,15 +275,13 @@ def slices(params: Any) -> tuple[slice, ...]:
 
 def rounded_dtype(node: Node) -> Any:
     """Returns the dtype in which a float is used: a narrower one than its own, if all users cast it first."""
-    ends = (
-        x.dtype
-        if x and x.op == CAST and x.is_float
-        else rounded_dtype(x)
-        if x and x.op in MOVES
-        else node.dtype
-        for x in node.users
-    )
-    widest = functools.reduce(jnp.promote_types, ends)
+
+    def used_as(user: Node | None) -> Any:
+        if user and user.op == CAST and user.is_float:
+            return user.dtype
+        return rounded_dtype(user) if user and user.op in MOVES else node.dtype
+
+    widest = functools.reduce(jnp.promote_types, map(used_as, node.users))
     return widest if widest.itemsize < node.dtype.itemsize else node.dtype
 
 

@@ -26,14 +26,8 @@ from pallas_spec.kernels.rewrite.terms import (
 )
 
 # A form maps these, and the keys of any other terms, to their factors.
-ROW, LSE, LSE_SQUARED, PICKED, MEAN, ONE = (
-    "logits",
-    "logsumexp",
-    "logsumexp²",
-    "label's logit",
-    "mean logit",
-    "1",
-)
+ROW, LSE, LSE_SQUARED = "logits", "logsumexp", "logsumexp²"
+PICKED, MEAN, ONE = "label's logit", "mean logit", "1"
 type Form = dict[Hashable, float]
 
 SUMS = "reduce_sum", "dot_general"
@@ -242,10 +236,8 @@ class LossReader:
                     for theirs, ours in pairs
                 )
             )
-            for (
-                theirs,
-                ours,
-            ) in pairs:  # Joining the two sets of labels takes one axis that has both as parts.
+            # Joining the two sets of labels takes one axis that has both as parts.
+            for theirs, ours in pairs:
                 expect(len(theirs) <= 1 or [x.size for x in theirs] == [x.size for x in leaves(ours)])
                 for axis, parts in zip(theirs, [ours] if len(theirs) == 1 else ([x] for x in leaves(ours))):
                     axis.parts = parts

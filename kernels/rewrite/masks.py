@@ -66,9 +66,8 @@ def additive(term: Term, factor: float) -> tuple[list[Condition], set[float]] | 
         return conditions(term, False), {factor}
     if (array := term.node.array) is not None:
         others = array[array != 0]
-        return [Condition(term, False)], {
-            factor * float(x) for x in (others.min(), others.max())
-        } if others.size else set()
+        extremes = (others.min(), others.max()) if others.size else ()
+        return [Condition(term, False)], {factor * float(x) for x in extremes}
     args = term.args(mask=True) if term.op in ("select_n", "sub", "add", "log") else []
     if term.op == "log" and args[0].node.is_binary:
         return conditions(args[0]), {-math.inf * factor}

@@ -221,11 +221,8 @@ def unsliced(term: Term, **how: bool) -> tuple[Term, list[Cut]]:
     elif term.op == "item" and node.args[0].op in ("split", "unstack"):
         base, axis = node.args[0].args[0], node.params["axis"]
         if node.args[0].op == "unstack":
-            term, start, stop = (
-                Term(node, [*term.dims[:axis], (), *term.dims[axis:]]),
-                node.value,
-                node.value + 1,
-            )
+            term = Term(node, [*term.dims[:axis], (), *term.dims[axis:]])
+            start, stop = node.value, node.value + 1
         else:
             start, stop = (sum(node.params["sizes"][:n]) for n in (node.value, node.value + 1))
         index = [slice(start, stop, 1) if d == axis else None for d in range(len(base.shape))]
@@ -239,9 +236,8 @@ def unsliced(term: Term, **how: bool) -> tuple[Term, list[Cut]]:
     dims = [dim if extent(dim) == n else fresh(n) for dim, n in zip(term.dims, base.shape)]
     whole, cuts = unsliced(peel(Term(base, dims), **how), **how)
     for old, new, at in zip(dims, term.dims, index):
-        cuts += (
-            [Cut(old, new, at.start if isinstance(at, slice) and not new else at)] if old is not new else []
-        )
+        if old is not new:
+            cuts.append(Cut(old, new, at.start if isinstance(at, slice) and not new else at))
     return whole, cuts
 
 
@@ -267,11 +263,8 @@ def arrange(x: Any, dims: Sequence[Dim], groups: Sequence[Dim], broadcast: bool 
         x = x if order == sorted(order) else x.transpose(order)
     if len(new) > len(old):
         x, shape = reshape(x, [extent(run) if run in old else 1 for run in new]), [*map(extent, new)]
-        x = (
-            x.broadcast_to(shape)
-            if isinstance(x, View)
-            else (np if isinstance(x, np.ndarray) else jnp).broadcast_to(x, shape)
-        )
+        xp = np if isinstance(x, np.ndarray) else jnp
+        x = x.broadcast_to(shape) if isinstance(x, View) else xp.broadcast_to(x, shape)
     return reshape(x, [*map(extent, want)])
 
 

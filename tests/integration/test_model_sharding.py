@@ -166,6 +166,21 @@ def test_ops_inside_a_callers_shard_map(name):
     assert_only_sums(found)
 
 
+def test_kernels_read_a_gathered_layer_and_check_its_index(mesh):
+    def layer(x, scales, stack, i):
+        x = kernels.rms_norm(x, ps.view(scales)[i])
+        return kernels.matmul(x, ps.view(stack)[i, :, 64:], activation=jax.nn.gelu)
+
+    shapes = (4, 64, 64), (3, 64), (3, 64, 128)
+    args = tuple(normal(i, shape, np.float16, 0.3) for i, shape in enumerate(shapes))
+    fn = lambda x, scales, stack, i: (layer(x, scales, stack, i), layer(x, scales, stack, i + 2))
+    with ps.backend("mosaic"):
+        (got, bad), _ = sharded(mesh, fn, (*args, np.int32(1)), (ROWS, P(None, D), P(None, D), WHOLE))
+    with ps.backend("xla"):
+        assert_close(got, layer(*args, 1), TOLERANCE)
+    assert np.isnan(bad).all()
+
+
 def test_a_label_at_the_start_of_the_second_shard(mesh):
     args = np.zeros((4, 64), np.float16), np.zeros((64, 2002), np.float16), np.full(4, 1001, np.int32)
     loss, _ = sharded(mesh, kernels.linear_cross_entropy, args, (ROWS, P(None, M), ROWS))

@@ -130,11 +130,9 @@ class Call:
         values = math.prod(
             (x() for x in self.weights), start=jnp.where(valid, loss.gain * losses + loss.constant, invalid)
         )
-        return (
-            arrange(values, self.tokens, [*dims, loss.summed]).sum(-1)
-            if loss.summed
-            else arrange(values, self.tokens, dims)
-        )
+        if loss.summed:
+            return arrange(values, self.tokens, [*dims, loss.summed]).sum(-1)
+        return arrange(values, self.tokens, dims)
 
 
 def _soft_capped(logits: Term) -> tuple[float | None, float, Term]:
@@ -274,9 +272,8 @@ def of_stored_logits(match: Match) -> Replacement:
     match.recognise("cross_entropy", loss.reader.exps[0], "its softmax or its logsumexp")
     match.inside += loss.reader.exps
     call, (cap, scale, raw) = Call(match, loss, logits.rows(classes)), _soft_capped(logits)
-    if (
-        cap and _is_one(scale, raw.node.dtype) and not call.needs_logits
-    ):  # Or the capped logits are stored too.
+    # Without the kernel's cap, the capped logits are stored too.
+    if cap and _is_one(scale, raw.node.dtype) and not call.needs_logits:
         logits, loss.options["soft_cap"] = raw, cap
     stored = match.operand(logits, [*call.tokens, classes], as_view=True, sliced=True)
 

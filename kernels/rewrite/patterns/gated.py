@@ -82,11 +82,7 @@ def unit(match: Match) -> Replacement:
 @pattern("dot_general", after=("mul",))
 def mlp(match: Match) -> Replacement:
     a, b, over = contracted(match.root)
-    hidden, down = (
-        (a, b)
-        if peel(a).op == "mul" and (peel(b).op != "mul" or extent(a.axes) >= extent(b.axes))
-        else (b, a)
-    )
+    hidden, down = sorted((a, b), key=lambda x: (peel(x).op != "mul", -extent(x.axes)))
     x = _unit(match, peel(hidden), "gated_mlp")
     out = without(down.axes, over, *x.batch)
     expect(set(without(over)) == set(without(x.features)) and down.has(over, *x.batch) and hidden.lacks(out))
