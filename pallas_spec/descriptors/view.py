@@ -295,6 +295,11 @@ class View:
         out = self._gather(base) if part is None else self._slice(base, part)
         return out if (valid := self.valid) is None else jnp.where(valid, out, poison(out.dtype))
 
+    def copy(self) -> View:
+        """Returns a view of a copy. Traced indices stay for their bounds check, as a mask holds no NaN."""
+        checks = tuple(dataclasses.replace(idx, stride=0) for idx in self.traced)
+        return dataclasses.replace(view(self.materialize()), traced=checks)
+
     def _slice(self, base: jax.Array, part: BaseSlice) -> jax.Array:
         out = keeping_sharding(base, part.storage)
         sizes = [1] * out.ndim

@@ -140,7 +140,7 @@ class _Wrappers:
             """Varying the base of a part would sum all of the base's gradient between devices."""
             if not x.is_part or varying <= varying_axes(x.base):
                 return vary(x, varying)
-            return view(vary(x.materialize(), varying)) if self.settings.backend == "xla" else x
+            return vary(x.copy(), varying) if self.settings.backend == "xla" else x
 
         views = map_present(varied, map_present(view, operands))
         if self.settings.backend == "xla":

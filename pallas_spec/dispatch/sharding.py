@@ -16,7 +16,7 @@ from jax.interpreters import batching, mlir
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from pallas_spec import settings
-from pallas_spec.descriptors.view import View, map_present, view
+from pallas_spec.descriptors.view import View, map_present
 from pallas_spec.dispatch.across import Entry, all_gather
 from pallas_spec.dispatch.plan import (
     Entries,
@@ -97,9 +97,9 @@ def per_shard(
             continue
         if x.is_part and _lost(plan, x.base, plan.base_entries(x, i)):
             x = layer_of(x, x.base.shape, explicit_entries(x.base))
-            x = _copied(x) if x.is_part and _uncut_entries(x) == explicit_entries(x.base) else x
+            x = x.copy() if x.is_part and _uncut_entries(x) == explicit_entries(x.base) else x
         if plan.unfollowed(x, i):
-            x = _copied(dataclasses.replace(x, base=_noted(plan, i, reshard, x.base, _uncut_entries(x))))
+            x = dataclasses.replace(x, base=_noted(plan, i, reshard, x.base, _uncut_entries(x))).copy()
         if not x.base.size:  # XLA's partitioner crashes on a shard_map with an empty gradient.
             x = dataclasses.replace(x, base=lax.stop_gradient(x.base))
         entries = plan.base_entries(x, i)
@@ -198,12 +198,6 @@ def _gathered_inside(plan: ShardingPlan, given: Entries, planned: Entries) -> En
 def _uncut_entries(x: View) -> Entries:
     """Returns the sharding of a view's base, without the dimensions that the view takes only a part of."""
     return tuple(() if d is None else entry for d, entry in zip(view_dims(x), explicit_entries(x.base)))
-
-
-def _copied(x: View) -> View:
-    """Returns a view of a copy. Traced indices stay for their bounds check, as a mask holds no NaN."""
-    checks = tuple(dataclasses.replace(idx, stride=0) for idx in x.traced)
-    return dataclasses.replace(view(x.materialize()), traced=checks)
 
 
 def _lost(plan: ShardingPlan, x: jax.Array, entries: Entries) -> list[Any]:

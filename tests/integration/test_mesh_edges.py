@@ -175,6 +175,13 @@ def test_a_bad_index_into_a_gathered_mask_gives_nan(axes):
         assert np.isnan(fn(*placed, 7)).all() and np.isfinite(fn(*placed, 2)).all()
 
 
+def test_a_bad_index_into_a_shared_mask_gives_nan_on_the_xla_backend():
+    fn = jax.jit(lambda q, masks, i: kernels.attention(q, q, q, mask=ps.view(masks)[i]))
+    with jax.set_mesh(make_mesh(AxisType.Explicit)), ps.backend("xla"):
+        args = jax.device_put(normal(0, (4, 8, 2, 8)), jax.P("data")), np.ones((3, 1, 1, 8, 8), bool)
+        assert np.isnan(fn(*args, 7)).all() and np.isfinite(fn(*args, 2)).all()
+
+
 def test_views_that_cut_split_heads_keep_the_batch_split(exact_products):
     fn = jax.jit(
         lambda x: kernels.attention(*(ps.view(x)[:, :, a:b] for a, b in ((0, 8), (8, 10), (10, 12))))
