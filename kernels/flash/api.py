@@ -178,8 +178,8 @@ def _attention(
     drops = dropout.Dropout.of(options | {"scaled_values": True})
     # The gradient of sinks would show the rounding of the values, so those calls find delta exactly.
     from_remainder = q.dtype.itemsize == 2 and sinks is None and settings.current().backend != "xla"
-    if from_remainder and drops and drops.gain != drops.value_gain:
-        options["scaled_values"], v = True, view(_scaled_values(v, drops.value_gain / drops.gain))
+    if from_remainder and drops and drops.v_factor != 1:
+        options["scaled_values"], v = True, view(_scaled_values(v, drops.v_factor))
     x = Operands(
         q,
         k,

@@ -48,6 +48,11 @@ class Dropout(NamedTuple):
         gain = 2.0 ** math.ceil(math.log2(whole)) if whole and options.get("scaled_values") else whole
         return cls(min(round(rate * 2**31) * 2, 2**32 - 1), gain, whole)
 
+    @property
+    def v_factor(self) -> float:
+        """The part of the gain that V already holds."""
+        return self.value_gain / self.gain if self.gain else 1
+
     def keeps(self, query_words: Array, key_words: Array) -> Array:
         """The mask, from words that broadcast against each other."""
         return query_words * key_words > np.uint32(self.threshold)

@@ -51,24 +51,30 @@ def _(precision: Any, masked: bool, primals: Any, tangents: Any) -> tuple[Array,
     return scores(precision, masked, *primals), tangent
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
-def weighted(precision: Any, dtype: DTypeLike, masked: bool, probs: Array, v: Array) -> Array:
-    """P V as [B, T, N, V], with P rounded to the dtype of V. If `masked`, V is finite."""
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2, 3))
+def weighted(
+    precision: Any, dtype: DTypeLike, masked: bool, v_factor: float, probs: Array, v: Array
+) -> Array:
+    """P V as [B, T, N, V], with P rounded to the dtype of V. If `masked`, V is finite.
+
+    V has been multiplied by `v_factor`, and its derivative is that of V before.
+    """
     return _product(_pinned(probs.astype(v.dtype), v), v, 2, precision, dtype).swapaxes(1, 2)
 
 
 @weighted.defjvp
-def _(precision: Any, dtype: DTypeLike, masked: bool, primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _(precision: Any, dtype: DTypeLike, masked: bool, v_factor: float, primals: Any, tangents: Any) -> Any:
     (probs, v), (dprobs, dv) = primals, tangents
     product = lambda p, v, dtype: _product(_pinned(p, v), v, 2, precision, dtype).swapaxes(1, 2)
     if v.dtype == jnp.float16:  # Under a loss scale, dP would overflow.
         of_probs = product(dprobs, v, dprobs.dtype).astype(dtype)
     else:
         of_probs = product(dprobs.astype(v.dtype), v, dtype)
+    weights = probs if v_factor == 1 else probs * v_factor
     # The barrier has the product write dV in the layout of V. XLA would transpose it in a pass of its own.
-    of_values = product(probs.astype(v.dtype), lax.optimization_barrier(dv), dtype)
+    of_values = product(weights.astype(v.dtype), lax.optimization_barrier(dv), dtype)
     of_values = _guard_p.bind(of_values, forward=None, backward=finite_part) if masked else of_values
-    return weighted(precision, dtype, masked, probs, v), of_probs + of_values
+    return weighted(precision, dtype, masked, v_factor, probs, v), of_probs + of_values
 
 
 def _pinned(x: Array, kv: Array) -> Array:

@@ -29,6 +29,7 @@ def forward(*operands: Array | None, **options: Any) -> tuple[Array, ...]:
     bias = x.bias if x.bias is None or x.bias.shape[2] > 1 else x.bias.astype(wide)
     sinks = None if x.sinks is None else x.sinks.astype(wide)[None, :, None, None]
     drops = dropout.Dropout.of(options)
+    v_factor = drops.v_factor if drops else 1
     if drops:
         query_words, key_words = dropout.words(x.seeds, x.q.shape[1], x.k.shape[1])
 
@@ -46,7 +47,7 @@ def forward(*operands: Array | None, **options: Any) -> tuple[Array, ...]:
         if drops:
             rows, columns = block.rows(query_words, 2), block.columns(key_words, 2)
             probs *= jnp.where(drops.keeps(rows[..., None], columns[:, :, None]), drops.gain, zero)
-        out = products.weighted(precisions[1], wide if keeps else dtype, masked, probs, v)
+        out = products.weighted(precisions[1], wide if keeps else dtype, masked, v_factor, probs, v)
         results = [out.astype(dtype), lse.swapaxes(1, 2)]
         if keeps:  # The rounding of a probability near 1 would show as well.
             rounded = lax.reduce_precision(probs, 8, jnp.finfo(dtype).nmant).sum(axis=3)
@@ -114,14 +115,9 @@ def gradients(*operands: Array | None, **options: Any) -> tuple[Array, Array, Ar
     x = Operands(*operands)
     if chunks.plan(x, options).recomputes:  # Or XLA would keep the forward's chunks for it.
         x = x._replace(**lax.optimization_barrier({"q": x.q, "dout": x.dout}))
-
-    def pulled_back(**changed: Any) -> Any:
-        attend = functools.partial(forward, **{**options, "out_only": x.dlse is None, **changed})
-        _, pullback = jax.vjp(lambda *wanted: attend(*wanted, *x.inputs[4:]), *x[:4])
-        return pullback((x.dout,) if x.dlse is None else (x.dout, jnp.stack([x.dlse] * 2, axis=2)))
-
-    dq, dk, dv, dbias = pulled_back()
-    return dq, dk, pulled_back(scaled_values=False)[2] if options.get("scaled_values") else dv, dbias
+    attend = functools.partial(forward, **{**options, "out_only": x.dlse is None})
+    _, pullback = jax.vjp(lambda *wanted: attend(*wanted, *x.inputs[4:]), *x[:4])
+    return pullback((x.dout,) if x.dlse is None else (x.dout, jnp.stack([x.dlse] * 2, axis=2)))
 
 
 def exact_delta(*operands: Array | None, **options: Any) -> Array:
