@@ -37,6 +37,7 @@ class AttentionCall:
     mask: Mask
     logits: Logits
     weights: Weights | None = None
+    rows_tested: bool = False  # Whether the caller makes sure at run time that every query sees a key.
 
     def replacement(self, qkv: Sequence[Term], kv_heads: Dim, size: Dim, features: Dim, dtype: Any) -> Value:
         """Returns the function that gives [*batch, queries, heads, features]."""
@@ -117,12 +118,11 @@ class AttentionCall:
         self.fill = max((where.fill for where in wheres), default=-math.inf)
         capped = self.logits.soft_cap is not None and 2 * self.logits.soft_cap + UNDERFLOW < -self.fill
         self.tests_scores = not (capped or all(where.hides for where in wheres))
-        finite, may_be_empty = self.fill > -math.inf, not self.mask.no_row_is_empty
-        all_zeroed = self.weights is not None and self.mask.is_among(self.weights.zeroed)
+        finite, may_be_empty = self.fill > -math.inf, not (self.rows_tested or self.mask.no_row_is_empty)
         tested = self.tests_scores or (finite and (bool(biases) or "sinks" in arrays))
         self.empty_row = None if not may_be_empty else "mean" if finite else "nan"
         if self.weights and (zeroed := {x.key for x in (*self.weights.zeroed, *self.weights.softmax.summed)}):
-            hidden = {x.key for x in self.mask.parts}
+            hidden, all_zeroed = {x.key for x in self.mask.parts}, self.mask.is_among(self.weights.zeroed)
             match.require(
                 zeroed <= hidden and not tested and (all_zeroed or not may_be_empty),
                 "a mask follows the softmax",

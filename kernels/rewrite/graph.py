@@ -190,7 +190,9 @@ class Graph:
 
 CUDNN = "_dot_product_attention"
 _CALLS = ("scan", "while", "cond", "remat2", "shard_map", "jit", CUDNN)  # These may have empty operands.
-_TRUE_DERIVATIVES = ("_softmax", "relu", "relu6", "logaddexp", CUDNN)  # JAX gives these rules of their own.
+# JAX gives these functions rules of their own.
+ACTIVATIONS = {"relu": jax.nn.relu, "relu6": jax.nn.relu6, "logaddexp": jnp.logaddexp}
+_TRUE_DERIVATIVES = ("_softmax", CUDNN, *ACTIVATIONS)
 
 
 def _wraps_a_derivative(body: Any) -> bool:

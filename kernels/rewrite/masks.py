@@ -242,7 +242,7 @@ class Mask:
             self.ids = ids
         return bool(self.ids)
 
-    @functools.cached_property
+    @property
     def no_row_is_empty(self) -> bool:
         """Whether every query is sure to see a key."""
         if self.arrays or set(self.bounds) - {UPPER, LOWER} or any(x.terms for x in self.bounds.values()):

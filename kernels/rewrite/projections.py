@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from pallas_spec.kernels.gemm.activation import NAMED_ACTIVATIONS
-from pallas_spec.kernels.rewrite.graph import POINTWISE, Graph, Node
+from pallas_spec.kernels.rewrite.graph import ACTIVATIONS, POINTWISE, Graph, Node
 from pallas_spec.kernels.rewrite.terms import (
     Cut,
     Dim,
@@ -66,7 +66,6 @@ def projection(term: Term) -> Projection:
 
 # An elementwise function, as None for its input, a constant, or (operation, parameters, *arguments).
 type Expression = Hashable
-_OWN = {"relu": jax.nn.relu, "relu6": jax.nn.relu6, "logaddexp": jnp.logaddexp}  # They have a custom_jvp.
 MAX_STEPS = 40
 
 
@@ -84,13 +83,13 @@ def _expression(term: Term, sources: list[Term], known: dict[Hashable, Expressio
     if (key := (term.node, *term.axes)) not in known:
         expect(len(known) < MAX_STEPS)
         known[key] = None
-        args = term.args() if term.op in POINTWISE or term.op in _OWN else []
+        args = term.args() if term.op in POINTWISE or term.op in ACTIVATIONS else []
         # An operand that lacks an axis is a bias or a scale, where the function begins.
         if not args or any(x.const is None and not x.has(term.axes) for x in args):
             sources.append(term)
         else:
-            operation = _OWN.get(term.op) or term.node.eqn.primitive
-            parameters = () if term.op in _OWN else tuple(term.node.params.items())
+            operation = ACTIVATIONS.get(term.op) or term.node.eqn.primitive
+            parameters = () if term.op in ACTIVATIONS else tuple(term.node.params.items())
             known[key] = operation, parameters, *(_expression(x, sources, known) for x in args)
     return known[key]
 

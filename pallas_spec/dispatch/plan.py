@@ -131,7 +131,7 @@ class ShardingPlan:
         over = tuple(a for axes in self.split.values() for a in axes if a not in sum(unsummed, ()))
 
         def scattered(n: int, entry: Entry, wanted: Entry) -> Entry:
-            further = wanted[len(entry) :] if wanted[: len(entry)] == entry else ()
+            further = beyond(wanted, entry)
             return self._dividing(
                 tuple(itertools.takewhile(over.__contains__, further)), n // self.count(entry)
             )
@@ -148,8 +148,7 @@ class ShardingPlan:
     def further(self, x: View, i: int, spec: PartitionSpec) -> Entries:
         """Returns the mesh axes that split each dimension of a base beyond the plan, and no other in it."""
         planned = self.base_entries(x, i)
-        pairs = zip(entries_of(spec, x.base.ndim), planned)
-        rest = (old[len(new) :] if old[: len(new)] == new else () for old, new in pairs)
+        rest = map(beyond, entries_of(spec, x.base.ndim), planned)
         return tuple(axes if set(axes).isdisjoint(sum(planned, ())) else () for axes in rest)
 
     def base_entries(self, x: View, i: int) -> Entries:
@@ -260,6 +259,11 @@ def entries_of(spec: Any, ndim: int) -> Entries:
 
 def spec_of(entries: Entries) -> PartitionSpec:
     return PartitionSpec(*(entry or None for entry in entries))
+
+
+def beyond(entry: Entry, prefix: Entry) -> Entry:
+    """Returns the mesh axes of `entry` after `prefix`, or none if it does not start with that."""
+    return entry[len(prefix) :] if entry[: len(prefix)] == prefix else ()
 
 
 def _common_prefix(a: Entry, b: Entry) -> Entry:

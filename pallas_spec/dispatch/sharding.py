@@ -23,6 +23,7 @@ from pallas_spec.dispatch.plan import (
     ShardedCall,
     ShardingPlan,
     as_tuple,
+    beyond,
     entries_of,
     spec_of,
     view_dims,
@@ -191,8 +192,7 @@ def _vary_by_head(x: jax.Array, d: int, over: Entry, others: Entry) -> jax.Array
 def _gathered_inside(plan: ShardingPlan, given: Entries, planned: Entries) -> Entries:
     """Returns the mesh axes to gather inside the shard_map, where the gradient is a reduce-scatter."""
     others = set(sum(plan.split.values(), ())) - set(sum(planned, ()))
-    further = (old[len(new) :] if old[: len(new)] == new else () for old, new in zip(given, planned))
-    return tuple(axes if others.issuperset(axes) else () for axes in further)
+    return tuple(axes if others.issuperset(axes) else () for axes in map(beyond, given, planned))
 
 
 def _uncut_entries(x: View) -> Entries:

@@ -9,6 +9,7 @@ import optax
 
 import pallas_spec as ps
 from harness.arrays import random_like, shaped
+from harness.attention_calls import with_gradients
 from pallas_spec import kernels
 
 IDS = np.random.default_rng(0).integers(128, size=(4, 17), dtype=np.int32)
@@ -59,13 +60,8 @@ def training():
 
 def gradients(fn):
     """Gives the results of `fn`, and its gradients for a cotangent that is nowhere constant."""
-
-    def step(*args):
-        results, pullback = jax.vjp(fn, *args)
-        cotangent = lambda x: jnp.cos(jnp.arange(x.size, dtype=jnp.float32)).reshape(x.shape).astype(x.dtype)
-        return results, pullback(jax.tree.map(cotangent, results))
-
-    return step
+    cotangent = lambda x: jnp.cos(jnp.arange(x.size, dtype=jnp.float32)).reshape(x.shape)
+    return lambda *args: with_gradients(fn, len(args), cotangent)(*args)
 
 
 def kinds(sites):

@@ -70,8 +70,9 @@ def _attention(match: Match, output: Term, total: Term | None) -> Replacement:
     if any(x.dtype.itemsize > 2 for x in output.node.args):  # Else the weights were rounded to 16 bits too.
         dtype = common_dtype(dtype, rounded_dtype(match.root.node))
 
-    def call(mask: Mask, biases: list[Bias]) -> Value:
-        given = AttentionCall(match, roles, mask, dataclasses.replace(logits, biases=biases), weights)
+    def call(mask: Mask, biases: list[Bias], rows_tested: bool = False) -> Value:
+        kept = dataclasses.replace(logits, biases=biases)
+        given = AttentionCall(match, roles, mask, kept, weights, rows_tested)
         return given.replacement((q, k, v), kv_heads, size, features, dtype)
 
     # An added mask passes gradients through a row that it hides entirely. Only without one is it a mask.
@@ -81,8 +82,7 @@ def _attention(match: Match, output: Term, total: Term | None) -> Replacement:
     elif hidden and not wheres and not weights.zeroed and (UPPER in mask.bounds or mask.ids):
         seen, dense = mask.dense(match, mask.parts), call(Mask([], roles), logits.biases)
         match.details.clear()
-        mask.no_row_is_empty = True  # The test below makes sure of it.
-        sparse = call(mask, [])
+        sparse = call(mask, [], rows_tested=True)
         match.details.append("a slower call where a row sees no key")
         run = lambda: lax.cond(seen().any(-1).all(), sparse, jax.checkpoint(dense))
     else:

@@ -3,12 +3,12 @@
 import functools
 
 from pallas_spec.kernels.gemm import matmul
-from pallas_spec.kernels.rewrite.graph import rounded_dtype
+from pallas_spec.kernels.rewrite.graph import ACTIVATIONS, rounded_dtype
 from pallas_spec.kernels.rewrite.match import Match, Replacement, common_dtype, pattern
 from pallas_spec.kernels.rewrite.projections import elementwise, projection
 from pallas_spec.kernels.rewrite.terms import Mismatch, Term, arrange, expect, without
 
-_NONLINEAR = ("tanh", "logistic", "erf", "erfc", "exp", "max", "select_n", "relu", "relu6", "logaddexp")
+_NONLINEAR = ("tanh", "logistic", "erf", "erfc", "exp", "max", "select_n", *ACTIVATIONS)
 
 
 def _product(match: Match, activated: Term, residual: Term | None) -> Replacement:
