@@ -48,10 +48,11 @@ class Gemm:
 class Epilogue:
     """`results(*products, *inputs)` maps float32 arrays, element by element, to one array per dtype.
 
-    `bias` [*batch, n] is added to the first product beforehand. With `add_to`, the only result is added to
-    that array in its own buffer. The results are NaN where the scalar `valid` is false. `instructions`
-    is about how many issue slots `results` takes for one element. `xla_fuses` says that XLA needs no pass
-    of its own for this epilogue.
+    `bias` [*batch, n] is added to the first product beforehand, and beside it `up_bias` to the second. For
+    ragged rows they are [groups, n], and the rows after the last group get that group's. With `add_to`, the
+    only result is added to that array in its own buffer. The results are NaN where the scalar `valid` is
+    false. `instructions` is about how many issue slots `results` takes for one element. `xla_fuses` says that
+    XLA needs no pass of its own for this epilogue.
     """
 
     results: Callable[..., Sequence[jax.Array]]
@@ -62,6 +63,13 @@ class Epilogue:
     valid: jax.Array | None = None
     instructions: int = 0
     xla_fuses: bool = False
+    up_bias: View | None = None
+
+    @property
+    def biases(self) -> tuple[View, ...]:
+        """Those of the first products."""
+        assert self.up_bias is None or self.bias is not None
+        return tuple(x for x in (self.bias, self.up_bias) if x is not None)
 
     @classmethod
     def plain(cls, *dtypes: Any, add_to: View | None = None) -> "Epilogue":
@@ -69,9 +77,8 @@ class Epilogue:
 
     def unfused(self, products: Sequence[jax.Array]) -> list[jax.Array]:
         """The same results from whole products, in plain JAX."""
-        first, *others = products
-        if self.bias is not None:
-            first += self.bias.materialize()[..., None, :]
+        biased = [x + bias.materialize()[..., None, :] for x, bias in zip(products, self.biases)]
+        first, *others = *biased, *products[len(biased) :]
         inputs = (x.materialize().astype(jnp.promote_types(first.dtype, x.dtype)) for x in self.inputs)
         results = self.results(first, *others, *inputs)
         if self.add_to is not None:
@@ -119,7 +126,7 @@ class Product:
             in_itemsizes=tuple(x.dtype.itemsize for x in self.epilogue.inputs),
             weights=len(rights),
             terms=len(self.terms),
-            instructions=self.epilogue.instructions + (self.epilogue.bias is not None),
+            instructions=self.epilogue.instructions + len(self.epilogue.biases),
             splittable=self.ragged is None,
             ragged_rows=self.ragged == "rows",
         )

@@ -12,9 +12,9 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_spec.descriptors.tensor import TensorDesc, round_up
+from pallas_spec.descriptors.tensor import Access, TensorDesc, round_up
 from pallas_spec.kernels.common.indices import divide, unravel
-from pallas_spec.kernels.common.layouts import COLUMN, TILE, WARPGROUP_ROWS, along_columns, load
+from pallas_spec.kernels.common.layouts import TILE, WARPGROUP_ROWS, along_columns, load, store
 from pallas_spec.kernels.common.types import Barrier, Index, Ref
 from pallas_spec.kernels.gemm.problem import SWIZZLE, Epilogue
 from pallas_spec.notes import copied
@@ -26,41 +26,49 @@ _FEW_ROWS = 8
 _ROLLED_INSTRUCTIONS = 8
 
 
-def chunked(epilogue: Epilogue, x: Any) -> TensorDesc:
-    """`x` in the epilogue's chunks: one swizzle wide, or half that where many buffers need the room."""
+def chunked(epilogue: Epilogue, x: Any, rows: int | None = None) -> TensorDesc:
+    """`x` in the epilogue's chunks: one swizzle wide, or half that where many buffers need the room.
+
+    Transposed accumulators give the `rows` of a chunk. Their 64 columns span the warps, and so stay together.
+    """
     dtypes = (*epilogue.dtypes, *(view.dtype for view in epilogue.inputs))
     narrow = len(dtypes) <= 2 and all(jnp.dtype(dtype).itemsize == 2 for dtype in dtypes)
-    block = (*[None] * (x.ndim - 2), CHUNK_ROWS, 64 if narrow else 32)
-    return TensorDesc(x, block, access="swizzled", masked=(-2, -1))
+    columns = 64 if narrow or rows else 32
+    access: Access = "swizzled" if columns * x.dtype.itemsize <= SWIZZLE else "tma"
+    return TensorDesc(x, (*[None] * (x.ndim - 2), rows or CHUNK_ROWS, columns), access, masked=(-2, -1))
 
 
-def result_descs(epilogue: Epilogue, shape: tuple[int, int, int]) -> list[TensorDesc]:
+def result_descs(
+    epilogue: Epilogue, shape: tuple[int, int, int], rows: int | None = None
+) -> list[TensorDesc]:
     """The kernel's results [matrices, m, n], with rows padded to the 16 bytes that TMA needs."""
     padded = shape if epilogue.add_to is not None else (*shape[:2], round_up(shape[2], 8))
-    return [chunked(epilogue, jax.ShapeDtypeStruct(padded, dtype)) for dtype in epilogue.dtypes]
+    return [chunked(epilogue, jax.ShapeDtypeStruct(padded, dtype), rows) for dtype in epilogue.dtypes]
 
 
 class EpilogueDescs(NamedTuple):
     """What the epilogue reads."""
 
     inputs: Sequence[TensorDesc]
-    bias: TensorDesc | None
+    biases: Sequence[TensorDesc]
     scale: Array | Ref | None  # float32 [1]: NaN if the results must be, and otherwise 1.
 
     @classmethod
-    def of(cls, epilogue: Epilogue, shape: Sequence[int], width: int) -> "EpilogueDescs":
+    def of(
+        cls, epilogue: Epilogue, shape: Sequence[int], width: int, rows: int | None = None
+    ) -> "EpilogueDescs":
         """`shape` is that of the results, and `width` that of one consumer's tile."""
-        inputs, bias, scale = [], None, None
+        inputs, biases, scale = [], [], None
         for x in epilogue.inputs:
             x = x.broadcast_to(shape)
             x = copied(x, "it is transposed") if chunked(epilogue, x).transposed else x
-            inputs.append(chunked(epilogue, x).addressable())
-        if epilogue.bias is not None:
-            x = epilogue.bias.broadcast_to((*shape[:-2], shape[-1]))
-            bias = TensorDesc(x, (*[None] * (x.ndim - 1), width), access="tma", masked=(-1,)).addressable()
+            inputs.append(chunked(epilogue, x, rows).addressable())
+        for x in epilogue.biases:
+            x = x.broadcast_to(jnp.broadcast_shapes(x.shape, (*shape[:-2], shape[-1])))
+            biases.append(TensorDesc(x, (*[None] * (x.ndim - 1), width), "tma", masked=(-1,)).addressable())
         if epilogue.valid is not None:
             scale = jnp.where(epilogue.valid, 1, jnp.float32(jnp.nan)).reshape(1)
-        return cls(inputs, bias, scale)
+        return cls(inputs, biases, scale)
 
 
 class Staging(NamedTuple):
@@ -69,16 +77,16 @@ class Staging(NamedTuple):
     results: Sequence[Ref]
     inputs: Sequence[Ref]
     inputs_ready: Barrier
-    bias: Ref
-    bias_ready: Barrier
+    biases: Sequence[Ref]
+    biases_ready: Barrier
 
     @classmethod
     def scratch(cls, x: EpilogueDescs, results: Sequence[TensorDesc], depth: int) -> "Staging":
-        """`depth` chunks of each input and result. The parts that a call does not use are None."""
-        ready = plgpu.Barrier(num_arrivals=len(x.inputs), num_barriers=2 * depth) if x.inputs else None
-        bias = (None, None) if x.bias is None else (x.bias.smem(2), plgpu.Barrier(num_barriers=2))
+        """`depth` chunks of each input and result. The barriers that a call does not use are None."""
+        ready = lambda descs, n: plgpu.Barrier(num_arrivals=len(descs), num_barriers=2 * n) if descs else None
         buffers = ([desc.smem(2, depth) for desc in descs] for descs in (results, x.inputs))
-        return cls._make([*buffers, ready, *bias])
+        biases = [desc.smem(2) for desc in x.biases]
+        return cls._make([*buffers, ready(x.inputs, depth), biases, ready(x.biases, 1)])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,6 +101,12 @@ class EpilogueTile:
     corner: tuple[Index, Index, Index]  # Matrix, row and column.
     shape: tuple[int, int]
     owned_rows: tuple[Index, Index] | None
+    batch: Index  # Of the biases.
+    layout: Any = TILE  # Of the products.
+
+    @property
+    def _rows(self) -> int:
+        return self.results[0].tile_shape[0]
 
     @property
     def _columns(self) -> int:
@@ -100,7 +114,7 @@ class EpilogueTile:
 
     @property
     def _chunks(self) -> int:
-        return math.prod(self.shape) // (CHUNK_ROWS * self._columns)
+        return math.prod(self.shape) // (self._rows * self._columns)
 
     @property
     def _depth(self) -> int:
@@ -108,10 +122,10 @@ class EpilogueTile:
 
     def prefetch(self) -> None:
         """Starts the epilogue's loads ahead of the main loop: to shared memory what fits, the rest to L2."""
-        if (bias := self.operands.bias) is not None:
-            source = bias.starting_at(*unravel(self.corner[0], bias.shape[:-1]), self.corner[2])
-            buffer, ready = self.staging.bias.at[self.consumer], self.staging.bias_ready.at[self.consumer]
-            plgpu.copy_gmem_to_smem(source, buffer, ready)
+        for bias, buffer in zip(self.operands.biases, self.staging.biases, strict=True):
+            source = bias.starting_at(*unravel(self.batch, bias.shape[:-1]), self.corner[2])
+            ready = self.staging.biases_ready.at[self.consumer]
+            plgpu.copy_gmem_to_smem(source, buffer.at[self.consumer], ready)
         for index in range(self._chunks):
             if index < self._depth:
                 self._fetch(index)
@@ -122,13 +136,13 @@ class EpilogueTile:
     def store(self, products: Sequence[Array]) -> None:
         """Applies the epilogue to the accumulators' values, and starts storing the results."""
         scale = None if self.operands.scale is None else self.operands.scale[0]
-        if self.operands.bias is not None:
-            plgpu.barrier_wait(self.staging.bias_ready.at[self.consumer])
+        if self.operands.biases:
+            plgpu.barrier_wait(self.staging.biases_ready.at[self.consumer])
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # The tile before may have ended in any slot.
 
         def chunk(index: int) -> list[Array]:
             row, column = self._offset(index)
-            return [x[row : row + CHUNK_ROWS, column : column + self._columns] for x in products]
+            return [x[row : row + self._rows, column : column + self._columns] for x in products]
 
         if self.epilogue.instructions < _ROLLED_INSTRUCTIONS or self._chunks == 1:
             for index in range(self._chunks):
@@ -143,29 +157,38 @@ class EpilogueTile:
         lax.fori_loop(jnp.int32(0), jnp.int32(self._chunks), step, chunk(0))
 
     def _store_chunk(self, index: Index, products: Sequence[Array], scale: Array | None) -> None:
-        # Add the bias, and read the other inputs.
+        # Add the biases, and read the other inputs.
         values, slot, (row, column) = list(products), self._slot(index), self._offset(index)
-        if self.operands.bias is not None:
-            bias = self.staging.bias.at[self.consumer, pl.ds(column, self._columns)]
-            values[0] += along_columns(load(bias, COLUMN).astype(jnp.float32), values[0].shape)
+        for i, buffer in enumerate(self.staging.biases):
+            bias = load(buffer.at[self.consumer, pl.ds(column, self._columns)], self.layout.reduce(0))
+            values[i] += along_columns(bias.astype(jnp.float32), values[i].shape)
         if self.staging.inputs:
             plgpu.barrier_wait(self._ready(index))
-            values += [buffer[slot].astype(jnp.float32) for buffer in self.staging.inputs]
+            values += [self._read(buffer.at[slot]).astype(jnp.float32) for buffer in self.staging.inputs]
         results = self.epilogue.results(*values)
         # Stage the results, once the slot's last store has read it. Each chunk commits one group of copies.
         pl.when(index >= self._depth)(lambda: plgpu.wait_smem_to_gmem(self._depth - 1, wait_read_only=True))
         for buffer, result in zip(self.staging.results, results, strict=True):
-            result = plgpu.layout_cast(result, TILE)  # A constant slope has none of its own.
-            buffer[slot] = (result if scale is None else result * scale).astype(buffer.dtype)
+            result = plgpu.layout_cast(result, self.layout)  # A constant slope has none of its own.
+            self._write(buffer.at[slot], (result if scale is None else result * scale).astype(buffer.dtype))
         plgpu.commit_smem()
         # Store them, and refill the inputs' slot.
         self._send(slot, self.corner[1] + row, self.corner[2] + column)
         if self.staging.inputs:
             pl.when(index + self._depth < self._chunks)(lambda: self._fetch(index + self._depth))
 
+    def _read(self, chunk: Ref) -> Array:
+        return chunk[...] if self.layout is TILE else load(chunk, self.layout)
+
+    def _write(self, chunk: Ref, value: Array) -> None:
+        if self.layout is TILE:
+            chunk[...] = value
+        else:
+            store(chunk, value)
+
     def _offset(self, index: Index) -> tuple[Index, Index]:
         row, column = divide(index, self.shape[1] // self._columns)
-        return row * CHUNK_ROWS, column * self._columns
+        return row * self._rows, column * self._columns
 
     def _slot(self, index: Index) -> tuple[Index, Index]:
         return self.consumer, divide(index, self._depth)[1]
@@ -193,13 +216,13 @@ class EpilogueTile:
                 )
 
         if self.owned_rows is None:
-            copy(0, CHUNK_ROWS)
+            copy(0, self._rows)
         else:
             # TMA swizzles by shared-memory address, so a copy may start at any multiple of 128 bytes.
-            assert all(x.swizzle == SWIZZLE for x in self.results)
-            start, stop = (jnp.clip(edge - row, 0, CHUNK_ROWS) for edge in self.owned_rows)
-            whole = stop - start == CHUNK_ROWS
-            pl.when(whole)(lambda: copy(0, CHUNK_ROWS))
+            assert all(x.block_bytes // self._rows % SWIZZLE == 0 for x in self.results)
+            start, stop = (jnp.clip(edge - row, 0, self._rows) for edge in self.owned_rows)
+            whole = stop - start == self._rows
+            pl.when(whole)(lambda: copy(0, self._rows))
 
             @pl.when(~whole)
             def _() -> None:  # A copy's height is static, so a part of a chunk goes in small pieces.

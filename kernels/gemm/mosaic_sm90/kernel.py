@@ -141,7 +141,7 @@ def _consume(
 
     def visit(tile: WorkTile, done: Progress) -> None:
         corner = tile.out, tile.row + top, tile.column + left
-        epilogue = epilogue_tile(corner, (rows, columns), tile.owned_rows)
+        epilogue = epilogue_tile(corner, (rows, columns), tile.owned_rows, tile.batch)
         first, steps = done.steps, jnp.int32(tile.steps * len(x.terms))
 
         def mainloop(*accumulators: Accumulator) -> list[Array]:
