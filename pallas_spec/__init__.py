@@ -1,6 +1,7 @@
 """Specialized, tuned Pallas GPU kernels for JAX. The ops are in `pallas_spec.kernels`."""
 
 from pallas_spec.descriptors.accessor import accessor
+from pallas_spec.descriptors.quantized import Quantized
 from pallas_spec.descriptors.scatter import ScatterDesc
 from pallas_spec.descriptors.shared_memory import smem_bytes
 from pallas_spec.descriptors.tensor import TensorDesc
@@ -11,6 +12,7 @@ from pallas_spec.dispatch.entry import entry
 from pallas_spec.explanation import explain
 from pallas_spec.notes import copied
 from pallas_spec.op import Composite, Config, Context, Heuristics, Kernel, Problem
+from pallas_spec.quantization import quantize
 from pallas_spec.settings import assume_device, backend, reload_store, use_store
 from pallas_spec.specialization.function import specialize
 from pallas_spec.triton_bridge import triton_call, triton_kernel
@@ -26,6 +28,7 @@ __all__ = [
     "Kernel",
     "Op",
     "Problem",
+    "Quantized",
     "Result",
     "ScatterDesc",
     "Suite",
@@ -39,6 +42,7 @@ __all__ = [
     "copied",
     "entry",
     "explain",
+    "quantize",
     "reload_store",
     "smem_bytes",
     "specialize",

@@ -55,6 +55,10 @@ class Axes:
         if len(operands) != len(self.inputs):
             raise TypeError(f"{op} takes {len(self.inputs)} operands, but got {len(operands)}.")
         for operand, x, names in zip(self.operand_names, operands, self.inputs):
+            if x is not None and not isinstance(x, View):
+                raise TypeError(
+                    f"{op}: `{operand}` is an array or a view, but got {x}. Call dequantize() on it."
+                )
             starred = any(name.startswith("*") for name in names)
             if x is not None and (x.ndim < len(names) - 1 if starred else x.ndim != len(names)):
                 raise ValueError(

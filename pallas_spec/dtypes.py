@@ -20,7 +20,7 @@ def wide(dtype: DTypeLike) -> np.dtype:
     return dtype if dtype.kind in "fc" and dtype.itemsize >= 4 else jnp.dtype(jnp.float32)
 
 
-def common_dtype(*operands: Operand) -> np.dtype:
+def common_dtype(*operands: Operand | jax.ShapeDtypeStruct) -> np.dtype:
     """Returns the dtype that `jnp` would promote these operands to."""
     with jax.numpy_dtype_promotion("standard"):
         return jnp.result_type(*(view(x).base for x in operands))
@@ -46,6 +46,10 @@ def promoted(op: str, **operands: Operand) -> list[View]:
 
 def require_floats(op: str, **operands: Operand | None) -> None:
     for name, x in operands.items():
+        if x is not None and not isinstance(view(x), View):
+            raise TypeError(
+                f"{op}: `{name}` cannot be quantized, but got {view(x)}. Call dequantize() on it."
+            )
         if x is not None and view(x).dtype not in FLOATS:
             raise TypeError(
                 f"{op}: `{name}` must be bfloat16, float16 or float32, but got {x.dtype}. "

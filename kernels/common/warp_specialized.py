@@ -37,8 +37,12 @@ def launch[Operands, Results, Scratch](
     registers: Registers,
     grid: int,
     cluster: int = 1,
+    **params: Any,
 ) -> Results:
-    """Runs `produce` beside `consume`, which also gets its warpgroup's number, in `grid` clusters."""
+    """Runs `produce` beside `consume`, which also gets its warpgroup's number, in `grid` clusters.
+
+    `params` go to Mosaic's `CompilerParams`.
+    """
 
     def body(operands: Operands, results: Results, scratch: Scratch) -> None:
         warpgroup = lax.axis_index(_WARPGROUP_AXIS)
@@ -66,7 +70,7 @@ def launch[Operands, Results, Scratch](
         num_threads=consumers + 1,
         thread_name=_WARPGROUP_AXIS,
         kernel_name=name,
-        compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0),
+        compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0, **params),
         **(clustered if cluster > 1 else {}),
     )(operands)[0]
 

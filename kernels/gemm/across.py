@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_spec import View, view
+from pallas_spec import Quantized, View, view
 from pallas_spec.descriptors.view import Operand, materialize
 from pallas_spec.dispatch.across import Across, MeshAxes
 from pallas_spec.dispatch.plan import spec_of, view_entries
@@ -88,14 +88,14 @@ def glu_across(matmul: Launch) -> Across:
     )
 
 
-def mlp_shardings(x: Operand, w_gate: Operand, w_down: Operand, out_sharding: Any) -> tuple[Any, Any]:
+def mlp_shardings(x: Any, w_gate: Any, w_down: Any, out_sharding: Any) -> tuple[Any, Any]:
     """Returns the `out_sharding` of an MLP's hidden state and of its result.
 
     They serve sequence parallelism, where an explicit axis splits both the tokens and the hidden features. By
     default the three weights would be gathered. If the tokens weigh less, they are gathered instead, and the
     result is reduce-scattered.
     """
-    x, w_gate = view(x), view(w_gate)
+    x, w_gate = (y.values if isinstance(y, Quantized) else y for y in (view(x), view(w_gate)))
     if not x.ndim or w_gate.ndim != 2:
         return None, out_sharding
     (*tokens, width), (_, features) = (view_entries(y, jax.typeof(y.base).sharding.spec) for y in (x, w_gate))

@@ -19,10 +19,10 @@ from jax.extend import core
 from jax.typing import DTypeLike
 
 from pallas_spec import settings
-from pallas_spec.descriptors.view import Operand, view
-from pallas_spec.dtypes import common_dtype, wide
+from pallas_spec.descriptors.view import view
+from pallas_spec.dtypes import wide
 from pallas_spec.kernels.common.tanh import tanh
-from pallas_spec.kernels.gemm.operands import Layout
+from pallas_spec.kernels.gemm.operands import Factor, Layout, product_dtype
 
 Function = Callable[[jax.Array], jax.Array]
 type _Step = tuple[str, tuple[int, ...], Any]
@@ -265,14 +265,14 @@ def _well_known(fn: Function) -> tuple[Activation, Activation]:
     return _compile(fn, (1,)), dataclasses.replace(cheapest, name=NAMED_ACTIVATIONS[fn], fn=fn)
 
 
-def fuse(fn: Function, op: str, a: Operand, b: Operand) -> Activation:
+def fuse(fn: Function, op: str, a: Factor, b: Factor) -> Activation:
     """Compiles `fn` for the product `a @ b` of `op`, or raises `NotFusable`."""
     if not callable(fn):
         raise TypeError(f"`activation` must be a function, but got {fn!r}. Pass one such as jax.nn.silu.")
     if any(fn is known for known in NAMED_ACTIVATIONS):
         return _well_known(fn)[1]
     shape = Layout.of(op, view(a), view(b)).shape
-    if common_dtype(a, b) == jnp.float64:
+    if product_dtype(a, b) == jnp.float64:
         raise NotFusable("epilogues compute in float32")
     if settings.current().backend == "xla":  # Gradients of any order need the function itself.
         raise NotFusable("the xla backend is forced")

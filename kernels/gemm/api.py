@@ -12,11 +12,20 @@ from pallas_spec import View, entry, settings, view
 from pallas_spec.descriptors.view import Operand, materialize
 from pallas_spec.dispatch.deferred import with_training_form
 from pallas_spec.dispatch.launch import poisoned
-from pallas_spec.dtypes import common_dtype, promoted, require_floats, require_integers, wide
+from pallas_spec.dtypes import require_floats, require_integers, wide
 from pallas_spec.kernels.gemm.across import mlp_shardings
 from pallas_spec.kernels.gemm.activation import Activation, Function, NotFusable, fuse
 from pallas_spec.kernels.gemm.gated_ops import DOWN, GATED, recomputes
-from pallas_spec.kernels.gemm.operands import Layout, Precision, resolved_precision, result_dtype
+from pallas_spec.kernels.gemm.operands import (
+    Factor,
+    Layout,
+    Precision,
+    any_quantized,
+    product_dtype,
+    promoted_factors,
+    resolved_precision,
+    result_dtype,
+)
 from pallas_spec.kernels.gemm.ops import MATMUL, RAGGED_DOT
 from pallas_spec.notes import after_kernel
 
@@ -25,8 +34,8 @@ type Sharding = jax.sharding.PartitionSpec | jax.sharding.NamedSharding | None
 
 
 def matmul(
-    a: Operand,
-    b: Operand,
+    a: Factor,
+    b: Factor,
     *,
     bias: Operand | None = None,
     activation: Function | None = None,
@@ -41,6 +50,7 @@ def matmul(
     Args:
       a: [..., m, k] or [k], an array or a view.
       b: [..., k, n] or [k]. Dtypes are promoted and leading dimensions broadcast, as in `jnp.matmul`.
+        It may be `Quantized`, and then takes the dtype of `a`. So may `a`, for a product in float8.
       bias: [n].
       activation: Any function. An elementwise one is fused; `ps.explain` says when one is not, and why.
       residual: Broadcasts to the result.
@@ -52,7 +62,7 @@ def matmul(
     try:
         fused = None if activation is None else fuse(activation, "matmul", a, b)
     except NotFusable as reason:
-        dtype = common_dtype(a, b)
+        dtype = product_dtype(a, b)
         out_dtype = result_dtype("matmul", out_dtype, dtype)
         linear = _matmul(a, b, bias, None, None, out_dtype, precision, config, out_sharding)
         _check_residual("matmul", residual, linear.shape)
@@ -70,8 +80,8 @@ def matmul(
 
 @entry("activation", "out_dtype", "precision", "config", "out_sharding")
 def _matmul(
-    a: Operand,
-    b: Operand,
+    a: Factor,
+    b: Factor,
     bias: Operand | None,
     residual: Operand | None,
     activation: Activation | None,
@@ -80,7 +90,7 @@ def _matmul(
     config: Fields,
     out_sharding: Sharding,
 ) -> jax.Array:
-    a, b = promoted("matmul", a=a, b=b)
+    a, b = promoted_factors("matmul", a=a, b=b)
     layout, operands, options = _matmul_call("matmul", a, b, bias, residual, activation, out_dtype, precision)
     return MATMUL.placed(layout.shape, out_sharding)(*operands, config=config, **options)
 
@@ -127,9 +137,9 @@ def _check_residual(op: str, residual: Operand | None, shape: tuple[int, ...]) -
 
 
 def gated_linear_unit(
-    x: Operand,
-    w_gate: Operand,
-    w_up: Operand,
+    x: Factor,
+    w_gate: Factor,
+    w_up: Factor,
     *,
     activation: Function = jax.nn.silu,
     precision: Precision = None,
@@ -141,7 +151,7 @@ def gated_linear_unit(
     Args:
       x: [..., k], an array or a view.
       w_gate: [k, n], or with leading dimensions that broadcast as in `jnp.matmul`.
-      w_up: Of the same shape. The two may be views of one array.
+      w_up: Of the same shape. The two may be views of one array. Weights may be `Quantized`.
       activation: Any function. An elementwise one is fused; `ps.explain` says when one is not, and why.
       precision: For float32 operands, in place of `jax.default_matmul_precision`.
       out_sharding: The result's, on explicit mesh axes, as in `lax.dot_general`.
@@ -151,7 +161,7 @@ def gated_linear_unit(
     try:
         fused = fuse(activation, "gated_linear_unit", x, w_gate)
     except NotFusable as reason:
-        x, w_gate, w_up = promoted("gated_linear_unit", x=x, w_gate=w_gate, w_up=w_up)
+        x, w_gate, w_up = promoted_factors("gated_linear_unit", x=x, w_gate=w_gate, w_up=w_up)
         gate, up = (
             _matmul(x, w, None, None, None, None, precision, config, out_sharding) for w in (w_gate, w_up)
         )
@@ -166,9 +176,9 @@ def gated_linear_unit(
 
 @entry("activation", "precision", "config", "out_sharding")
 def _gated_linear_unit(
-    x: Operand,
-    w_gate: Operand,
-    w_up: Operand,
+    x: Factor,
+    w_gate: Factor,
+    w_up: Factor,
     activation: Activation,
     precision: Precision,
     config: Fields,
@@ -178,7 +188,7 @@ def _gated_linear_unit(
     return GATED.placed(layout.shape, out_sharding)(*operands, None, config=config, **options)
 
 
-def _check_gate_and_up(op: str, w_gate: Operand, w_up: Operand) -> None:
+def _check_gate_and_up(op: str, w_gate: Factor, w_up: Factor) -> None:
     if np.shape(w_gate) != np.shape(w_up):
         raise ValueError(
             f"{op}: `w_gate` and `w_up` need one shape, but got {view(w_gate).shape} and {view(w_up).shape}."
@@ -186,10 +196,10 @@ def _check_gate_and_up(op: str, w_gate: Operand, w_up: Operand) -> None:
 
 
 def _gated_call(
-    op: str, x: Operand, w_gate: Operand, w_up: Operand, activation: Activation, precision: Precision
+    op: str, x: Factor, w_gate: Factor, w_up: Factor, activation: Activation, precision: Precision
 ) -> tuple[Layout, tuple[View, View, View], dict[str, Any]]:
     """Checks a gated unit's arguments, and returns its op's operands and options."""
-    x, w_gate, w_up = promoted(op, x=x, w_gate=w_gate, w_up=w_up)
+    x, w_gate, w_up = promoted_factors(op, x=x, w_gate=w_gate, w_up=w_up)
     layout, precision = Layout.of(op, x, w_gate), resolved_precision(precision, x.dtype)
     options = {
         "activation": activation,
@@ -201,10 +211,10 @@ def _gated_call(
 
 
 def gated_mlp(
-    x: Operand,
-    w_gate: Operand,
-    w_up: Operand,
-    w_down: Operand,
+    x: Factor,
+    w_gate: Factor,
+    w_up: Factor,
+    w_down: Factor,
     *,
     activation: Function = jax.nn.silu,
     residual: Operand | None = None,
@@ -219,7 +229,7 @@ def gated_mlp(
     Args:
       x: [..., width], an array or a view.
       w_gate: [width, hidden], or with leading dimensions that broadcast as in `jnp.matmul`.
-      w_up: Of the same shape. The two may be views of one array.
+      w_up: Of the same shape. The two may be views of one array. Weights may be `Quantized`.
       w_down: [hidden, out], with the same leading dimensions.
       activation: Any function. An elementwise one is fused; `ps.explain` says when one is not, and why.
       residual: Broadcasts to the result.
@@ -247,10 +257,10 @@ def gated_mlp(
 
 @entry("activation", "out_dtype", "precision", "out_sharding")
 def _gated_mlp(
-    x: Operand,
-    w_gate: Operand,
-    w_up: Operand,
-    w_down: Operand,
+    x: Factor,
+    w_gate: Factor,
+    w_up: Factor,
+    w_down: Factor,
     residual: Operand | None,
     activation: Activation,
     out_dtype: DTypeLike | None,
@@ -261,8 +271,8 @@ def _gated_mlp(
     layout, factors, options = _gated_call("gated_mlp", x, w_gate, w_up, activation, precision)
     gated = GATED.placed(layout.shape, split)
 
-    def down(w_down: Operand, residual: Operand | None, hidden: jax.Array, *products: jax.Array) -> jax.Array:
-        a, b = promoted("gated_mlp", hidden=hidden, w_down=w_down)
+    def down(w_down: Factor, residual: Operand | None, hidden: jax.Array, *products: jax.Array) -> jax.Array:
+        a, b = promoted_factors("gated_mlp", hidden=hidden, w_down=w_down)
         layout, operands, options = _matmul_call(
             "gated_mlp", a, b, None, residual, None, out_dtype, precision
         )
@@ -270,24 +280,25 @@ def _gated_mlp(
         gate_and_up = (layout.left(view(y)) for y in products)
         return op.placed(layout.shape, out_sharding)(*operands, *gate_and_up, **options, **gating)
 
-    def call(x: View, w_gate: View, w_up: View, w_down: Operand, residual: Any) -> jax.Array:
+    def call(x: View, w_gate: View, w_up: View, w_down: Factor, residual: Any) -> jax.Array:
         return down(w_down, residual, gated(x, w_gate, w_up, None, **options))
 
-    def training(x: View, w_gate: View, w_up: View, w_down: Operand, residual: Any) -> jax.Array:
+    def training(x: View, w_gate: View, w_up: View, w_down: Factor, residual: Any) -> jax.Array:
         hidden, gate, up = gated(x, w_gate, w_up, None, **options | {"slopes": True})
         return down(w_down, residual, lax.stop_gradient(hidden), gate, up)
 
-    require_floats("gated_mlp", w_down=w_down)
-    widened = common_dtype(factors[0], w_down) != factors[0].dtype
-    if settings.current().backend == "xla" or widened or recomputes(*factors, options):
+    promoted_factors("gated_mlp", x=factors[0], w_down=w_down)
+    widened = product_dtype(factors[0], w_down) != factors[0].dtype
+    two_calls = widened or any_quantized(*factors, view(w_down)) or recomputes(*factors, options)
+    if settings.current().backend == "xla" or two_calls:
         return call(*factors, w_down, residual)
     return with_training_form(call, training, factors, (w_down, residual))
 
 
 @entry("out_dtype", "precision", "config")
 def ragged_dot(
-    lhs: Operand,
-    rhs: Operand,
+    lhs: Factor,
+    rhs: Factor,
     group_sizes: Operand,
     *,
     out_dtype: DTypeLike | None = None,
@@ -301,13 +312,13 @@ def ragged_dot(
 
     Args:
       lhs: [m, k], an array or a view.
-      rhs: [groups, k, n]. Dtypes are promoted.
+      rhs: [groups, k, n], perhaps `Quantized`. Dtypes are promoted.
       group_sizes: [groups] integers, known at run time.
       out_dtype: That of the operands by default.
       precision: For float32 operands, in place of `jax.default_matmul_precision`.
       config: Fields of the forward kernel's config, in place of the tuned or the modelled choice.
     """
-    lhs, rhs = promoted("ragged_dot", lhs=lhs, rhs=rhs)
+    lhs, rhs = promoted_factors("ragged_dot", lhs=lhs, rhs=rhs)
     require_integers("ragged_dot", group_sizes=group_sizes)
     if lhs.ndim != 2 or rhs.ndim != 3 or lhs.shape[1] != rhs.shape[1] or group_sizes.shape != rhs.shape[:1]:
         raise ValueError(

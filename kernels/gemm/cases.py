@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from pallas_spec import Suite, Workload, backend, specialize, view
+from pallas_spec import Quantized, Suite, Workload, backend, quantize, specialize, view
 from pallas_spec.kernels.gemm import gated_linear_unit, gated_mlp, matmul, ragged_dot
 from pallas_spec.kernels.gemm.gated_ops import RECOMPUTED_WIDTH
 from pallas_spec.kernels.gemm.ops import uneven_sizes
@@ -80,6 +80,28 @@ def _fused(m: int, k: int, n: int, dtype: DTypeLike = jnp.bfloat16, **fields: An
         peers={"xla": lambda x, w, bias, residual: jax.nn.silu(x @ w + bias) + residual},
         target="1.2x XLA",
         **fields,
+    )
+
+
+def _quantized(
+    m: int, k: int, n: int, dtype: DTypeLike, block: tuple[int | None, int], both: bool = False
+) -> Workload:
+    """Weights in a narrow format, or `both` factors, beside cuBLAS on the same numbers in bfloat16."""
+
+    def args() -> tuple[Any, ...]:
+        x, w = _operands(m, k, jnp.bfloat16, (k, n))
+        narrow = quantize(x, dtype, (1, 128)) if both else x, quantize(w, dtype, block)
+        return *narrow, *(y.dequantize() if isinstance(y, Quantized) else y for y in narrow)
+
+    weights = k * n * jax.dtypes.itemsize_bits(dtype) // 8 + 2 * k * n // ((block[0] or k) * block[1])
+    return Workload(
+        name=f"{jnp.dtype(dtype).name}-{m}x{k}x{n}",
+        fn=lambda x, w, *_: matmul(x, w),
+        args=args,
+        flops=2 * m * k * n,
+        bytes=weights + (2 - both) * m * k + 2 * m * n,
+        peers={"cublas in bfloat16": lambda x, w, wide_x, wide_w: wide_x @ wide_w},
+        target="1.6x cuBLAS in bfloat16" if both else "85% of copy",
     )
 
 
@@ -187,6 +209,9 @@ SUITES = (
             _fused(16384, 576, 1536),
             _fused(8192, 768, 3072),
             strides(4096, 4096, 4096),
+            _quantized(16, 4096, 14336, jnp.int8, (None, 1)),
+            _quantized(16, 4096, 14336, jnp.int4, (128, 1)),
+            _quantized(8192, 4096, 14336, jnp.float8_e4m3fn, (128, 128), both=True),
         ),
     ),
     Suite(

@@ -19,7 +19,7 @@ from pallas_spec.dispatch.shardwise import Step, directly
 from pallas_spec.kernels.gemm import reference
 from pallas_spec.kernels.gemm.across import down_across, glu_across
 from pallas_spec.kernels.gemm.mosaic_sm90.heuristics import mosaic_kernel
-from pallas_spec.kernels.gemm.operands import is_transposed
+from pallas_spec.kernels.gemm.operands import any_quantized, is_transposed, unrounded
 from pallas_spec.kernels.gemm.ops import MATMUL, Gradients, batched_op, gradient_of, summed_to
 from pallas_spec.kernels.gemm.problem import Epilogue, Product
 
@@ -44,7 +44,7 @@ def _glu_weights_product(x: View, d_gate: View, d_up: View, **_: Any) -> Product
 def recomputes(x: View, w_gate: View, w_up: View, options: Mapping[str, Any]) -> bool:
     """Whether the backward multiplies again. That saves bytes only in a kernel, as XLA stores products."""
     current = settings.current()
-    if x.shape[-1] > RECOMPUTED_WIDTH or current.device is None:
+    if x.shape[-1] > RECOMPUTED_WIDTH or current.device is None or any_quantized(x, w_gate, w_up):
         return False
     x = x.reshape(*x.shape[: w_gate.ndim - 2], math.prod(x.shape[w_gate.ndim - 2 : -1]), x.shape[-1])
     batch = jnp.broadcast_shapes(x.shape[:-2], w_gate.shape[:-2])
@@ -83,7 +83,15 @@ def _glu_products(
     (x, w_gate, w_up), (d_gate, d_up) = factors, map(view, cotangents)
     wanted, precision = context.wanted, context.options["precision"]
     terms = d_gate, w_gate.mT, d_up, w_up.mT
-    dx = summed_to(x, INPUT_GRADIENT, *terms, precision=precision) if wanted.x else None
+    dx = None
+    if wanted.x and any_quantized(
+        w_gate, w_up
+    ):  # Their kernel takes one term, and adds the other as a residual.
+        linear = {"activation": None, "slope": None, "precision": precision}
+        first = MATMUL(*terms[:2], None, None, batch_dims=x.ndim - 3, out_dtype=unrounded(x), **linear)
+        dx = summed_to(x, MATMUL, *terms[2:], None, view(first), **linear)
+    elif wanted.x:
+        dx = summed_to(x, INPUT_GRADIENT, *terms, precision=precision)
     like_products = w_gate.shape[:-2] == d_up.shape[:-2] and not any(map(is_transposed, (w_gate, w_up)))
     if paired and wanted.w_gate and wanted.w_up and like_products:
         # A narrow gradient has too few tiles for the SMs, so two at once need half the split-K factor.
@@ -98,6 +106,8 @@ _glu_op = functools.partial(batched_op, reference=reference.glu, kernels=(mosaic
 GATED = _glu_op(
     "gated_linear_unit",
     f"{_GLU_AXES}, ... *m n",
+    describe=_glu_product,
+    factors=3,
     forward=_glu_forward,
     backward=_glu_backward,
     across=glu_across(MATMUL),

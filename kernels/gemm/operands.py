@@ -2,16 +2,71 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from pallas_spec import View
-from pallas_spec.dtypes import FLOATS, wide
+from pallas_spec import Quantized, View, view
+from pallas_spec.descriptors.quantized import FLOAT8, FORMATS, spread
+from pallas_spec.descriptors.view import Operand
+from pallas_spec.dtypes import FLOATS, cast, common_dtype, require_floats, wide
+from pallas_spec.notes import before_kernel
 
 type Precision = str | lax.Precision | lax.DotAlgorithmPreset | None
+type Factor = Operand | Quantized
+
+
+def product_dtype(*factors: Factor) -> Any:
+    """Returns the dtype that these factors are multiplied in. A quantized one takes that of the others."""
+    views = [view(x) for x in factors]
+    plain = [x for x in views if isinstance(x, View)]
+    return common_dtype(*plain or (jax.ShapeDtypeStruct((), x.dtype) for x in views))
+
+
+def promoted_factors(op: str, **factors: Factor) -> list[Any]:
+    """Checks a left factor and its weights, and casts them to their common dtype."""
+    views: dict[str, Any] = {name: view(x) for name, x in factors.items()}
+    for name, x in views.items():
+        if isinstance(x, View) and x.dtype in FORMATS:
+            raise TypeError(
+                f"{op}: `{name}` must be bfloat16, float16, float32 or quantized, but got {x.dtype}. "
+                f"Give it its scales with ps.Quantized(values, scale)."
+            )
+    require_floats(op, **{name: x for name, x in views.items() if isinstance(x, View)})
+    dtype = product_dtype(*views.values())
+    left, *weights = (cast(x, dtype) if isinstance(x, View) else x.astype(dtype) for x in views.values())
+    return [_with_a_scale_for_each_row(left) if isinstance(left, Quantized) else left, *weights]
+
+
+def _with_a_scale_for_each_row(x: Quantized) -> Quantized:
+    """Its rows can then be merged, split and grouped as any array's."""
+    rows = (*x.shape[:-1], x.scale.shape[-1])
+    if x.scale.shape == rows:
+        return x
+    scale = spread(x.scale.materialize(), jax.ShapeDtypeStruct(rows, x.scale.dtype))
+    return Quantized.unchecked(x.values, view(jnp.broadcast_to(scale, rows)), x.dtype)
+
+
+def float8_depth(x: Quantized, *weights: Any) -> int:
+    """Returns how much of k the float8 tensor cores may sum under one scale, or 0 if they cannot serve."""
+    if not all(isinstance(y, Quantized) and y.values.dtype in FLOAT8 for y in (x, *weights)):
+        return 0
+    blocks = [(x.block[-1], x.scale.shape[-1]), *((w.block[-2], w.scale.shape[-2]) for w in weights)]
+    depth = math.gcd(128, *(block for block, count in blocks if count > 1))
+    return depth if depth >= 32 and x.block[-2] == 1 else 0
+
+
+def any_quantized(*factors: Any) -> bool:
+    return any(isinstance(x, Quantized) for x in factors)
+
+
+def dequantized(x: Quantized, reason: str) -> View:
+    """Widens `x` in memory, which `explain` reports."""
+    text = f"copy of {x.values.dtype.name}{list(x.shape)} as {x.dtype.name}, because {reason}"
+    return view(before_kernel(text, Quantized.dequantize)(x))
 
 
 def result_dtype(op: str, out_dtype: DTypeLike | None, dtype: DTypeLike) -> str | None:
@@ -64,7 +119,7 @@ class Layout:
     shape: tuple[int, ...]  # Of the result, as `jnp.matmul` has it.
 
     @classmethod
-    def of(cls, op: str, a: View, b: View) -> "Layout":
+    def of(cls, op: str, a: View | Quantized, b: View | Quantized) -> "Layout":
         if not a.ndim or not b.ndim or a.shape[-1] != b.shape[max(b.ndim - 2, 0)]:
             raise ValueError(
                 f"{op} multiplies [..., m, k] by [..., k, n], but got {a.shape} and {b.shape}. "
@@ -107,7 +162,9 @@ def broadcast_dims(x: View, batch: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(d for d, n in enumerate(batch) if x.shape[d] != n)
 
 
-def is_transposed(x: View) -> bool:
+def is_transposed(x: View | Quantized) -> bool:
+    if isinstance(x, Quantized):
+        return is_transposed(x.values)
     return x.strides[-2] == 1 != x.strides[-1] and x.shape[-2] > 1
 
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pallas_spec import Context, Op, Problem, View, view
+from pallas_spec import Context, Op, Problem, Quantized, View, view
 from pallas_spec.descriptors.view import Operand
 from pallas_spec.dispatch.remat import ProductOp
 from pallas_spec.dispatch.shardwise import Step, directly
@@ -15,21 +15,31 @@ from pallas_spec.dtypes import wide
 from pallas_spec.kernels.gemm import ragged_reference, reference
 from pallas_spec.kernels.gemm.across import matmul_across, ragged_across
 from pallas_spec.kernels.gemm.mosaic_sm90.heuristics import mosaic_kernel
-from pallas_spec.kernels.gemm.operands import broadcast_dims, is_transposed, plain_product, unrounded
+from pallas_spec.kernels.gemm.operands import (
+    broadcast_dims,
+    dequantized,
+    is_transposed,
+    plain_product,
+    unrounded,
+)
 from pallas_spec.kernels.gemm.problem import Epilogue, Product
+from pallas_spec.kernels.gemm.quantized import QuantizableOp
 from pallas_spec.kernels.gemm.triton.heuristics import ragged_kernel, strided_kernel
 
 type Gradients = Sequence[Operand | None]
 
 
 def batched_op(name: str, axes: str | Callable[..., str], **fields: Any) -> ProductOp:
-    """Makes an op in whose `axes` "..." stands for the leading dimensions of `Layout`."""
+    """Makes an op in whose `axes` "..." stands for the leading dimensions of `Layout`.
+
+    With a `describe` among its fields, it takes quantized factors.
+    """
 
     def named(batch_dims: int, **options: Any) -> str:
         text = axes if isinstance(axes, str) else axes(**options)
         return text.replace("...", " ".join(f"batch{d}" for d in range(batch_dims + 1)))
 
-    return ProductOp(
+    return (QuantizableOp if "describe" in fields else ProductOp)(
         name=name,
         lazy_reference=True,
         axes=named,
@@ -58,7 +68,8 @@ def gradient_of(x: View, left: View, right: View, precision: str | None) -> View
 def _matmul_product(a: View, b: View, bias: View | None, residual: View | None, **options: Any) -> Product:
     plain = bias is None and options["activation"] is None and options["out_dtype"] == "float32"
     whole = residual is not None and residual.dtype == jnp.float32 and residual.is_whole
-    if plain and whole and b.shape[-1] % 4 == 0:  # Then it accumulates in the residual's buffer.
+    if plain and whole and isinstance(b, View) and b.shape[-1] % 4 == 0:
+        # Then it accumulates in the residual's buffer.
         return Product(((a, b),), Epilogue.plain(jnp.float32, add_to=residual))
     return Product(((a, b),), reference.matmul_epilogue(a.dtype, bias, residual, fused=True, **options))
 
@@ -103,6 +114,7 @@ MATMUL = batched_op(
     "a: ... *m k, b: ... k n, bias: ... n, residual: ... *m n -> ... *m n, ... *m n",
     reference=reference.matmul,
     kernels=(strided_kernel(_matmul_product), mosaic_kernel(_matmul_product)),
+    describe=_matmul_product,
     forward=_matmul_forward,
     backward=_matmul_backward,
     across=matmul_across,
@@ -127,6 +139,8 @@ def _ragged_backward(context: Context, saved: tuple[View, View, View], dy: Array
     d_lhs = RAGGED_DOT(dy, rhs.mT, sizes, **options) if context.wanted.lhs else None
     if not context.wanted.rhs:
         return d_lhs, None, None
+    if isinstance(lhs, Quantized):
+        lhs = dequantized(lhs, "the weights' gradient contracts its rows")
     if is_transposed(rhs):
         return d_lhs, view(RAGGED_OUTER(dy, lhs, sizes, **options)).mT, None
     return d_lhs, RAGGED_OUTER(lhs, dy, sizes, **options), None
@@ -142,11 +156,12 @@ def _sample(problem: Problem, views: Sequence[View], rng: np.random.Generator) -
     return lhs, rhs, view(jnp.asarray(uneven_sizes(rng, lhs.shape[0], sizes.size), sizes.dtype))
 
 
-RAGGED_DOT = ProductOp(
+RAGGED_DOT = QuantizableOp(
     name="ragged_dot",
     lazy_reference=True,
     like=lax.ragged_dot,
     inputs=3,
+    describe=_ragged_product,
     reference=ragged_reference.ragged_dot,
     axes="lhs: @m k, rhs: _groups k n, sizes: _groups -> @m n",
     kernels=(mosaic_kernel(_ragged_product), ragged_kernel(_ragged_product)),

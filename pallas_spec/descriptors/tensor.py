@@ -200,6 +200,8 @@ class TensorDesc:
         if self.access == "swizzled" and self.swizzle not in SWIZZLES:
             return f"a block's contiguous dimension is {self.swizzle} bytes, which is no swizzle"
         if self.access != "wgmma":
+            if self.bits < 8 and (part.starts[-1] or self.grid[self.order[-1]] > 1):
+                return 'Mosaic misplaces a copy from inside a row of 4-bit elements, unless access is "wgmma"'
             return None
         if self.swizzle is None:
             return f"its rows are no multiple of {SWIZZLES[-1]} bytes, the narrowest swizzle"

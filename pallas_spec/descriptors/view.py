@@ -7,7 +7,7 @@ import dataclasses
 import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self, overload
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,9 @@ from jax.typing import DTypeLike
 
 from pallas_spec.descriptors.slicing import BaseSlice, find_base_slice
 from pallas_spec.sizes import is_symbolic, needs_int64
+
+if TYPE_CHECKING:
+    from pallas_spec.descriptors.quantized import Quantized
 
 
 @jax.tree_util.register_dataclass
@@ -250,19 +253,9 @@ class View:
         return self._with(shape, strides)
 
     def __getitem__(self, index: Any) -> View:
-        items = list(index) if isinstance(index, tuple) else [index]
-        used = sum(item is not None and item is not Ellipsis for item in items)
-        dots = [i for i, item in enumerate(items) if item is Ellipsis]
-        if used > self.ndim or len(dots) > 1:
-            raise IndexError(
-                f"A view of shape {self.shape} takes at most {self.ndim} indices and one `...`, "
-                f"but got {index}."
-            )
-        at = dots[0] if dots else len(items)
-        items[at : at + 1] = [slice(None)] * (self.ndim - used)
         shape, strides, offset, traced = [], [], self.offset, self.traced
         dims = iter(enumerate(zip(self.shape, self.strides)))
-        for item in items:
+        for item in expanded_index(index, self.shape):
             if item is None:
                 shape.append(1)
                 strides.append(0)
@@ -334,8 +327,12 @@ class View:
 type Operand = jax.Array | np.ndarray | View
 
 
-def view(x: Operand | jax.ShapeDtypeStruct) -> View:
-    """Returns a view of all of `x`."""
+@overload
+def view(x: Operand | jax.ShapeDtypeStruct) -> View: ...
+@overload
+def view(x: Quantized) -> Quantized: ...
+def view(x: Any) -> Any:
+    """Returns a view of all of `x`. Of a quantized operand, it is a `Quantized` that holds two views."""
     if isinstance(x, View):
         if math.prod(x.base.shape) != x.base_size:
             raise ValueError(
@@ -345,6 +342,11 @@ def view(x: Operand | jax.ShapeDtypeStruct) -> View:
             )
         return x
     x = unwrapped(x)
+    if not isinstance(x, jax.Array | jax.ShapeDtypeStruct):
+        from pallas_spec.descriptors.quantized import as_quantized, is_quantized  # Which is built on views.
+
+        if is_quantized(x):
+            return as_quantized(x)
     if not (hasattr(x, "shape") and hasattr(x, "dtype")):
         raise TypeError(f"Expected an array or a view, but got {type(x).__name__}. Wrap it in jnp.asarray.")
     return View(x, tuple(x.shape), contiguous_strides(x.shape))
@@ -409,6 +411,20 @@ def as_strided(
             f"offset {offset} reach elements {low} to {high}. Strides count elements, not bytes."
         )
     return View(unwrapped(x), shape, strides, offset)
+
+
+def expanded_index(index: Any, shape: Sequence[int]) -> list[Any]:
+    """Returns an index's items, with a full slice for each dimension that `...` or its end leaves out."""
+    items = list(index) if isinstance(index, tuple) else [index]
+    used = sum(item is not None and item is not Ellipsis for item in items)
+    dots = [i for i, item in enumerate(items) if item is Ellipsis]
+    if used > len(shape) or len(dots) > 1:
+        raise IndexError(
+            f"A view of shape {shape} takes at most {len(shape)} indices and one `...`, but got {index}."
+        )
+    at = dots[0] if dots else len(items)
+    items[at : at + 1] = [slice(None)] * (len(shape) - used)
+    return items
 
 
 def _as_tuple(args: tuple[Any, ...]) -> tuple[int, ...]:

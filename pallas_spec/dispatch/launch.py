@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from pallas_spec.caches import cached
-from pallas_spec.descriptors.view import View, poison
+from pallas_spec.descriptors.view import View, is_view, poison
 from pallas_spec.dispatch.cpython import with_stack_room, without_collections
 from pallas_spec.dispatch.portable import on_cuda_alone
 from pallas_spec.dispatch.selection import Choice
@@ -90,7 +90,7 @@ def _jitted(launch: Launch) -> Callable[..., Any]:
 
 def poisoned(result: Any, operands: Sequence[Any]) -> Any:
     """Replaces `result` with NaN if a view among the operands has a traced index that is out of range."""
-    checks: list[Any] = [x.valid for x in operands if isinstance(x, View) and x.traced]
+    checks: list[Any] = [x.valid for x in jax.tree.leaves(operands, is_view) if is_view(x) and x.traced]
     if not checks:
         return result
     valid = functools.reduce(jnp.logical_and, checks)

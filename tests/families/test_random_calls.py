@@ -10,7 +10,8 @@ from harness import assert_accurate, forced, random_calls, small_gpu
 from harness.op_calls import TRITON_OPS
 from pallas_spec.kernels import suites
 
-KERNELS = [*((name, "mosaic") for name in random_calls.CALLS), *((name, "triton") for name in TRITON_OPS)]
+CALLS = random_calls.CALLS | random_calls.VARIANTS
+KERNELS = [*((name, "mosaic") for name in CALLS), *((name, "triton") for name in TRITON_OPS)]
 
 
 def pytest_generate_tests(metafunc):
@@ -25,7 +26,7 @@ def test_every_op_is_drawn():
 @pytest.mark.parametrize(("name", "backend"), KERNELS)
 def test_a_random_call_matches_float64(name, backend, seed, tmp_path):
     draw = random_calls.Draw(f"{name} {backend}", seed)
-    workload = random_calls.CALLS[name](draw, backend).workload()
+    workload = CALLS[name](draw, backend).workload()
     gpu = small_gpu(
         draw.pick(2, 4, 132), draw.pick("a100", "l40s", "h100") if backend == "triton" else "h100"
     )

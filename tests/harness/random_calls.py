@@ -11,7 +11,8 @@ import numpy as np
 
 import pallas_spec as ps
 from pallas_spec import kernels, store
-from pallas_spec.descriptors.view import materialize
+from pallas_spec.descriptors.quantized import FLOAT8, FORMATS
+from pallas_spec.descriptors.view import materialize, poison
 from pallas_spec.kernels.flash.ops import TILE_TOKENS
 
 HALVES = (jnp.bfloat16, jnp.float16)
@@ -26,6 +27,7 @@ class Operand:
     base: np.ndarray
     take: Callable = ps.view
     how: str = "whole"
+    frozen: bool = False  # Whether it gets no gradient.
 
 
 class Draw:
@@ -50,7 +52,19 @@ class Draw:
 
     def floats(self, shape, dtype, scale=1.0):
         """Values of that shape, perhaps transposed, sliced, or a layer of a stack. NaN surrounds them."""
-        values = self.rng.normal(0, scale, shape).astype(dtype)
+        return self.laid_out(self.rng.normal(0, scale, shape).astype(dtype))
+
+    def quantized(self, shape, block, dtype, size=1.0):
+        """About `size` in magnitude. Each scale differs, and values and scales have a layout each."""
+        most = 7 if dtype == jnp.int4 else 127
+        values = self.rng.integers(-most - 1, most + 1, shape).astype(np.float32).astype(dtype)
+        scale = self.rng.uniform(0.5, 2, [n // b for n, b in zip(shape, block)]) * size / most
+        scale = self.laid_out(scale.astype(self.pick(*FLOATS)))
+        parts = self.laid_out(values), scale
+        return ps.Quantized.unchecked(*(dataclasses.replace(x, frozen=True) for x in parts))
+
+    def laid_out(self, values):
+        shape, dtype = values.shape, values.dtype
         if self.rng.random() < 0.4:
             return Operand(values)
         order = self.rng.permutation(len(shape)) if self.rng.random() < 0.3 else np.arange(len(shape))
@@ -63,7 +77,7 @@ class Draw:
             extents.append(before + n * step + after)
             index.append(slice(before, before + n * step, step))
         stacked = self.pick(False, False, True)
-        base = np.full((1 + stacked, *extents), np.nan, dtype)
+        base = np.full((1 + stacked, *extents), poison(dtype))
         base[(-1, *index)] = stored
 
         def take(base):
@@ -100,7 +114,7 @@ class Call:
             args=lambda: tuple(
                 leaves[i].base if isinstance(leaves[i], Operand) else leaves[i] for i in arrays
             ),
-            grad=tuple(n for n, i in enumerate(arrays) if isinstance(leaves[i], Operand)),
+            grad=tuple(n for n, i in enumerate(arrays) if not getattr(leaves[i], "frozen", True)),
             gradient_tile=self.gradient_tile,
         )
 
@@ -162,6 +176,45 @@ def _ragged_dot(d, backend):
     return Call(
         kernels.ragged_dot, (d.floats((m, k), dtype), d.floats((groups, k, n), dtype, k**-0.5), sizes)
     )
+
+
+def _quantized_factors(d, m, *weights):
+    """Tokens [m, k], and weights [..., k, n] of these shapes in one format. Tokens may be float8 too."""
+    (*_, k, n), dtype = weights[0], d.pick(*FORMATS)
+    divisor = lambda n, *choices: d.pick(n, *(x for x in choices if n % x == 0))
+    blocks = divisor(k, 1, 2, 24, 32, 64, 128, 128, 256), divisor(n, 1, 1, 1, 2, 16, 128)
+    quantized = [d.quantized(w, (*[1] * (len(w) - 2), *blocks), dtype, k**-0.5) for w in weights]
+    if dtype in FLOAT8 and d.pick(False, True):
+        x = d.quantized((m, k), (divisor(m, 1, 1, 8), divisor(k, 32, 128, 128)), d.pick(*FLOAT8))
+        return x, *quantized
+    return d.floats((m, k), d.pick(*HALVES)), *quantized
+
+
+def _quantized_extents(d):
+    return d.extent(300), d.extent(800, (8, 64, 128, 128)), d.extent(400, (1, 64, 128))
+
+
+def _quantized_matmul(d, backend):
+    (m, k, n), batch = _quantized_extents(d), d.pick((), (), (2,))
+    options = {
+        "bias": d.maybe(d.floats((n,), jnp.float32)),
+        "activation": d.maybe(d.pick(*ACTIVATIONS)),
+        "residual": d.maybe(d.floats((*batch, m, n), d.pick(*FLOATS))),
+        "out_dtype": d.pick(None, None, jnp.float32),
+    }
+    return Call(kernels.matmul, _quantized_factors(d, m, (*batch, k, n)), options)
+
+
+def _quantized_mlp(d, backend):
+    m, k, n = _quantized_extents(d)
+    x, gate, up = _quantized_factors(d, m, (k, n), (k, n))
+    return Call(kernels.gated_mlp, (x, gate, up, _quantized_factors(d, m, (n, 64))[1]))
+
+
+def _quantized_ragged_dot(d, backend):
+    (m, k, n), groups = _quantized_extents(d), d.extent(6)
+    sizes = np.diff(np.sort(d.integers(m + 1, groups)), prepend=0).astype(np.int32)
+    return Call(kernels.ragged_dot, (*_quantized_factors(d, m, (groups, k, n)), sizes))
 
 
 def _logit_options(d, heads):
@@ -358,4 +411,10 @@ CALLS = {
     "embedding": _embedding,
     "gather": _gather,
     "scatter": _scatter,
+}
+# Calls of the same functions that reach other ops.
+VARIANTS = {
+    "quantized matmul": _quantized_matmul,
+    "quantized gated_mlp": _quantized_mlp,
+    "quantized ragged_dot": _quantized_ragged_dot,
 }

@@ -17,10 +17,10 @@ from pallas_spec.descriptors.scatter import ScatterDesc
 from pallas_spec.descriptors.view import poison
 from pallas_spec.kernels.common import layouts
 from pallas_spec.kernels.common.in_place import updated
+from pallas_spec.kernels.common.simt import ACCESS_BYTES, THREADS, Rows, full, select
 from pallas_spec.kernels.common.types import Ref
-from pallas_spec.kernels.indexing.mosaic_sm80.threads import Rows, Thread, Threads, full, select
+from pallas_spec.kernels.indexing.mosaic_sm80.threads import Thread, Threads
 from pallas_spec.kernels.indexing.segments import Segments
-from pallas_spec.kernels.rows.mosaic_sm80.layout import ACCESS_BYTES, THREADS
 from pallas_spec.sizes import index_arithmetic
 
 _LEAST_FILL = 2**22  # For fewer elements, a kernel saves less than 2 µs.

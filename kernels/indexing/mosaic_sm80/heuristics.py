@@ -16,10 +16,10 @@ from jax.experimental import pallas as pl
 from pallas_spec.descriptors.scatter import ScatterDesc
 from pallas_spec.descriptors.tensor import TensorDesc
 from pallas_spec.descriptors.view import View
+from pallas_spec.kernels.common.simt import THREADS
 from pallas_spec.kernels.indexing.mosaic_sm80.segment_sum import partial_sums
 from pallas_spec.kernels.indexing.mosaic_sm80.threads import Threads
 from pallas_spec.kernels.indexing.segments import atomics_beat_the_kernel
-from pallas_spec.kernels.rows.mosaic_sm80.layout import THREADS
 from pallas_spec.kernels.rows.ties import copy_tie
 from pallas_spec.op import Config, Heuristics, Kernel, Problem
 

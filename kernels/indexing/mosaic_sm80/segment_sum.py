@@ -15,8 +15,9 @@ from jax import Array, lax
 from pallas_spec.descriptors.scatter import ScatterDesc
 from pallas_spec.descriptors.tensor import round_up
 from pallas_spec.kernels.common.in_place import updated
+from pallas_spec.kernels.common.simt import Rows, adjacent, full, select
 from pallas_spec.kernels.common.types import Ref
-from pallas_spec.kernels.indexing.mosaic_sm80.threads import Rows, Thread, Threads, adjacent, full, select
+from pallas_spec.kernels.indexing.mosaic_sm80.threads import Thread, Threads
 from pallas_spec.kernels.indexing.segments import Segments
 
 UPPER_TILE = 32  # Lanes in a tile of partial sums. There are few, so short loops beat long ones.

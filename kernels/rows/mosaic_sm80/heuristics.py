@@ -13,8 +13,9 @@ from jax.experimental import pallas as pl
 
 from pallas_spec.descriptors.tensor import round_up
 from pallas_spec.kernels.common.cost import smooth_max
+from pallas_spec.kernels.common.simt import ACCESS_BYTES, THREADS
 from pallas_spec.kernels.rows.mosaic_sm80.cluster import MAX_BLOCKS
-from pallas_spec.kernels.rows.mosaic_sm80.layout import ACCESS_BYTES, THREADS, WARP, powers_of_two
+from pallas_spec.kernels.rows.mosaic_sm80.layout import WARP, powers_of_two
 from pallas_spec.kernels.rows.mosaic_sm80.problem import Descs, RowProblem, copy_first, obstacle
 from pallas_spec.kernels.rows.mosaic_sm80.tiling import RESIDENT, RowTiling
 from pallas_spec.kernels.rows.ties import untimed_tie

@@ -17,11 +17,10 @@ from jaxlib.mlir.dialects import vector as vectors
 from pallas_spec import TensorDesc
 from pallas_spec.kernels.common import layouts
 from pallas_spec.kernels.common.indices import divide
+from pallas_spec.kernels.common.simt import THREADS
 from pallas_spec.kernels.common.types import Index, Ref
 
-THREADS = 128
 WARP = 32
-ACCESS_BYTES = 16
 PART = "part"
 
 

@@ -16,9 +16,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_spec import TensorDesc
+from pallas_spec.kernels.common.simt import THREADS
 from pallas_spec.kernels.common.types import Index, Ref
 from pallas_spec.kernels.rows.mosaic_sm80 import cluster
-from pallas_spec.kernels.rows.mosaic_sm80.layout import PART, THREADS, Tile, TileOrigin, poisoner, store
+from pallas_spec.kernels.rows.mosaic_sm80.layout import PART, Tile, TileOrigin, poisoner, store
 from pallas_spec.kernels.rows.mosaic_sm80.tiling import RowTiling, Span
 
 type Arrays = dict[str, Array]

@@ -21,9 +21,10 @@ from pallas_spec import TensorDesc, View, view
 from pallas_spec.kernels.common.cost import smooth_max
 from pallas_spec.kernels.common.indices import divide
 from pallas_spec.kernels.common.layouts import load
+from pallas_spec.kernels.common.simt import ACCESS_BYTES, THREADS
 from pallas_spec.kernels.common.types import Ref
 from pallas_spec.kernels.rows.mosaic_sm80 import layout
-from pallas_spec.kernels.rows.mosaic_sm80.layout import THREADS, Tile, TileOrigin
+from pallas_spec.kernels.rows.mosaic_sm80.layout import Tile, TileOrigin
 from pallas_spec.kernels.rows.mosaic_sm80.problem import Descs, addressing, copy_first, direct, obstacle
 from pallas_spec.kernels.rows.ties import copy_tie
 from pallas_spec.notes import copied
@@ -114,7 +115,7 @@ class RopeHeuristics(Heuristics):
 
     def space(self) -> Mapping[str, Sequence[int]]:
         return {
-            "vector": layout.powers_of_two(layout.ACCESS_BYTES // self.dtype.itemsize)[::-1],
+            "vector": layout.powers_of_two(ACCESS_BYTES // self.dtype.itemsize)[::-1],
             "lanes": layout.powers_of_two(min(THREADS, self.angle_columns)),
             "heads": [n for n in range(1, MAX_HEADS + 1) if self.parts[0].heads % n == 0],
         }

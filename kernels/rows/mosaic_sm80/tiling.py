@@ -15,8 +15,9 @@ from typing import Literal, NamedTuple
 from jax.experimental import pallas as pl
 
 from pallas_spec import Config, Device
+from pallas_spec.kernels.common.simt import ACCESS_BYTES, THREADS
 from pallas_spec.kernels.common.types import Index
-from pallas_spec.kernels.rows.mosaic_sm80.layout import ACCESS_BYTES, THREADS, Tile
+from pallas_spec.kernels.rows.mosaic_sm80.layout import Tile
 from pallas_spec.kernels.rows.mosaic_sm80.problem import RowProblem
 from pallas_spec.sizes import floor_power_of_two
 

@@ -52,6 +52,8 @@ class Call:
 
 
 def _array(address: int, aval: Any) -> np.ndarray:
+    if jax.dtypes.itemsize_bits(aval.dtype) == 4:  # XLA packs two into a byte.
+        aval = jax.ShapeDtypeStruct((-(-aval.size // 2),), np.uint8)
     memory = (ctypes.c_uint8 * (aval.size * aval.dtype.itemsize)).from_address(address)
     return np.frombuffer(memory, aval.dtype).reshape(aval.shape)
 

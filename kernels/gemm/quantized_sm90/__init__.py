@@ -1,0 +1,1 @@
+"""The Mosaic GPU kernel for products with quantized weights, on Hopper."""
