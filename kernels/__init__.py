@@ -7,7 +7,7 @@ from pallas_spec.kernels.flash import attention
 from pallas_spec.kernels.gemm import gated_linear_unit, gated_mlp, matmul, ragged_dot
 from pallas_spec.kernels.indexing import embedding, gather, scatter
 from pallas_spec.kernels.losses import cross_entropy, linear_cross_entropy, linear_log_probs
-from pallas_spec.kernels.paged import append_pages, paged_attention
+from pallas_spec.kernels.paged import append_pages, paged_attention, rope_and_append
 from pallas_spec.kernels.rewrite import accelerate
 from pallas_spec.kernels.rows import layer_norm, rms_norm, rope, softmax
 from pallas_spec.workload import Suite
@@ -29,6 +29,7 @@ __all__ = [
     "ragged_dot",
     "rms_norm",
     "rope",
+    "rope_and_append",
     "scatter",
     "softmax",
 ]

@@ -18,6 +18,16 @@ def updated[T](launch: Callable[[Any], None], arrays: T) -> T:
     return _fenced(pl.run_state(launch)(_fenced(arrays)))
 
 
+def updated_beside[T](launch: Callable[[T], jax.Array], arrays: T, like: Any) -> tuple[jax.Array, T]:
+    """`updated`, for a `launch` that also returns an array with the shape and dtype of `like`."""
+
+    def keeping(refs: tuple[Any, T]) -> None:
+        refs[0][...] = launch(refs[1])
+
+    result, arrays = pl.run_state(keeping)((jnp.zeros(like.shape, like.dtype), _fenced(arrays)))
+    return result, _fenced(arrays)
+
+
 def from_zeros[T](launch: Callable[[Any], None], shapes: T) -> T:
     """`updated`, starting from zeros. Behind a fence, XLA would fill one buffer and copy it for each call."""
     return _fenced(pl.run_state(launch)(jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)))

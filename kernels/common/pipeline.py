@@ -31,6 +31,7 @@ class Pipeline:
     full: Barrier
     empty: Barrier
     stages: int = dataclasses.field(metadata={"static": True})
+    copies: int = dataclasses.field(metadata={"static": True})  # That fill a stage.
 
     @classmethod
     def scratch(
@@ -41,18 +42,20 @@ class Pipeline:
         readers: int,
         teams: int = 1,
         cluster: str | None = None,
+        pieces: int = 1,
     ) -> "Pipeline":
         """A stage holds one block of each descriptor, and is free when `readers` warpgroups have released it.
 
         Name the `cluster` axis if a copy is multicast: every thread block of it must then release the stage.
+        A block may come in several `pieces`.
         """
-        full: Any = plgpu.Barrier(num_arrivals=len(descs), num_barriers=teams * stages)
+        full: Any = plgpu.Barrier(num_arrivals=pieces * len(descs), num_barriers=teams * stages)
         empty: Any = plgpu.Barrier(num_arrivals=readers, num_barriers=stages)
         if cluster is not None:
             empty = plgpu.ClusterBarrier(
                 collective_axes=(cluster,), num_arrivals=readers, num_barriers=stages
             )
-        return cls(tuple(desc.smem(stages) for desc in descs), full, empty, stages)
+        return cls(tuple(desc.smem(stages) for desc in descs), full, empty, stages, pieces * len(descs))
 
     def load(
         self,
@@ -66,16 +69,20 @@ class Pipeline:
 
         `grid` goes to the sources' index maps. `multicast` names, for each, the cluster axis that shares it.
         """
-        slot = self._slot(step)
-        pl.when(step >= self.stages)(lambda: plgpu.barrier_wait(self.empty.at[slot]))
-        tiles, full = self.tiles(step), self.full.at[team * self.stages + slot]
+        tiles, full = self.acquire(step, team)
         for source, tile, axis in zip(sources, tiles, multicast or [None] * len(tiles), strict=True):
             plgpu.copy_gmem_to_smem(source.at(*grid), tile, full, collective_axes=axis)
         return tiles
 
+    def acquire(self, step: Array, team: Index = 0) -> tuple[list[Ref], Barrier]:
+        """Producer: waits until the step's stage is free. Returns its tiles, and their copies' barrier."""
+        slot = self._slot(step)
+        pl.when(step >= self.stages)(lambda: plgpu.barrier_wait(self.empty.at[slot]))
+        return self.tiles(step), self.full.at[team * self.stages + slot]
+
     def publish(self, step: Array) -> None:
         """Producer: hands team 0 a stage that was loaded for another, by standing in for its copies."""
-        for _ in self.buffers:
+        for _ in range(self.copies):
             plgpu.barrier_arrive(self.full.at[self._slot(step)])
 
     def drain(self, steps: Array) -> None:

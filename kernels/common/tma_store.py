@@ -1,14 +1,16 @@
 """Stores a warpgroup's tile from registers, through a staging buffer in shared memory and TMA."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_spec.descriptors.tensor import SWIZZLES, Blocks, TensorDesc
+from pallas_spec.descriptors.tensor import SWIZZLES, TILE_ROWS, Blocks, TensorDesc
 from pallas_spec.kernels.common.types import Index, Ref
 
 
@@ -24,25 +26,42 @@ def staging(desc: TensorDesc, warpgroups: int, width: int, budget: int | None = 
 
 
 def store(
-    value: Array, staging: Ref, target: Blocks, *, add: bool = False, skip: Index | None = None
+    value: Array,
+    staging: Ref,
+    target: Blocks,
+    *,
+    add: bool = False,
+    skip: Index | None = None,
+    rows: Array | None = None,
 ) -> None:
     """Writes or adds `value` to `target`, whose index map takes a column of the tile. TMA clips any overhang.
 
-    Returns with the copies in flight. The first `skip` columns of the tile are left out.
+    Returns with the copies in flight. The first `skip` columns of the tile are left out, and so are
+    its strips of 8 rows after the first `rows`.
     """
-    room, _, width = staging.shape
+    room, height, width = staging.shape
     starts = range(0, value.shape[1], width)
     value = value.astype(staging.dtype)
+
+    def send(group: Sequence[tuple[int, int]], row: Index, count: int) -> None:
+        part = lambda ref: ref if count == height else ref.at[pl.ds(row, count)]
+        for i, start in group:
+            plgpu.copy_smem_to_gmem(
+                part(staging.at[i]),
+                part(target.at(start)),
+                predicate=None if skip is None else jnp.asarray(start >= skip),
+                reduction_op="add" if add else None,
+            )
+
     for first in range(0, len(starts), room):
         group = list(enumerate(starts[first : first + room]))
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
         for i, start in group:
             staging[i] = value[:, start : start + width]
         plgpu.commit_smem()
-        for i, start in group:
-            plgpu.copy_smem_to_gmem(
-                staging.at[i],
-                target.at(start),
-                predicate=None if skip is None else jnp.asarray(start >= skip),
-                reduction_op="add" if add else None,
-            )
+        if rows is None:
+            send(group, 0, height)
+            continue
+        pl.when(rows >= height)(functools.partial(send, group, 0, height))
+        strips = pl.loop(jnp.int32(0), jnp.where(rows < height, rows, 0), step=TILE_ROWS)
+        strips(functools.partial(send, group, count=TILE_ROWS))

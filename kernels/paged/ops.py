@@ -1,4 +1,4 @@
-"""The records of the paged attention and append ops. `reference` lists their operands."""
+"""The records of the paged attention and append ops. `Paged` lists attention's operands."""
 
 import dataclasses
 import functools
@@ -19,7 +19,10 @@ from pallas_spec.kernels.indexing.mosaic_sm80.heuristics import CopyHeuristics
 from pallas_spec.kernels.indexing.ops import Views, filled
 from pallas_spec.kernels.indexing.segments import write_sorted
 from pallas_spec.kernels.paged import reference
-from pallas_spec.kernels.paged.mosaic_sm90 import decode
+from pallas_spec.kernels.paged.flat import on_strips
+from pallas_spec.kernels.paged.mosaic_sm80 import rope_append
+from pallas_spec.kernels.paged.mosaic_sm90 import decode, mixed
+from pallas_spec.kernels.paged.operands import Paged, Rotating, Slots
 from pallas_spec.kernels.paged.triton import decode as triton_decode
 from pallas_spec.op import Config, Context, Problem
 
@@ -56,19 +59,51 @@ def _sample(problem: Problem, views: Views, rng: np.random.Generator) -> Views:
     return _with_sequences(x, x.k.shape[0], x.k.shape[1], x.q.shape[1], rng)
 
 
-paged_attention_op = Op(
-    name="paged_attention",
-    lazy_reference=True,
-    reference=reference.attend,
-    axes="q: b _t n _h, k: _pages _s n _h, v: _pages _s n _v, table: b _m, lengths: b, counts: b, "
-    "window: _one, sinks: n -> b _t n _v, b _t n",
+def typical_starts(tokens: int, sequences: int) -> np.ndarray:
+    """The first sequence is a chunk of prefill, and each other decodes one token."""
+    return np.int32([0, *np.clip(np.arange(tokens - sequences + 1, tokens + 1), 0, None)])
+
+
+def _sample_flat(problem: Problem, views: Views, rng: np.random.Generator) -> Views:
+    x = Paged(*_sample(dataclasses.replace(problem, op=paged_attention_op), views, rng))
+    return x._replace(counts=view(jnp.asarray(typical_starts(x.q.shape[0], x.table.shape[0]))))
+
+
+def _attention_op(name: str, plain: Callable[..., Any], tokens: str, sequences: str, **fields: Any) -> Op:
+    return Op(
+        name=name,
+        lazy_reference=True,
+        reference=plain,
+        axes=f"q: {tokens} n _h, k: _pages _s n _h, v: _pages _s n _v, {sequences}, window: _one, sinks: n, "
+        f"k_scale: _pages _s n _one, v_scale: _pages _s n _one -> {tokens} n _v, {tokens} n",
+        untuned=("scale",),
+        switches=("soft_cap",),
+        essential=True,
+        backward=functools.partial(_xla_gradient, plain),
+        **fields,
+    )
+
+
+paged_attention_op = _attention_op(
+    "paged_attention",
+    reference.attend,
+    "b _t",
+    "table: b _m, lengths: b, counts: b",
     kernels=(decode.KERNEL, triton_decode.KERNEL),
     bucketed=("b", "_pages", "_m"),
-    untuned=("scale",),
-    switches=("soft_cap",),
-    essential=True,
-    backward=functools.partial(_xla_gradient, reference.attend),
     sample=_sample,
+)
+flat_attention_op = _attention_op(
+    "flat_paged_attention",
+    reference.attend_flat,
+    "_t",
+    "table: _b _m, lengths: _b, starts: _b",
+    kernels=(
+        mixed.kernel(paged_attention_op),
+        *(on_strips(x, paged_attention_op) for x in paged_attention_op.kernels),
+    ),
+    bucketed=("_t", "_b", "_pages", "_m"),
+    sample=_sample_flat,
 )
 
 
@@ -113,4 +148,32 @@ append_op = Op(
     backward=functools.partial(_xla_gradient, reference.append),
     across=Across(_append_across, _page_names, shardwise=True),
     sample=_sample_append,
+)
+
+
+def _sample_rope_append(problem: Problem, views: Views, rng: np.random.Generator) -> Views:
+    """Tokens lie as far apart as their heads reach, in as many slots as there are."""
+    x = Rotating(*views)
+
+    def offsets(new: Any, base: Any, at: Slots) -> Any:
+        reach = (new.shape[1] - 1) * at.head_stride + new.shape[2] // at.unit
+        ends = (1 + np.arange(new.shape[0])) * reach
+        return view(
+            jnp.asarray(np.where(at.start + ends <= base.size // at.unit, ends - reach, -1), jnp.int32)
+        )
+
+    k_offsets, v_offsets = map(offsets, x[1:3], (x.k_base, x.v_base or x.k_base), problem.options["layouts"])
+    return x._replace(k_offsets=k_offsets, v_offsets=v_offsets if x.v_base else filled(x.v_offsets, -1))
+
+
+rope_append_op = Op(
+    name="rope_and_append",
+    lazy_reference=True,
+    reference=reference.rope_append,
+    axes="q: _t _n _h, k: _t _k _h, v: _t _k _v, cos: _t _r, sin: _t _r, k_base: _keys, v_base: _values, "
+    "k_offsets: _t, v_offsets: _t, k_scale: _k, v_scale: _k -> _t _n _h, _keys, _values",
+    kernels=(rope_append.KERNEL,),
+    bucketed=("_t", "_keys", "_values"),
+    untuned=("layouts",),
+    sample=_sample_rope_append,
 )

@@ -1,21 +1,15 @@
-"""Paged attention and the append to a KV cache in plain JAX.
-
-For P pages of S tokens, at most M for a sequence, attention's operands are:
-
-    q [B, T, N, H], k [P, S, K, H], v [P, S, K, V]
-    table int32 [B, M], lengths int32 [B]
-    counts int32 [B] (the valid queries), window int32 [1] (the earlier keys that a query sees), sinks [N]
-
-The last three may be None. It returns out [B, T, N, V] and lse [B, T, N].
-"""
+"""Paged attention and the append to a KV cache in plain JAX. `Paged` lists attention's operands."""
 
 import dataclasses
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pallas_spec.descriptors.quantized import Quantized, saturated, spread
 from pallas_spec.descriptors.scatter import ScatterDesc
 from pallas_spec.descriptors.slicing import BaseSlice
 from pallas_spec.descriptors.view import DynamicIndex, Operand, View, contiguous_strides, materialize
@@ -24,15 +18,35 @@ from pallas_spec.kernels.flash import reference as dense
 from pallas_spec.kernels.flash.operands import Operands, scaled_sinks
 from pallas_spec.kernels.flash.split_kv import causal_bounds
 from pallas_spec.kernels.indexing.reference import scatter
+from pallas_spec.kernels.paged.flat import in_strips
+from pallas_spec.kernels.paged.operands import Paged, Rotating, Slots
 from pallas_spec.sizes import index_arithmetic
 
 
-def attend(q: Array, k: Array, v: Array, table: Array, *rest: Any, **options: Any) -> tuple[Array, Array]:
+def attend_flat(*operands: Any, **options: Any) -> tuple[Array, Array]:
+    """Strips as high as the mean sequence at most double both the queries and the gathered pages."""
+    x = Paged(*operands)
+    (tokens, heads, _), sequences = x.q.shape, x.table.shape[0]
+    if sequences == 0 or tokens == 0:
+        width = x.with_values(options).v.shape[3]
+        return jnp.zeros((tokens, heads, width), x.q.dtype), jnp.full(
+            (tokens, heads), -jnp.inf, wide(x.q.dtype)
+        )
+    return in_strips(functools.partial(attend, **options), x, -(-tokens // sequences))
+
+
+def attend(*operands: Any, **options: Any) -> tuple[Array, Array]:
     """Gathers each sequence's pages, and attends to them."""
-    lengths, counts, window, sinks = rest
-    capacity = table.shape[1] * k.shape[1]
-    bounds, valid = causal_bounds(lengths, counts, window, max_queries=q.shape[1], capacity=capacity)
-    x = Operands(q, _gathered(k, table), _gathered(v, table), bounds=jnp.stack(bounds[:4], axis=1))
+    given = Paged(*operands)
+    q, _, _, table, lengths, counts, window, sinks = given[:8]
+    bounds, valid = causal_bounds(lengths, counts, window, max_queries=q.shape[1], capacity=given.capacity)
+    k = _gathered(given.k, given.k_scale, table, q.dtype)
+    v = (
+        k[..., : options["value_size"]]
+        if given.v is None
+        else _gathered(given.v, given.v_scale, table, q.dtype)
+    )
+    x = Operands(q, k, v, bounds=jnp.stack(bounds[:4], axis=1))
     x = _with_hidden_slots_zeroed(x) if q.shape[1] == 1 else x
     scaling = x.scaling(options)
     out, lse = dense.forward(*x._replace(sinks=scaled_sinks(sinks, q, scaling)), **options)
@@ -48,14 +62,18 @@ def _with_hidden_slots_zeroed(x: Operands) -> Operands:
     return Operands(q, k, v, bias=jnp.where(visible, 0, -jnp.inf).astype(wide(x.q.dtype)))
 
 
-def _gathered(pages: Array, table: Array) -> Array:
+def _gathered(pages: Array, scale: Array | None, table: Array, dtype: Any) -> Array:
     """Reads pages, and NaN for those that do not exist. The casts fuse away, and widen the gradient's sum."""
+    pages = (
+        pages.astype(wide(dtype))
+        if scale is None
+        else Quantized.unchecked(pages, scale, wide(dtype)).dequantize()
+    )
     if pages.shape[0] == 0:
         pages = jnp.full((1, *pages.shape[1:]), jnp.nan, pages.dtype)
     of_head = lambda pages: pages.at[table].get(mode="fill", wrap_negative_indices=False)
     # Heads first, as the products want them. After a transpose, the search for NaN would be one more pass.
-    found = jax.vmap(of_head, 2, 1)(pages.astype(wide(pages.dtype)))
-    return lax.collapse(found.astype(pages.dtype), 2, 4).swapaxes(1, 2)
+    return lax.collapse(jax.vmap(of_head, 2, 1)(pages).astype(dtype), 2, 4).swapaxes(1, 2)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,3 +117,38 @@ def append(base: Array, traced: Array | None, new: Array, *sequences: Array | No
     with index_arithmetic(base.size):
         desc = slots(base, traced, new, *sequences, **options)
         return scatter(desc, new.reshape(desc.shape), "set").reshape(base.shape)
+
+
+def rope_append(*operands: Any, layouts: Sequence[Slots], interleaved: bool) -> tuple[Any, ...]:
+    x, width = Rotating(*operands), Rotating(*operands).cos.shape[1]
+
+    def rotated(y: Array) -> Array:
+        own = y[..., :width].astype(x.cos.dtype)
+        pairs = own.reshape(*y.shape[:2], *((-1, 2) if interleaved else (2, -1)))
+        partner = jnp.flip(pairs, 3 if interleaved else 2).reshape(own.shape)
+        turned = own * x.cos[:, None] + partner * x.sin[:, None]
+        return jnp.concatenate([turned.astype(y.dtype), y[..., width:]], 2)
+
+    def written(base: Array, new: Array, offsets: Array, scale: Array | None, at: Slots) -> Array:
+        if base.dtype.itemsize == 1:
+            new = narrowed_to(base.dtype, new, None if scale is None else scale[None, :, None])
+        heads, units = (
+            lax.broadcasted_iota(jnp.int32, (*new.shape[:2], new.shape[2] // at.unit), d) for d in (1, 2)
+        )
+        rows = jnp.where(
+            offsets[:, None, None] < 0, -1, offsets[:, None, None] + at.start + heads * at.head_stride + units
+        )
+        slots = base.reshape(-1, at.unit).at[rows]
+        return slots.set(
+            new.reshape(*rows.shape, -1).astype(base.dtype), mode="drop", wrap_negative_indices=False
+        ).ravel()
+
+    keys = written(x.k_base, rotated(x.k), x.k_offsets, x.k_scale, layouts[0])
+    values = written(keys if x.v_base is None else x.v_base, x.v, x.v_offsets, x.v_scale, layouts[1])
+    return rotated(x.q), *((values, None) if x.v_base is None else (keys, values))
+
+
+def narrowed_to(dtype: Any, new: Array, scale: Array | None) -> Array:
+    """Returns new tokens as a quantized cache with fixed scales holds them."""
+    new = new.astype(wide(new.dtype))
+    return saturated(new if scale is None else new / spread(scale.astype(new.dtype), new), dtype)

@@ -119,8 +119,8 @@ def rope(
             f"rope: `x` is [..., tokens, heads, head_dim], but got shape {x.shape}. "
             f"For one head, pass x[..., None, :]."
         )
-    frequencies = _frequencies(x, theta, rotary_dim, frequencies)
-    positions = _positions(x, view(positions))
+    frequencies = checked_frequencies(x, theta, rotary_dim, frequencies)
+    positions = checked_positions(x, view(positions))
     leading = max(leading_dims(x, trailing=2), leading_dims(positions, trailing=0))
     options = {"interleaved": bool(interleaved), "leading": leading}
     if kv_heads is None:
@@ -149,7 +149,7 @@ def _require_precision(name: str, x: Operand) -> None:
         )
 
 
-def _frequencies(x: Operand, theta: float, rotary_dim: int | None, given: Operand | None) -> Operand:
+def checked_frequencies(x: Operand, theta: float, rotary_dim: int | None, given: Operand | None) -> Operand:
     if rotary_dim is None:
         rotary_dim = x.shape[-1] if given is None else 2 * given.size
     if not isinstance(rotary_dim, int) or rotary_dim % 2 or not 0 <= rotary_dim <= x.shape[-1]:
@@ -170,7 +170,7 @@ def _frequencies(x: Operand, theta: float, rotary_dim: int | None, given: Operan
     return given
 
 
-def _positions(x: Operand, positions: View) -> View:
+def checked_positions(x: Operand, positions: View) -> View:
     _require_precision("positions", positions)
     tokens = x.shape[:-2]
     extents = zip(positions.shape[::-1], tokens[::-1], strict=False)

@@ -11,7 +11,10 @@ from harness.op_calls import TRITON_OPS
 from pallas_spec.kernels import suites
 
 CALLS = random_calls.CALLS | random_calls.VARIANTS
-KERNELS = [*((name, "mosaic") for name in CALLS), *((name, "triton") for name in TRITON_OPS)]
+KERNELS = [
+    *((name, "mosaic") for name in CALLS),
+    *((name, "triton") for name in (*TRITON_OPS, "flat paged_attention")),
+]
 
 
 def pytest_generate_tests(metafunc):

@@ -279,6 +279,103 @@ def _paged_attention(d, backend):
     return Call(kernels.paged_attention, operands, options, TILE_TOKENS * heads * size)
 
 
+def _cache(d, shape, dtype):
+    """Keys and values in `dtype`, or narrow, with scales that are fixed, one for each slot, or none."""
+    narrow = d.pick(None, jnp.int8, *FLOAT8)
+    if narrow is None:
+        return [d.floats(shape, dtype) for _ in range(2)]
+    if narrow != jnp.int8 and d.pick(False, True):
+        return [dataclasses.replace(d.floats(shape, narrow), frozen=True) for _ in range(2)]
+    block = (*d.pick(shape[:2], (1, 1)), d.pick(1, shape[2]), shape[3])
+    return [d.quantized(shape, block, narrow, 2.0) for _ in range(2)]
+
+
+def _flat_batch(d, page, most):
+    """The tokens, pages, table, lengths and starts of chunks, decodes and idle sequences."""
+    counts = [d.pick(0, 1, 1, d.extent(6), d.extent(most), d.extent(most)) for _ in range(d.extent(5))]
+    pages, table, lengths = _sequences(d, len(counts), page, max(counts))
+    lengths = np.where(d.rng.random(len(counts)) < 0.3, counts, lengths).astype(np.int32)
+    return (
+        max(sum(counts) + d.pick(0, 3, 40), 1),
+        pages,
+        table,
+        lengths,
+        np.cumsum([0, *counts], dtype=np.int32),
+    )
+
+
+def _flat_attention(d, backend):
+    dtype, page, kv_heads, size = (
+        d.pick(*HALVES),
+        d.pick(8, 16, 48, 256),
+        d.extent(2),
+        d.pick(32, 64, 128, 256),
+    )
+    heads, (tokens, pages, *sequences, starts) = kv_heads * d.extent(6), _flat_batch(d, page, 300)
+    options = {
+        "query_starts": starts,
+        "local_window_size": d.maybe(d.extent(300)),
+        **_logit_options(d, heads),
+    }
+    operands = (
+        d.floats((tokens, heads, size), dtype),
+        *_cache(d, (pages, page, kv_heads, size), dtype),
+        *sequences,
+    )
+    return Call(kernels.paged_attention, operands, options, TILE_TOKENS * heads * size)
+
+
+def _latent_attention(d, backend):
+    dtype, page, heads, (size, values) = (
+        d.pick(*HALVES),
+        d.pick(16, 64),
+        d.pick(4, 16, 72),
+        d.pick((576, 512), (320, 256), (128, 64)),
+    )
+    tokens, pages, *sequences, starts = _flat_batch(d, page, 6)
+    flat, shared = d.pick(False, True), d.pick(True, True, False)
+    q = d.floats((tokens if flat else len(starts) - 1, heads, size), dtype)
+
+    def attend(q, pages, *sequences, **options):
+        own = pages if shared else jax.tree.map(jax.lax.optimization_barrier, pages)
+        return kernels.paged_attention(q, pages, ps.view(own)[..., :values], *sequences, **options)
+
+    operands = q, _cache(d, (pages, page, 1, size), dtype)[0], *sequences
+    return Call(
+        attend,
+        operands,
+        {"query_starts": starts if flat else None, **_logit_options(d, heads)},
+        TILE_TOKENS * heads * size,
+    )
+
+
+def _rope_and_append(d, backend):
+    dtype, page, kv_heads, size = d.pick(*FLOATS), d.extent(64), d.extent(4), 2 * d.extent(64)
+    tokens, pages, *sequences, starts = _flat_batch(d, page, 20)
+    leading, batch = (tokens,), {"query_starts": starts}
+    if d.pick(False, True):
+        leading, batch = (
+            (len(starts) - 1, max(*np.diff(starts).tolist(), 1)),
+            {"query_lengths": np.diff(starts)},
+        )
+    new = (d.floats((*leading, heads, size), dtype) for heads in (d.extent(8), kv_heads, kv_heads))
+    shape, narrow = (pages, page, kv_heads, size), d.pick(None, None, jnp.int8, *FLOAT8)
+    cache = [d.rng.normal(size=shape).astype(narrow or dtype) for _ in range(2)]
+    if narrow == jnp.int8 or (narrow and d.pick(False, True)):
+        cache = [
+            ps.Quantized(x, d.rng.uniform(0.004, 0.1, (1, 1, kv_heads, 1)).astype(np.float32)) for x in cache
+        ]
+    options = {"interleaved": d.pick(False, True), "rotary_dim": d.maybe(2 * d.extent(size // 2)), **batch}
+
+    def call(*operands, **options):  # Values that lie near a tie may round either way.
+        q, *pages = kernels.rope_and_append(*operands, **options)
+        return q, *(
+            x.dequantize().astype(jnp.float8_e5m2) if isinstance(x, ps.Quantized) else x for x in pages
+        )
+
+    return Call(call, (*(dataclasses.replace(x, frozen=True) for x in new), *cache, *sequences), options)
+
+
 def _append_pages(d, backend):
     dtype, page, (batch, tokens) = d.pick(*FLOATS), d.extent(64), (d.extent(3), d.extent(20))
     heads, (pages, *sequences) = (d.extent(4), d.extent(128)), _sequences(d, batch, page, tokens)
@@ -401,6 +498,7 @@ CALLS = {
     "attention": _attention,
     "paged_attention": _paged_attention,
     "append_pages": _append_pages,
+    "rope_and_append": _rope_and_append,
     "rms_norm": functools.partial(_norm, kernels.rms_norm),
     "layer_norm": functools.partial(_norm, kernels.layer_norm),
     "softmax": _softmax,
@@ -417,4 +515,6 @@ VARIANTS = {
     "quantized matmul": _quantized_matmul,
     "quantized gated_mlp": _quantized_mlp,
     "quantized ragged_dot": _quantized_ragged_dot,
+    "flat paged_attention": _flat_attention,
+    "latent paged_attention": _latent_attention,
 }

@@ -11,8 +11,9 @@ from pallas_spec.kernels.common.layouts import WARPGROUP_ROWS
 from pallas_spec.kernels.flash import masks
 from pallas_spec.kernels.flash.masks import Mask, pad_to
 from pallas_spec.kernels.flash.mosaic_sm90 import decode, decode_heuristics
+from pallas_spec.kernels.flash.mosaic_sm90.pages import Cache
 from pallas_spec.kernels.flash.operands import Scaling
-from pallas_spec.kernels.flash.split_kv import Bounds
+from pallas_spec.kernels.flash.split_kv import Bounds, combine
 from pallas_spec.op import Config, Problem
 
 MAX_QUERIES = 16
@@ -51,7 +52,9 @@ def _run(problem: Problem, config: Config, q: View, k: View, v: View, _: None, *
         return decode.SequenceMask(seen, holes=holes != 0)
 
     scaling = Scaling.of(problem.options)
-    return decode.attend(q, k, v, sinks, mask_of, (bounds, hull), config, scaling, words=words)
+    splits = decode.attend(q, Cache(k, v), mask_of, (bounds, hull), config, scaling, words)
+    out, lse = combine(splits, sinks, queries, scaling.unit)
+    return out.astype(q.dtype), lse
 
 
 def _hull(visible: Array) -> Array:

@@ -6,6 +6,7 @@ With ping-pong (`take_turns`), one warpgroup's softmax also overlaps another's w
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -76,12 +77,14 @@ class Scratch(NamedTuple):
     turns: Barrier | None
 
     @classmethod
-    def of(cls, x: Inputs, results: Results, stages: int, q_stages: int, take_turns: bool) -> "Scratch":
+    def of(
+        cls, x: Inputs, results: Results, stages: int, q_stages: int, take_turns: bool, pieces: int = 1
+    ) -> "Scratch":
         consumers = x.q.tile_shape[0] // WARPGROUP_ROWS
         return cls(
             Pipeline.scratch([x.q], q_stages, readers=consumers),
-            nan_guard.guarded_pipeline([x.k, *x.bias], stages, consumers),
-            nan_guard.guarded_pipeline([x.v], stages, consumers),
+            nan_guard.guarded_pipeline([x.k, *x.bias], stages, consumers, pieces),
+            nan_guard.guarded_pipeline([x.v], stages, consumers, pieces),
             tma_store.staging(results.out, consumers, results.out.shape[3], STAGING_BYTES),
             plgpu.Barrier(num_barriers=consumers) if take_turns else None,  # type: ignore[arg-type]
         )
@@ -120,7 +123,9 @@ def run(problem: Problem, config: Config, *views: View | None) -> tuple[Array, .
     out, lse, words, scale = warp_specialized.launch(
         "attention_forward",
         functools.partial(_produce, x.group),
-        functools.partial(_consume, x.scaling(problem.options)),
+        lambda warpgroup, p, results, smem: consume(
+            x.scaling(problem.options), warpgroup, p, smem, functools.partial(_epilogue, results)
+        ),
         params,
         results,
         Scratch.of(inputs, results, config.stages, config.q_stages, config.take_turns),
@@ -159,8 +164,9 @@ def _produce(group: int, p: Params, smem: Scratch) -> None:
         pipeline.drain(count)
 
 
-def _consume(scaling: Scaling, warpgroup: Array, p: Params, results: Results, smem: Scratch) -> None:
-    consumers, block_k, dtype = smem.staging.shape[0], p.inputs.k.tile_shape[0], results.out.dtype
+def consume(scaling: Scaling, warpgroup: Array, p: Any, smem: Scratch, epilogue: Callable[..., None]) -> None:
+    """`p` has the scheduler, mask, bias, dropout and sinks of `Params`. `epilogue` is like `_epilogue`."""
+    consumers, dtype, (_, block_k, width) = smem.staging.shape[0], smem.staging.dtype, smem.v.buffers[0].shape
     # Where the logits are the scores themselves, one multiply-add scales them and subtracts their maximum.
     fused = p.bias is None and abs(scaling.factor) == 1
 
@@ -240,8 +246,8 @@ def _consume(scaling: Scaling, warpgroup: Array, p: Params, results: Results, sm
             smem.v.release(done.steps + work.steps - 1)
             return weighted * along_rows(normalizer, o.shape), top, rest
 
-        out, *lse = pl.run_scoped(mainloop, accumulator(results.out.shape[3]))
-        _epilogue(results, smem.staging.at[warpgroup], rows, out, lse)
+        out, *lse = pl.run_scoped(mainloop, accumulator(width))
+        epilogue(smem.staging.at[warpgroup], rows, out, lse)
         return work.steps
 
     pl.when(warpgroup == consumers - 1)(pass_turn)

@@ -58,9 +58,9 @@ def is_dirty(table: Array | Ref | None, *block: Array | None) -> Array | None:
     return functools.reduce(jnp.bitwise_or, (table[*block, i] for i in range(table.shape[3])))
 
 
-def guarded_pipeline(descs: Sequence[TensorDesc], stages: int, consumers: int) -> Pipeline:
+def guarded_pipeline(descs: Sequence[TensorDesc], stages: int, consumers: int, pieces: int = 1) -> Pipeline:
     """Scratch for `load_clean`. Team 0 is the consumers, and team 1 the producer itself."""
-    return Pipeline.scratch(descs, stages, readers=consumers, teams=2)
+    return Pipeline.scratch(descs, stages, readers=consumers, teams=2, pieces=pieces)
 
 
 def load_clean(
@@ -73,16 +73,22 @@ def load_clean(
     """Loads a stage of each pipeline. If `dirty` is 1, `clean(*tiles)` runs before the consumers get them."""
     team = 0 if dirty is None else dirty
     tiles = [tile for pipeline, sources in loads for tile in pipeline.load(step, sources, at, team=team)]
-    if dirty is None:
-        return
+    if dirty is not None:
+        hand_on_clean([pipeline for pipeline, _ in loads], step, dirty, lambda: clean(*tiles))
+
+
+def hand_on_clean(
+    pipelines: Sequence[Pipeline], step: Array, dirty: Array, clean: Callable[[], None]
+) -> None:
+    """The rest of `load_clean`, for a producer that has issued the copies itself, to team `dirty`."""
 
     @pl.when(dirty == 1)
     def _() -> None:
-        for pipeline, _ in loads:
+        for pipeline in pipelines:
             pipeline.wait(step, team=1)
-        clean(*tiles)
+        clean()
         plgpu.commit_smem()
-        for pipeline, _ in loads:
+        for pipeline in pipelines:
             pipeline.publish(step)
 
 

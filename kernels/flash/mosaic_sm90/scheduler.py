@@ -50,6 +50,7 @@ class TileScheduler:
     entries: Array | Ref | None  # See `masks.BlockLists`.
     warpgroups: Array | Ref | None  # int32 [B, rows / 64, fields]: `masks.Tiles`, if each skips on its own.
     grid: int = dataclasses.field(metadata={"static": True})
+    count: Array | Ref | None = None  # int32 [1], if only the first so many work tiles are needed.
 
     @classmethod
     def plan(
@@ -75,7 +76,8 @@ class TileScheduler:
         """Calls `visit`, which returns its pipeline steps, on each work tile of this thread block."""
         read = lambda index: WorkTile(*(self.work[index, i] for i in range(len(WorkTile._fields))))
         one = lambda index, done: visit(read(index), done)
-        return warp_specialized.for_each_tile(self.work.shape[0], self.grid, one)
+        count = self.work.shape[0] if self.count is None else self.count[0]
+        return warp_specialized.for_each_tile(count, self.grid, one)
 
     def share(self, work: WorkTile, first_row: Array) -> Share:
         """What the warpgroup with that first row needs of a work tile: all, unless the plan is `narrow`."""

@@ -13,7 +13,7 @@ from pallas_spec.kernels.common import tanh
 from pallas_spec.kernels.flash import masks, operands
 from pallas_spec.kernels.flash.triton.params import AttentionArgs, BlockMask, Scoring
 from pallas_spec.triton_bridge.codegen import Tensor
-from pallas_spec.triton_tiles import block_pointers
+from pallas_spec.triton_tiles import NAN, block_pointers
 
 LOG2E = tl.constexpr(operands.LOG2E)
 EXACT_BELOW = tl.constexpr(operands.EXACT_BELOW)
@@ -211,11 +211,45 @@ def load_tokens(x: Tensor, tile: RowTile, head: tl.tensor, step: LoopStep, safe:
 
 
 @triton.jit
-def load_pages(x: Tensor, page: tl.tensor, slot: tl.tensor, head: tl.tensor, safe: tl.constexpr) -> tl.tuple:
-    """Gathers the tokens at these places in x [pages, page size, K, H]. See `_load_rows`."""
+def load_pages(
+    args: AttentionArgs,
+    x: Tensor,
+    scale: "Tensor | None",
+    page: tl.tensor,
+    slot: tl.tensor,
+    head: tl.tensor,
+    safe: tl.constexpr,
+) -> tl.tuple:
+    """Gathers the tokens at these places in x [pages, page size, K, H], dequantized. See `_load_rows`."""
     rows = x.ptr + head * x.strides[2] + (page * x.strides[0] + slot * x.strides[1])
     pointers, inside = _along_head(x, rows, tl.full((1, 1), 1, tl.int1), x.block[3])
-    return _load_rows(pointers, inside, safe)
+    if args.cache_format is None:
+        values, nans = _load_rows(pointers, inside, safe)
+    else:
+        wide = _widened(tl.load(pointers, inside, 0), args.cache_format)
+        if scale is not None:
+            page, slot = page // (x.shape[0] // scale.shape[0]), slot // (x.shape[1] // scale.shape[1])
+            own = tl.load(_pointer(scale, page, slot, head // (x.shape[2] // scale.shape[2])))
+            wide *= own.to(tl.float32)[:, None]
+        values, nans = wide.to(args.q.ptr.dtype.element_ty), tl.zeros((pointers.shape[0],), tl.float32)
+        if safe:
+            nans = nan_unless_finite(values)
+            values = tl.where((nans == 0)[:, None], values, 0.0).to(values.dtype)
+    return values, nans
+
+
+@triton.jit
+def _widened(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Returns the float32 values of bytes that hold `dtype`. Float8's fields fit into those of float16."""
+    bits = x.to(tl.int16)
+    if dtype == "int8":
+        wide = x.to(tl.float32)
+    elif dtype == "float8_e5m2":
+        wide = (bits << 8).to(tl.float16, bitcast=True).to(tl.float32)
+    else:  # The sign fills the two top bits, and the second belongs to the exponent.
+        wide = ((bits << 7) & ~0x4000).to(tl.float16, bitcast=True).to(tl.float32) * 256.0
+        wide = tl.where(bits & 0x7F == 0x7F, NAN, wide)
+    return wide
 
 
 @triton.jit

@@ -86,8 +86,8 @@ def _step(state: tl.tuple, fixed: tl.tuple, args: AttentionArgs, tile: RowTile, 
         v, v_nans = load_tokens(args.v, tile, head, step, step.nan_safe)
     else:
         page = _page_of(args.table, tile.batch, key // args.k.shape[1], args.k.shape[0])
-        k, _ = load_pages(args.k, page, key % args.k.shape[1], head, False)
-        v, v_nans = load_pages(args.v, page, key % args.k.shape[1], head, step.nan_safe)
+        k, _ = load_pages(args, args.k, args.k_scale, page, key % args.k.shape[1], head, False)
+        v, v_nans = load_pages(args, args.v, args.v_scale, page, key % args.k.shape[1], head, step.nan_safe)
 
     # S = Q K^T, masked.
     s = dot(fixed[0], tl.trans(k), None, args.scoring.precision)

@@ -126,6 +126,8 @@ class TritonAttention(Heuristics):
         # P and dS pass through shared memory unless each warp has whole rows of both matmuls.
         if rows < max(columns, *self.widths) or itemsize == 4 or self._blackwell:
             total += rows * columns * itemsize * (1 if self.forward else 2)
+        if self.x.k.dtype != self.x.q.dtype:  # The widened blocks.
+            total += itemsize * self._bytes(config, "K", "V")
         if itemsize == 4 and rows < 64 and not self.forward:
             total += rows * max(self.widths) * itemsize
         return total

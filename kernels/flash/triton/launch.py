@@ -1,14 +1,16 @@
 """Launches the Triton attention kernels on the ops' operands. Importing this module imports Triton."""
 
+import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental.pallas import cdiv
 
+from pallas_spec.descriptors.quantized import FLOAT8
 from pallas_spec.descriptors.tensor import TensorDesc
 from pallas_spec.descriptors.view import View, materialize, view
 from pallas_spec.kernels.flash import remainder
@@ -43,6 +45,7 @@ def attend(
     x: Operands,
     mask: Mask,
     table: View | None = None,
+    scales: Sequence[View | None] = (None, None),
     usable: Array | None = None,
 ) -> tuple[Array, ...]:
     """Returns out [B, T, N, V], lse [B, N, 2, T] and any remainder. With a `table`, k and v are pages."""
@@ -58,7 +61,7 @@ def attend(
         x, scoring = _rounded(x, scoring, "k", "v")
     results = _launcher(problem, config)(
         attention_forward,
-        _args(problem, x, scoring, tiling, mask, table=table),
+        _args(problem, x, scoring, tiling, mask, table=table, scales=scales),
         *(usable, x.sinks if splits == 1 else None, out, lse, words, scale),
         least_steps=LEAST_KEYS // tiling.columns,
         results=(out, lse) if words is None else (out, lse, words, scale),
@@ -126,17 +129,40 @@ def _args(
     mask: Mask,
     delta: Array | None = None,
     table: View | None = None,
+    scales: Sequence[View | None] = (None, None),
     list_blocks: bool = True,
 ) -> AttentionArgs:
     """Describes the operands and plans the mask for `tiling`."""
     queries, keys = (tiling.columns, tiling.rows) if tiling.transposed else (tiling.rows, tiling.columns)
-    q, k, v = token_blocks(x.q, queries), token_blocks(x.k, keys), token_blocks(x.v, keys)
+    q, k, v = token_blocks(x.q, queries), *(token_blocks(_as_bytes(y), keys) for y in (x.k, x.v))
+    narrow = None if x.k.dtype == x.q.dtype else x.k.dtype.name
     dout = None if x.dout is None else token_blocks(x.dout, queries)
     block_mask, drops = (
         BlockMask.of(mask, tiling, x.q.shape[2], list_blocks),
         DropoutMask.of(problem, x, tiling),
     )
-    return AttentionArgs(q, k, v, table, dout, x.lse, delta, block_mask, scoring, drops, tiling, x.group)
+    return AttentionArgs(
+        q,
+        k,
+        v,
+        table,
+        scales[0],
+        scales[1],
+        dout,
+        x.lse,
+        delta,
+        block_mask,
+        scoring,
+        drops,
+        tiling,
+        narrow,
+        x.group,
+    )
+
+
+def _as_bytes(x: View) -> View:
+    """Triton has no float8_e4m3fn before sm_89."""
+    return dataclasses.replace(x, base=lax.bitcast_convert_type(x.base, jnp.int8)) if x.dtype in FLOAT8 else x
 
 
 def _backward_operands(

@@ -144,6 +144,8 @@ class AttentionArgs(NamedTuple):
     k: Buffer
     v: Buffer
     table: Buffer  # [B, M] if k and v are the pages of a KV cache.
+    k_scale: Buffer  # Of a quantized cache, if it has any.
+    v_scale: Buffer
     dout: Buffer  # This and the next two are None in the forward pass.
     lse: Buffer  # [B, N, 2, T]
     delta: Buffer  # [B, N, 1, T]
@@ -151,4 +153,5 @@ class AttentionArgs(NamedTuple):
     scoring: Scoring
     dropout: DropoutMask | None
     tiling: AttentionTiling
+    cache_format: str | None  # The dtype of a quantized cache. Its float8 comes as int8.
     group: int  # Query heads for each KV head.

@@ -42,8 +42,14 @@ def result_descs(
     epilogue: Epilogue, shape: tuple[int, int, int], rows: int | None = None
 ) -> list[TensorDesc]:
     """The kernel's results [matrices, m, n], with rows padded to the 16 bytes that TMA needs."""
-    padded = shape if epilogue.add_to is not None else (*shape[:2], round_up(shape[2], 8))
-    return [chunked(epilogue, jax.ShapeDtypeStruct(padded, dtype), rows) for dtype in epilogue.dtypes]
+    columns = shape[2] if epilogue.add_to is not None else round_up(shape[2], 8)
+    describe = lambda dtype, n: chunked(epilogue, jax.ShapeDtypeStruct((*shape[:2], n), dtype), rows)
+    # Mosaic does not clip a store that is contiguous and not swizzled. So only a single row may be, and
+    # whole.
+    unclipped = lambda dtype: describe(dtype, max(round_up(columns, 64), 128))
+    return [
+        desc if (desc := describe(dtype, columns)).swizzle else unclipped(dtype) for dtype in epilogue.dtypes
+    ]
 
 
 class EpilogueDescs(NamedTuple):
@@ -161,7 +167,9 @@ class EpilogueTile:
         values, slot, (row, column) = list(products), self._slot(index), self._offset(index)
         for i, buffer in enumerate(self.staging.biases):
             bias = load(buffer.at[self.consumer, pl.ds(column, self._columns)], self.layout.reduce(0))
-            values[i] += along_columns(bias.astype(jnp.float32), values[i].shape)
+            values[i] += plgpu.layout_cast(
+                along_columns(bias.astype(jnp.float32), values[i].shape), self.layout
+            )
         if self.staging.inputs:
             plgpu.barrier_wait(self._ready(index))
             values += [self._read(buffer.at[slot]).astype(jnp.float32) for buffer in self.staging.inputs]
@@ -211,6 +219,7 @@ class EpilogueTile:
                 plgpu.copy_smem_to_gmem(
                     buffer.at[*slot, pl.ds(first, rows)],
                     out.starting_at(self.corner[0], row + first, column).at[:rows],
+                    predicate=None if out.swizzle else jnp.asarray(column < out.shape[2]),
                     commit_group=False,
                     reduction_op=None if self.epilogue.add_to is None else "add",
                 )

@@ -26,7 +26,7 @@ from jaxlib.mlir.dialects import arith, llvm
 from pallas_spec.descriptors.quantized import FLOAT8
 from pallas_spec.descriptors.tensor import TensorDesc
 from pallas_spec.kernels.common import simt
-from pallas_spec.kernels.common.layouts import TILE, WARPGROUP_ROWS
+from pallas_spec.kernels.common.layouts import TILE, WARPGROUP_ROWS, widen
 from pallas_spec.kernels.common.types import Ref
 
 CHANNELS = WARPGROUP_ROWS
@@ -183,13 +183,6 @@ class Fragments:
             return simt.from_registers(registers(words, own), shape, dtype, layout)
 
         return load(tile, own, *offsets)
-
-
-def widen(x: Array, dtype: Any) -> Array:
-    """Converts quantized values. Hopper takes float8 to nothing but float16."""
-    if x.dtype in FLOAT8 and dtype != jnp.float16:
-        x = x.astype(jnp.float16).astype(jnp.float32)
-    return x.astype(dtype)
 
 
 def _i32(value: int) -> ir.Value:

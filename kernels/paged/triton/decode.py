@@ -10,28 +10,25 @@ from pallas_spec.kernels.flash.masks import Mask
 from pallas_spec.kernels.flash.operands import Operands, Scaling, scaled_sinks
 from pallas_spec.kernels.flash.split_kv import causal_bounds
 from pallas_spec.kernels.flash.triton import heuristics
+from pallas_spec.kernels.paged.operands import Paged
 from pallas_spec.op import Config, Problem
 
 
 def _run(problem: Problem, config: Config, *views: View | None) -> tuple[Array, Array]:
     from pallas_spec.kernels.flash.triton.launch import attend
 
-    x, scaling = problem.named(views), Scaling.of(problem.options)
-    (batch, length), (pages, page_size) = x.q.shape[:2], x.k.shape[:2]
-    capacity, scalars = x.table.shape[1] * page_size, (x.lengths, x.counts, x.window)
-    bounds, valid = causal_bounds(*map(materialize, scalars), max_queries=length, capacity=capacity)
-    mask = Mask(batch, length, capacity, jnp.stack(bounds[:4], axis=1))
+    x, scaling = Paged(*views).with_values(problem.options), Scaling.of(problem.options)
+    (batch, length), scalars, scales = x.q.shape[:2], (x.lengths, x.counts, x.window), (x.k_scale, x.v_scale)
+    bounds, valid = causal_bounds(*map(materialize, scalars), max_queries=length, capacity=x.capacity)
+    mask = Mask(batch, length, x.capacity, jnp.stack(bounds[:4], axis=1))
 
     # A query gives NaN if it attends to a page that does not exist, or if a traced index is out of range.
-    lo, hi = (ends[:, :, None] for ends in mask.intervals()[:2])
-    entries, start = x.table.materialize()[:, None], page_size * jnp.arange(x.table.shape[1], dtype=jnp.int32)
-    missing = ((entries < 0) | (entries >= pages)) & (start < hi) & (start + page_size > lo)
-    usable = valid[:, None] & ~missing.any(axis=2)
-    for operand in (x.table, *scalars, x.sinks):  # The kernel itself checks q, k and v.
+    usable = valid[:, None] & ~x.sees_missing_page(x.table.materialize()[:, None], *mask.intervals()[:2])
+    for operand in (x.table, *scalars, x.sinks, *scales):  # The kernel itself checks q, k and v.
         if operand is not None and (in_range := operand.valid) is not None:
             usable &= in_range
     operands = Operands(x.q, x.k, x.v, sinks=scaled_sinks(x.sinks, x.q, scaling))
-    out, lse = attend(problem, config, operands, mask, x.table, usable)
+    out, lse = attend(problem, config, operands, mask, x.table, scales, usable)
     return out, scaling.logsumexp(lse, x.sinks)
 
 
@@ -41,12 +38,11 @@ class TritonDecode(heuristics.TritonAttention):
 
     @functools.cached_property
     def x(self) -> Operands:
-        return Operands(self.problem.operands.q, self.problem.operands.k, self.problem.operands.v)
+        return Operands(*Paged(*self.problem.operands).with_values(self.problem.options)[:3])
 
     def key_counts(self) -> tuple[int, float]:
         """Takes one sequence to be full and the others half full, as their lengths are unknown."""
-        batch, pages = self.problem.operands.table.shape
-        capacity = pages * self.x.k.shape[1]
+        batch, capacity = self.x.q.shape[0], Paged(*self.problem.operands).capacity
         return capacity, capacity * (batch + 1) / (2 * batch)
 
 
