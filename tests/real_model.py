@@ -28,8 +28,9 @@ from harness import on_gpu
 from llama import __main__ as example
 from llama import generate, text
 from llama.config import SHAPES
-from llama.model import Llama
+from llama.model import Llama, Sequences
 from llama.plain import PlainLlama
+from llama.quantize import FORMATS, quantized
 from pallas_spec import kernels
 from pallas_spec.device import local_gpu
 from pallas_spec.tuning.formatting import one_line, table
@@ -94,6 +95,8 @@ def parse(argv):
     add("--random", action="store_true", help="download nothing, and use seeded weights of the model's shape")
     add("--layers", type=example.at_least(1), help="keep only the first so many")
     add("--tokens", type=example.at_least(1), default=3, help="to decode (%(default)s)")
+    add("--quantize", type=str.lower, choices=FORMATS, help="the format of the weights that serve")
+    add("--float8-cache", action="store_true", help="keep keys and values in float8")
     add("--backend", type=str.lower, choices=("auto", "mosaic"), default="auto", help="(%(default)s)")
     return parser.parse_args(argv)
 
@@ -108,25 +111,31 @@ def with_layers(model, cls, count):
     return cut
 
 
-@jax.jit
-def prefill(model, tokens):
-    x, kept = generate.read_prompt(model, tokens)
-    return model.logits(x[0, LENGTHS - 1]), kept
+def prefill(model, tokens, cache_dtype):
+    table = np.arange(ROW_LENGTH // generate.PAGE_SIZE, dtype=np.int32)[None]
+    sequences = Sequences(table, np.int32([ROW_LENGTH]), np.int32([0, ROW_LENGTH]))
+    x, cache = model.read(generate.empty_cache(model, table.size, cache_dtype), tokens, sequences)
+    return model.logits(x[LENGTHS - 1]), cache
 
 
-def serve(model, prompt, count, given=None, watch=lambda fn: fn):
+def serve(model, prompt, count, cache_dtype, given=None, watch=lambda fn: fn):
     """The logits after each start of the prompt and after `count` more tokens, and those tokens.
 
     They are the greedy ones, unless they are `given`.
     """
-    pages = generate.page_table(LENGTHS + count, model.paged)
-    logits, kept = watch(prefill)(model, np.int32([prompt]))
-    kept = jax.tree.map(lambda x: x.repeat(len(LENGTHS), axis=0), kept)
-    cache = watch(generate.store)(model, generate.empty_cache(model, pages), kept, pages, LENGTHS)
-    steps, tokens, step = [logits], [], watch(jax.jit(generate.decode_step, donate_argnums=1))
+    logits, cache = watch(jax.jit(functools.partial(prefill, cache_dtype=cache_dtype)))(
+        model, np.int32(prompt)
+    )
+    table = np.arange(len(LENGTHS) * -(-(ROW_LENGTH + count) // generate.PAGE_SIZE), dtype=np.int32).reshape(
+        len(LENGTHS), -1
+    )
+    cache = jax.tree.map(
+        lambda x: x.take(table.ravel() % table.shape[1], 0, mode="clip"), cache
+    )  # A copy for each.
+    steps, tokens, step = [logits], [], watch(jax.jit(generate.next_logits, donate_argnums=1))
     for i in range(count):
         tokens.append(given[i] if given else np.int32(logits.argmax(-1)))
-        logits, cache = step(model, cache, tokens[-1], pages, LENGTHS + i + 1)
+        logits, cache = step(model, cache, tokens[-1], Sequences(table, LENGTHS + i + 1))
         steps.append(logits)
     return jax.device_get(steps), tokens
 
@@ -210,17 +219,19 @@ def compare(args):
         f"{len(ours.layers)} of {len(whole.layers)} layers of {one_line(args.model)}, on {where}", flush=True
     )
 
+    narrow = lambda model: quantized(model, args.quantize) if args.quantize else model
+    cache_dtype, serving = FORMATS["float8"] if args.float8_cache else None, [narrow(ours), narrow(plain)]
     served = collections.defaultdict(collections.Counter)
     watch = functools.partial(counting, served)
     with ps.assume_device(local_gpu() or "h100"), ps.backend(args.backend), on_gpu():
-        logits, tokens = serve(ours, prompt, args.tokens, watch=watch)
+        logits, tokens = serve(serving[0], prompt, args.tokens, cache_dtype, watch=watch)
         continuation = tokenizer.decode([int(step[-1]) for step in tokens])
         print(f"{PROMPT[-24:]!r} goes on with {continuation!r}. Training.", flush=True)
         results = [(logits, *jax.device_get(watch(train)(ours, batch)))]
-    for model, precision in ((plain, None), (plain.astype(jnp.float32), "highest")):
+    for dtype, precision in ((jnp.bfloat16, None), (jnp.float32, "highest")):
         with jax.default_matmul_precision(precision):
-            logits, _ = serve(model, prompt, args.tokens, tokens)
-            results.append((logits, *jax.device_get(train(model, batch))))
+            logits, _ = serve(serving[1].astype(dtype), prompt, args.tokens, cache_dtype, tokens)
+            results.append((logits, *jax.device_get(train(plain.astype(dtype), batch))))
 
     logits, losses, by_token, gradients = zip(*results)
     steps = ["the prefill", *(f"decoding step {i + 1}" for i in range(args.tokens))]

@@ -15,9 +15,11 @@ from safetensors import SafetensorError
 
 from . import checkpoint
 from .config import SHAPES
+from .evaluate import mean_loss
 from .generate import generate
 from .model import Llama
 from .plain import PlainLlama, implementation
+from .quantize import FORMATS, quantized
 from .text import batches, pack, read_documents
 from .train import fine_tune
 
@@ -42,9 +44,16 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--dtype", choices=("bfloat16", "float32"), help="by default bfloat16 on a GPU and float32 on a CPU")
     add("--seed", type=at_least(0), default=0)
     add = parser.add_argument_group("generation").add_argument
-    add("--prompt", action="append", help="repeat it for a batch")
+    add("--prompt", action="append", help="repeat it for a queue")
     add("--tokens", type=at_least(0), default=32, help="the most to generate (%(default)s)")
     add("--temperature", type=at_least(0.0), default=0.0, help="0, the default, is greedy")
+    add("--batch", type=at_least(1), default=8, help="the most prompts that are served at once (%(default)s)")
+    add("--chunk", type=at_least(1), default=256, help="tokens in a step that reads prompts (%(default)s)")
+    add(
+        "--quantize", type=str.lower, choices=FORMATS, help="the format of the weights, after any fine-tuning"
+    )
+    add("--float8-cache", action="store_true", help="keep keys and values in float8")
+    add("--evaluate", type=Path, help="a UTF-8 file whose loss is printed, in rows of --length")
     add = parser.add_argument_group("fine-tuning").add_argument
     add("--text", type=Path, help="a UTF-8 file with a blank line between documents")
     add("--steps", type=at_least(1), default=20, help="(%(default)s)")
@@ -94,7 +103,7 @@ def run(args: argparse.Namespace) -> None:
             args.coordinator, args.processes, args.process, cluster_detection_method="deactivate"
         )
     first = jax.process_index() == 0
-    documents = read_documents(args.text.expanduser()) if args.text else []
+    documents, held_out = (read_documents(x.expanduser()) if x else [] for x in (args.text, args.evaluate))
     if args.save and first:  # Checked now, not after hours of training.
         if not documents or any(args.save.expanduser().glob("*")):
             raise ValueError(f"--save needs --text, and a new or empty folder, but got {args.save}.")
@@ -120,10 +129,19 @@ def run(args: argparse.Namespace) -> None:
         model = fine_tune(model, steps, learning_rate=args.learning_rate, dtype=dtype, remat=args.remat)
     if args.save and folder and first:
         checkpoint.save(model, args.save.expanduser(), folder)
-    if args.tokens and first:
+    if first and (args.tokens or held_out):
         model = jax.device_put(model.astype(dtype))
-        for text, tokens in zip(texts, generate(model, prompts, args.tokens, args.temperature, args.seed)):
-            print(f"{text!r} -> {tokenizer.decode(tokens)!r}")
+        model = quantized(model, args.quantize) if args.quantize else model
+        cache_dtype = FORMATS["float8"] if args.float8_cache else dtype
+        if held_out:
+            tokens = tokenizer.encode("\n\n".join(held_out)).ids
+            print(f"loss {mean_loss(model, tokens, args.length, cache_dtype):.4f} over {len(tokens)} tokens")
+        if args.tokens:
+            options = {name: vars(args)[name] for name in ("temperature", "seed", "batch", "chunk")}
+            for text, tokens in zip(
+                texts, generate(model, prompts, args.tokens, cache_dtype=cache_dtype, **options)
+            ):
+                print(f"{text!r} -> {tokenizer.decode(tokens)!r}")
 
 
 def main(argv: Sequence[str] | None = None) -> None:

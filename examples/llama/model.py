@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,13 +18,23 @@ from .config import Config
 from .text import Batch
 
 type Pages = tuple[Array, Array]  # One layer's keys and values, each [pages, page_size, heads, head_dim].
-type Attend = Callable[[Any, Any, Any, Any], tuple[Array, Any]]  # (q, k, v, cache) -> (output, cache)
+type Attend = Callable[[Array, Any], tuple[Array, Any]]  # (qkv, cache) -> (output, cache)
 
-Linear = functools.partial(nnx.Linear, use_bias=False, dot_general=layers.dot_general)
+Linear = functools.partial(
+    nnx.Linear, use_bias=False, dot_general=layers.dot_general, promote_dtype=layers.promote_dtype
+)
 POLICIES = jax.checkpoint_policies
 ALL_BUT_NORMS = POLICIES.save_from_both_policies(
     POLICIES.dots_saveable, POLICIES.save_only_these_names(*rows.RESIDUAL_NAMES)
 )
+
+
+class Sequences(NamedTuple):
+    """Those of a step. Without `starts`, each has one new token."""
+
+    table: Any  # [sequences, pages]
+    lengths: Any  # With the new tokens.
+    starts: Any = None  # [sequences + 1]: where each one's new tokens start in the flat batch.
 
 
 class Block(nnx.Module):
@@ -55,27 +65,27 @@ class Llama(nnx.Module):
         self.lm_head = None if config.tie_word_embeddings else Linear(width, vocabulary, rngs=rngs)
 
     def astype(self, dtype: Any) -> "Llama":
-        return jax.tree.map(lambda x: x.astype(dtype), self)
+        return jax.tree.map(lambda x: x.astype(dtype), self, is_leaf=lambda x: isinstance(x, ps.Quantized))
 
     def hidden(
-        self, tokens: Array, positions: Array, attend: Attend, caches: Sequence[Any] = (), remat: bool = False
+        self, tokens: Array, attend: Attend, caches: Sequence[Any] = (), remat: bool = False
     ) -> tuple[Array, list[Any]]:
-        """The last hidden states [batch, tokens, width], and what `attend` made of each layer's cache."""
+        """The last hidden state of each token, and what `attend` made of each layer's cache."""
         block = lambda *args: self.block(attend, *args)
         if remat:
             block = jax.checkpoint(block, policy=POLICIES.save_only_these_names(*flash.RESIDUAL_NAMES))
         x, stream, kept = self.embed(tokens), None, []
         for layer, cache in zip(self.layers, caches or [None] * len(self.layers)):
-            x, stream, cache = block(layer, x, stream, positions, cache)
+            x, stream, cache = block(layer, x, stream, cache)
             kept.append(cache)
         return self.add_and_norm(self.norm, x, stream)[0], kept
 
-    def block(self, attend: Attend, layer: Block, x: Array, stream: Any, positions: Array, cache: Any) -> Any:
+    def block(self, attend: Attend, layer: Block, x: Array, stream: Any, cache: Any) -> Any:
         """Each output joins the residual stream inside the next norm, which spares a pass over both."""
         x, stream = self.add_and_norm(layer.input_layernorm, x, stream)
-        qkv = self.linear(layer.qkv_proj, x).reshape(*x.shape[:2], -1, self.config.head_dim)
-        out, cache = attend(*self.rope(qkv, positions), cache)
-        x = self.linear(layer.o_proj, out.reshape(*x.shape[:2], -1))
+        qkv = self.linear(layer.qkv_proj, x).reshape(*x.shape[:-1], -1, self.config.head_dim)
+        out, cache = attend(qkv, cache)
+        x = self.linear(layer.o_proj, out.reshape(*x.shape[:-1], -1))
 
         def normed_mlp(layer: Block, x: Array, stream: Array) -> tuple[Array, Array]:
             x, stream = self.add_and_norm(layer.post_attention_layernorm, x, stream)
@@ -95,9 +105,17 @@ class Llama(nnx.Module):
 
     def loss(self, batch: Batch, remat: bool = False) -> Array:
         """The mean cross entropy of packed documents, none of which sees another."""
-        attend = lambda q, k, v, _: (self.attention(q, k, v, batch.segments), None)
-        x, _ = self.hidden(batch.tokens, batch.positions, attend, remat=remat)
+        attend = lambda qkv, _: (self.attention(*self.rope(qkv, batch.positions), batch.segments), None)
+        x, _ = self.hidden(batch.tokens, attend, remat=remat)
         return self.cross_entropy(x, batch.labels)
+
+    def read(self, cache: list[Pages], tokens: Array, sequences: Sequences) -> tuple[Array, list[Pages]]:
+        """Adds a flat batch of tokens to the cache, and returns their last hidden states."""
+        return self.hidden(tokens, functools.partial(self.cached_attention, sequences), cache)
+
+    def split_heads(self, qkv: Array) -> tuple[Any, Any, Any]:
+        x, heads, kv = self.view(qkv), self.config.num_attention_heads, self.config.num_key_value_heads
+        return x[..., :heads, :], x[..., heads : heads + kv, :], x[..., heads + kv :, :]
 
     # The rest is all that calls a kernel, and all that `PlainLlama` replaces.
 
@@ -120,14 +138,15 @@ class Llama(nnx.Module):
         frequencies, kv_heads = np.float32(self.config.frequencies), self.config.num_key_value_heads
         return kernels.rope(qkv, positions, frequencies=frequencies, kv_heads=kv_heads)
 
-    def attention(self, q: Any, k: Any, v: Any, segments: Array | None = None) -> Array:
+    def attention(self, q: Any, k: Any, v: Any, segments: Array) -> Array:
         return kernels.attention(q, k, v, is_causal=True, segment_ids=segments)
 
-    def append(self, pages: Pages, k: Any, v: Any, table: Array, lengths: Array, new: Any = None) -> Pages:
-        return kernels.append_pages(*pages, k, v, table, lengths, query_lengths=new)
-
-    def cached_attention(self, q: Array, pages: Pages, table: Array, lengths: Array) -> Array:
-        return kernels.paged_attention(q, *pages, table, lengths)
+    def cached_attention(self, sequences: Sequences, qkv: Array, pages: Pages) -> tuple[Array, Pages]:
+        (table, lengths, starts), frequencies = sequences, np.float32(self.config.frequencies)
+        q, keys, values = kernels.rope_and_append(
+            *self.split_heads(qkv), *pages, table, lengths, query_starts=starts, frequencies=frequencies
+        )
+        return kernels.paged_attention(q, keys, values, table, lengths, query_starts=starts), (keys, values)
 
     def logits(self, x: Array) -> Array:
         return kernels.matmul(x, self.head(), out_dtype=jnp.float32)

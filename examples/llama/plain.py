@@ -1,5 +1,6 @@
 """The same model, with the same parameters, in plain JAX with cuDNN's attention."""
 
+import functools
 from typing import Any
 
 import jax
@@ -9,13 +10,19 @@ import optax
 from flax import nnx
 from jax import Array
 
-from .model import Llama, Pages
+import pallas_spec as ps
+
+from .model import Llama, Pages, Sequences
 from .text import IGNORED
 
 
 def implementation(dtype: Any) -> Any:
     """cuDNN needs a GPU and 16 bits."""
     return "cudnn" if jax.default_backend() == "gpu" and dtype != jnp.float32 else "xla"
+
+
+def dense(weight: Any) -> Array:
+    return weight.dequantize() if isinstance(weight, ps.Quantized) else weight
 
 
 class PlainLlama(Llama):
@@ -31,7 +38,7 @@ class PlainLlama(Llama):
         return nnx.RMSNorm.__call__(norm, stream), stream
 
     def linear(self, linear: nnx.Linear, x: Array) -> Array:
-        return x @ linear.kernel[...]
+        return x @ dense(linear.kernel[...])
 
     def mlp(self, mlp: Any, x: Array) -> Array:
         hidden = jax.nn.silu(self.linear(mlp.gate_proj, x)) * self.linear(mlp.up_proj, x)
@@ -43,32 +50,40 @@ class PlainLlama(Llama):
             (a, b), cos, sin = jnp.split(x, 2, axis=-1), jnp.cos(angles), jnp.sin(angles)
             return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
 
-        heads, kv = self.config.num_attention_heads, self.config.num_key_value_heads
-        return rotated(qkv[:, :, :heads]), rotated(qkv[:, :, heads : heads + kv]), qkv[:, :, heads + kv :]
+        q, k, v = self.split_heads(qkv)
+        return rotated(q), rotated(k), v
 
-    def attention(self, q: Array, k: Array, v: Array, segments: Array | None = None) -> Array:
-        mask = None if segments is None else segments[:, None, :, None] == segments[:, None, None, :]
+    def attention(self, q: Array, k: Array, v: Array, segments: Array) -> Array:
+        mask = segments[:, None, :, None] == segments[:, None, None, :]
         return jax.nn.dot_product_attention(
             q, k, v, mask=mask, is_causal=True, implementation=implementation(q.dtype)
         )
 
-    def append(
-        self, pages: Pages, k: Array, v: Array, table: Array, lengths: Array, new: Any = None
-    ) -> Pages:
-        count, size = pages[0].shape[:2]
-        at = (lengths - (k.shape[1] if new is None else new))[:, None] + jnp.arange(k.shape[1])
-        page = jnp.where(at < lengths[:, None], jnp.take_along_axis(table, at // size, axis=1), count)
-        keys, values = (old.at[page, at % size].set(x, mode="drop") for old, x in zip(pages, (k, v)))
-        return keys, values
-
-    def cached_attention(self, q: Array, pages: Pages, table: Array, lengths: Array) -> Array:
-        k, v = (x.reshape(len(q), -1, *x.shape[2:]) for x in pages)
-        return jax.nn.dot_product_attention(
-            q, k, v, key_value_seq_lengths=lengths, implementation=implementation(q.dtype)
+    def cached_attention(self, sequences: Sequences, qkv: Array, pages: Pages) -> tuple[Array, Pages]:
+        (table, lengths, starts), token = jax.tree.map(jnp.asarray, sequences), jnp.arange(len(qkv))
+        if starts is None:
+            owner, positions = token, lengths - 1
+        else:
+            owner = jnp.searchsorted(starts[1:-1], token, side="right")
+            positions = jnp.where(token < starts[-1], token + (lengths - starts[1:])[owner], -1)
+        (q, *new), (count, size), limit = (
+            self.rope(qkv, positions),
+            pages[0].shape[:2],
+            float(jnp.finfo(pages[0].dtype).max),
         )
+        slots = jnp.where(positions < 0, count, table[owner, positions // size]), positions % size
+        new = [x if x.dtype == pages[0].dtype else x.clip(-limit, limit).astype(pages[0].dtype) for x in new]
+        keys, values = (old.at[slots].set(x, mode="drop") for old, x in zip(pages, new))
+        k, v = (x.reshape(len(table), -1, *x.shape[2:]).astype(q.dtype) for x in (keys, values))
+        attend = functools.partial(jax.nn.dot_product_attention, implementation=implementation(q.dtype))
+        if starts is None:
+            return attend(q[:, None], k, v, key_value_seq_lengths=lengths)[:, 0], (keys, values)
+        # Each sequence attends with all the queries, of which its own are kept.
+        mask = jnp.arange(k.shape[1]) <= positions.clip(0)[None, None, :, None]
+        return attend(jnp.broadcast_to(q, (len(k), *q.shape)), k, v, mask=mask)[owner, token], (keys, values)
 
     def logits(self, x: Array) -> Array:
-        return (x @ self.head()).astype(jnp.float32)
+        return (x @ dense(self.head())).astype(jnp.float32)
 
     def cross_entropy(self, x: Array, labels: Array) -> Array:
         losses = optax.softmax_cross_entropy_with_integer_labels(self.logits(x), jnp.maximum(labels, 0))

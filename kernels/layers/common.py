@@ -7,12 +7,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax.nnx.nn.dtypes import promote_dtype
+from flax.nnx.nn import dtypes
 from jax import Array
 from jax.sharding import AxisType
 from jax.typing import DTypeLike
 
-from pallas_spec import kernels, settings
+from pallas_spec import kernels, settings, view
+from pallas_spec.descriptors.quantized import is_quantized
 from pallas_spec.dispatch.either import either, may_hide_mesh
 from pallas_spec.dispatch.fallback import served_by_xla
 from pallas_spec.dispatch.sharding import mesh_with
@@ -21,6 +22,13 @@ from pallas_spec.kernels.gemm.across import mlp_shardings
 
 type ArrayFn = Callable[[Array], Array]
 type KernelAndBias = tuple[Array, Array | None]
+
+
+def promote_dtype(args: Sequence[Any], /, *, dtype: Any = None, inexact: bool = True) -> tuple[Any, ...]:
+    """For Flax's `promote_dtype` arguments. A quantized parameter stays so, and stands for the new dtype."""
+    stand_ins = [jnp.zeros((), view(x).dtype) if is_quantized(x) else x for x in args]
+    promoted = dtypes.promote_dtype(tuple(stand_ins), dtype=dtype, inexact=inexact)
+    return tuple(view(x).astype(y.dtype) if is_quantized(x) else y for x, y in zip(args, promoted))
 
 
 def norm_obstacle(module: Any, x: Array, mask: Array | None) -> str | None:

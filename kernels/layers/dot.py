@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import AxisType
 
-from pallas_spec import settings, view
+from pallas_spec import Quantized, settings, view
+from pallas_spec.descriptors.quantized import is_quantized
 from pallas_spec.dispatch.across import Entry
 from pallas_spec.dispatch.either import either, may_hide_mesh
 from pallas_spec.dispatch.fallback import served_by_xla
@@ -19,62 +20,72 @@ from pallas_spec.dispatch.remat import saved_like
 from pallas_spec.dispatch.sharding import mesh_with
 from pallas_spec.dtypes import FLOATS
 from pallas_spec.kernels.gemm import matmul
+from pallas_spec.kernels.gemm.operands import dequantized
 from pallas_spec.notes import reshaped
 from pallas_spec.sizes import is_symbolic
 
 
 def dot_general(
     lhs: Array,
-    rhs: Array,
+    rhs: Any,
     dimension_numbers: lax.DotDimensionNumbers,
     precision: lax.PrecisionLike = None,
     preferred_element_type: jax.typing.DTypeLike | None = None,
     *,
     out_sharding: Any = None,
 ) -> Array:
-    """Computes `jax.lax.dot_general`, for the `dot_general` arguments of Flax's layers."""
-    lhs, rhs = jnp.asarray(lhs), jnp.asarray(rhs)
-    plain = functools.partial(
+    """Computes `jax.lax.dot_general`, for Flax's `dot_general` arguments. `rhs` may be `Quantized`."""
+    lhs, quantized = jnp.asarray(lhs), is_quantized(rhs)
+    given, dense = (view(rhs), Quantized.dequantize) if quantized else (jnp.asarray(rhs), lambda x: x)
+    rhs = jax.make_jaxpr(dense)(given).out_avals[0] if quantized else jax.typeof(given)
+    product = functools.partial(
         lax.dot_general,
         dimension_numbers=dimension_numbers,
         precision=precision,
         preferred_element_type=preferred_element_type,
         out_sharding=out_sharding,
     )
-    wanted = jax.make_jaxpr(plain)(lhs, rhs).out_avals[0]  # JAX checks the call, and gives its type.
+    plain = lambda lhs, rhs: product(lhs, dense(rhs))
+    wanted = jax.make_jaxpr(plain)(lhs, given).out_avals[0]  # JAX checks the call, and gives its type.
     (lhs_summed, rhs_summed), (lhs_batch, rhs_batch) = dimension_numbers
     lhs_summed, rhs_summed = _in_memory_order(lhs, rhs, lhs_summed, rhs_summed)
     rows, columns = _others(lhs, lhs_batch, lhs_summed), _others(rhs, rhs_batch, rhs_summed)
     kept = len(lhs_batch) + len(rows)
     merged = (lhs, lhs_summed), (rhs, rhs_summed), (rhs, columns), (wanted, range(kept, wanted.ndim))
-    inner = _inner_entries(merged)
+    inner, (leaves, tree) = _inner_entries(merged), jax.tree.flatten((lhs, given))
     may_split = bool(inner) and settings.current().backend == "auto"
-    reason = _obstacle(jax.typeof(lhs), jax.typeof(rhs), wanted, precision)
+    reason = _obstacle(jax.typeof(lhs), rhs, wanted, precision)
     if not reason and any(inner):
         reason = "a split dimension would be merged into an outer one"
-    if not reason and may_split and mesh_with(AxisType.Auto, [lhs, rhs]):
+    if not reason and may_split and mesh_with(AxisType.Auto, leaves):
         reason = "on Auto axes, XLA may split a dimension that a kernel would merge into an outer one"
     if reason:
-        return served_by_xla("dot_general", reason, plain(lhs, rhs))
+        return served_by_xla("dot_general", reason, plain(lhs, given))
 
     batch, leading = _extents(lhs, lhs_batch), _extents(lhs, rows) or [1]
     depth, width = math.prod(_extents(lhs, lhs_summed)), math.prod(_extents(rhs, columns))
 
-    def as_matmul(lhs: Array, rhs: Array) -> Array:
+    def as_matmul(lhs: Array, rhs: Any) -> Array:
         a = reshaped(view(lhs).transpose(*lhs_batch, *rows, *lhs_summed), (*batch, *leading, depth))
         shared = [1] * (len(leading) - 1) if batch else []
-        b = reshaped(view(rhs).transpose(*rhs_batch, *rhs_summed, *columns), (*batch, *shared, depth, width))
+        b, shape = view(rhs).transpose(*rhs_batch, *rhs_summed, *columns), (*batch, *shared, depth, width)
+        if quantized:
+            b = b.try_reshape(shape) or dequantized(
+                b, f"its strides or blocks do not merge into shape {list(shape)}"
+            )
+        b = b if is_quantized(b) else reshaped(b, shape)
         options: Any = {"out_dtype": wanted.dtype, "precision": precision}
         if not wanted.sharding.mesh.explicit_axes:
             return matmul(a, b, **options).reshape(wanted.shape)
         entries = entries_of(wanted.sharding.spec, wanted.ndim)
         spec = spec_of((*entries[:kept], *[()] * (not rows), sum(entries[kept:], ())))
-        product = matmul(a, b, out_sharding=wanted.sharding.update(spec=spec), **options)
-        return jnp.reshape(product, wanted.shape, out_sharding=wanted.sharding)
+        result = matmul(a, b, out_sharding=wanted.sharding.update(spec=spec), **options)
+        return jnp.reshape(result, wanted.shape, out_sharding=wanted.sharding)
 
-    if not (may_split and may_hide_mesh([lhs, rhs])):
-        return as_matmul(lhs, rhs)
-    return saved_like(plain, (lhs, rhs), either("dot_general", as_matmul, plain, lhs, rhs))
+    if not (may_split and may_hide_mesh(leaves)):
+        return as_matmul(lhs, given)
+    flat = lambda form: lambda *leaves: form(*jax.tree.unflatten(tree, leaves))
+    return saved_like(product, (lhs, rhs), either("dot_general", flat(as_matmul), flat(plain), *leaves))
 
 
 def _in_memory_order(lhs: Array, rhs: Array, *summed: Sequence[int]) -> list[list[int]]:

@@ -94,8 +94,8 @@ def _paged_attention(
     name, flat = "paged_attention", sequences.starts is not None
     require_floats(name, query=query)
     keys, values = checked_pages(name, *pages)
-    for what, x in (("key_pages", keys), ("value_pages", values)):
-        require_floats(name, **{what: None if x.narrow else x.values})
+    for what, cache in (("key_pages", keys), ("value_pages", values)):
+        require_floats(name, **{what: None if cache.narrow else cache.values})
     q, k, v = checked_tokens(name, "query", query, keys, flat), keys.values, values.values
     require_dtype(name, "value_pages", v, k)
     table, lengths, counts, starts = sequences.checked(name, q.shape[0], k.shape[1])

@@ -98,13 +98,11 @@ def append(
             [x[:, None] for x in tokens],
         )
 
-    bases: list[list[Any]] = [
-        [],
-        [],
-    ]  # Of the keys and the values: that of the pages, and that of their scales.
+    # Of the keys and of the values: the base of the pages, and that of their scales.
+    bases: list[list[Any]] = [[], []]
     for side, (cache, new) in enumerate(zip(both, tokens[: len(caches)])):
         for i, (old, written) in enumerate(zip(cache, _stored(cache, new))):
-            if side and shared[i]:
+            if side and shared[i] and old:
                 old = dataclasses.replace(old, base=bases[0][i])
             bases[side].append(
                 old and (old.base if written is None else _append(old, written, sequences, config))

@@ -56,9 +56,8 @@ class Sequences(NamedTuple):
         _require_few_tokens(name, "a row of `page_table`", table.shape[1] * page_size, FAR - 1)
         batch, names = table.shape[0], ("page_table", "lengths", "query_lengths", "query_starts")
         shapes = table.shape, (batch,), (batch,), (batch + 1,)
-        return self._make(
-            map_present(lambda x, what, shape: as_int32(name, what, x, shape), self, names, shapes)
-        )
+        checked: Any = map_present(lambda x, what, shape: as_int32(name, what, x, shape), self, names, shapes)
+        return Sequences(*checked)
 
 
 class Pages(NamedTuple):

@@ -107,8 +107,8 @@ def _rope_and_append(*shape: int, dtype: Any = jnp.bfloat16) -> Workload:
     split = lambda x: (view(x)[:, :heads], view(x)[:, heads:-kv_heads], view(x)[:, -kv_heads:])
 
     def apart(qkv: Array, k: Array, v: Array, table: Array, lengths: Array) -> tuple[Array, ...]:
-        q, *new = rope(qkv, lengths - 1, kv_heads=kv_heads)
-        return q, *append_pages(k, v, *new, table, lengths)
+        q, key, value = rope(qkv, lengths - 1, kv_heads=kv_heads)
+        return q, *append_pages(k, v, key, value, table, lengths)
 
     return Workload(
         name=f"{'x'.join(map(str, shape))}-{jnp.dtype(dtype).name}",

@@ -32,7 +32,7 @@ from pallas_spec.kernels.paged.append import (
     writable_slice,
 )
 from pallas_spec.kernels.paged.arguments import Cached, Pages, Sequences, checked_pages
-from pallas_spec.kernels.paged.operands import Rotating, Slots
+from pallas_spec.kernels.paged.operands import Slots
 from pallas_spec.kernels.paged.ops import rope_append_op
 from pallas_spec.kernels.rows.api import checked_frequencies, checked_positions, rope
 from pallas_spec.notes import reshaped
@@ -171,7 +171,7 @@ def _fused(
         dtype
     )
     both = lambda first, second: jnp.stack([first, second], 2 if interleaved else 1).reshape(len(angles), -1)
-    x = Rotating(
+    operands = (
         *(reshaped(y, (slot.size, *y.shape[-2:])) for y in new),
         both(jnp.cos(angles), jnp.cos(angles)),
         both(-jnp.sin(angles), jnp.sin(angles)),
@@ -180,9 +180,9 @@ def _fused(
         *(offsets(y.values, at.unit) for y, at in zip(caches, layouts)),
         *(y.scale and y.scale[0, 0, :, 0] for y in caches),
     )
-    q, k_base, v_base = rope_append_op(*x, layouts=layouts, interleaved=interleaved)
+    q, k_base, v_base = rope_append_op(*operands, layouts=layouts, interleaved=interleaved)
     bases = (
         base.reshape(y.values.base.shape) for base, y in zip((k_base, k_base if shared else v_base), caches)
     )
-    scales = (y.scale and y.scale.base for y in caches)
-    return q.reshape(new[0].shape), *map(like_pages, pages, bases, scales)  # type: ignore[return-value]
+    k, v = map(like_pages, pages, bases, (None if y.scale is None else y.scale.base for y in caches))
+    return q.reshape(new[0].shape), k, v

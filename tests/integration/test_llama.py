@@ -2,6 +2,7 @@
 
 import codecs
 import dataclasses
+import functools
 import json
 import os
 import pathlib
@@ -28,8 +29,8 @@ from harness.arrays import (
     random_like,
 )
 from llama import __main__ as command
-from llama import checkpoint, config, generate, targets, text
-from llama.model import Llama
+from llama import checkpoint, config, evaluate, generate, quantize, targets, text
+from llama.model import Llama, Sequences
 from llama.plain import PlainLlama
 
 pytestmark = pytest.mark.usefixtures("exact_products")
@@ -108,10 +109,24 @@ def ask_transformers(tmp_path_factory):
     return ask
 
 
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _last_logits(model, prompts, cache_dtype):
+    lengths, table = (
+        np.int32([*map(len, prompts)]),
+        np.arange(2 * len(prompts), dtype=np.int32).reshape(-1, 2),
+    )
+    sequences = Sequences(table, lengths, np.int32([0, *lengths.cumsum()]))
+    cache = generate.empty_cache(model, table.size, cache_dtype)
+    return generate.next_logits(model, cache, np.int32(sum(prompts, ())), sequences)[0]
+
+
+def last_logits(model, prompts, cache_dtype=None):
+    return _last_logits(model, tuple(map(tuple, prompts)), cache_dtype)
+
+
 def assert_agrees(model, prompts, theirs):
     model = jax.device_put(model.astype(np.float32))
-    logits = [generate.prefill(model, np.int32([prompt]))[0][0] for prompt in prompts]
-    assert_close(logits, list(np.float32(theirs["logits"])))
+    assert_close(list(last_logits(model, prompts)), list(np.float32(theirs["logits"])))
     assert generate.generate(model, prompts, len(theirs["tokens"][0])) == theirs["tokens"]
 
 
@@ -165,21 +180,53 @@ def test_packed_documents_do_not_see_each_other():
     np.testing.assert_allclose(loss(model, text.pack(DOCUMENTS, 64)), apart / (19 + 8 + 29), rtol=1e-5)
 
 
-def test_generation_stops_at_an_end_token_and_compiles_once_a_bucket():
+def test_generation_stops_at_an_end_token():
     endless = generate.generate(tiny(eos_token_id=None), PROMPTS[:2], 6, temperature=1)
     ends = [endless[0][2], endless[1][4]]
-    before = len(generate.prefill.variants())
     got = generate.generate(tiny(eos_token_id=ends), PROMPTS[:2], 6, temperature=1)
     assert got == [row[: min(i for i, token in enumerate(row) if token in ends)] for row in endless]
-    assert len(generate.prefill.variants()) <= before + 1
 
 
-@pytest.mark.parametrize("target", [targets.train_135m, targets.train_1b, targets.decode_1b])
+@pytest.mark.parametrize(("cls", "batch", "chunk"), [(Llama, 2, 16), (Llama, 3, 1), (PlainLlama, 3, 50)])
+def test_a_queue_gives_the_same_tokens_on_any_schedule_and_compiles_two_programs(cls, batch, chunk):
+    prompts = [*PROMPTS, PROMPTS[2] * 2, PROMPTS[1][:5], PROMPTS[0], PROMPTS[1]]
+    serve = lambda cls, **options: generate.generate(
+        tiny(cls, eos_token_id=[*range(6)]), prompts, 9, 1.0, **options
+    )
+    expected = serve(Llama, chunk=512)
+    assert len({*map(len, expected)}) > 2 and max(map(len, expected)) == 9
+    compiled = lambda: generate.mixed_step._cache_size() + generate.decode._cache_size()
+    before = compiled()
+    assert serve(cls, batch=batch, chunk=chunk) == expected
+    assert compiled() <= before + 2
+
+
+@pytest.mark.parametrize(("name", "cache"), [("int8", None), ("int4", "float8"), ("float8", None)])
+def test_a_quantized_model_equals_the_plain_one_and_is_near_the_exact_one(name, cache):
+    dense = [tiny(cls) for cls in (Llama, PlainLlama)]
+    ours, plain = (
+        last_logits(quantize.quantized(x, name), PROMPTS, quantize.FORMATS.get(cache)) for x in dense
+    )
+    exact = last_logits(dense[0], PROMPTS)
+    error = lambda x, y: np.linalg.norm(x - y) / np.linalg.norm(y)
+    assert error(ours, plain) < 1e-3 < error(ours, exact) < {"int8": 0.03, "int4": 0.3, "float8": 0.1}[name]
+
+
+def test_the_loss_of_a_text_is_that_of_training():
+    tokens = PROMPTS[2]
+    np.testing.assert_allclose(
+        evaluate.mean_loss(tiny(), tokens, 32), tiny().loss(text.pack([tokens], 32)), rtol=1e-5
+    )
+
+
+@pytest.mark.parametrize(
+    "target", [targets.train_135m, targets.train_1b, targets.decode_1b, targets.decode_1b_quantized]
+)
 def test_real_shapes_run_on_kernels_with_no_copies(target):
     workload = target()
     with ps.assume_device("h100"), jax.default_matmul_precision("default"), compiler.without_bodies():
         calls = ps.explain(workload.fn, *jax.eval_shape(workload.args))
-    assert len(calls) > 10
+    assert sum(call.count for call in calls) > 100
     is_tie = lambda call: is_left_to_cublas(call) or "XLA is as fast on fewer than" in call.reason
     served = lambda call: call.backend in ("mosaic", "composite") or is_tie(call)
     assert [call for call in calls if call.copies or not served(call)] == []
@@ -327,6 +374,15 @@ def test_fine_tuning_learns_the_text_in_one_process_and_in_two(folder, tmp_path,
         [f"--model={tmp_path / 'tuned'}", "--prompt=red green", "--tokens=3", "--plain", "--dtype=float32"]
     )
     assert "'red green' -> 'blue red green'" in capsys.readouterr().out
+
+
+def test_a_quantized_model_is_evaluated_and_serves(folder, capsys):
+    options = [f"--model={folder}", f"--evaluate={folder / 'story.txt'}", "--length=16", "--prompt=red green"]
+    command.main([*options, "--tokens=0"])
+    command.main([*options, "--tokens=2", "--quantize=INT8", "--float8-cache", "--chunk=4"])
+    output = capsys.readouterr().out
+    assert 0 < abs(np.diff(losses(output)).item()) < 0.1
+    assert output.count("'red green' -> ") == 1
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ from real_model import Comparison, Findings
 
 KERNELS = """embedding embedding_backward rms_norm rms_norm_backward rope_qkv rope_qkv_backward attention
     attention_backward matmul gated_linear_unit gated_linear_unit_backward
-    append_pages paged_attention cross_entropy_with_gradient"""
+    rope_and_append flat_paged_attention paged_attention cross_entropy_with_gradient"""
 
 
 @pytest.mark.numbers

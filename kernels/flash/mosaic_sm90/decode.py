@@ -190,7 +190,7 @@ class _Split:
     def fused(self) -> bool:
         return abs(self.scaling.factor) == 1
 
-    def _own(self, extent: int) -> pl.Slice:
+    def _own(self, extent: int) -> Any:
         """This warpgroup's part of a dimension."""
         size = extent // self.descs.warpgroups
         return pl.Slice(self.warpgroup * size, size)

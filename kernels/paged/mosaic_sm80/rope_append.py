@@ -56,7 +56,7 @@ def _run(problem: Problem, config: Config, *views: View | None) -> tuple[Array |
     ) -> None:
         block, targets = lax.axis_index("block"), zip((q, pages[0], pages[-1]), (None, *layouts))
         for i, (part, (target, layout)) in enumerate(zip(parts, targets)):
-            rotation = functools.partial(_rotated, *angles, interleaved) if i < 2 else None
+            rotation = functools.partial(_rotated, angles[0], angles[1], interleaved) if i < 2 else None
             own = functools.partial(_move, index - edges[i] * THREADS, vector, part, rotation, target, layout)
             pl.when((block >= edges[i]) & (block < edges[i + 1]))(own)
 
