@@ -58,7 +58,10 @@ def sanitized(tool):
 
 def plan(workers, timer):
     """The stages, in order of worth."""
-    models = [f"--target=llama.targets:{name}" for name in ("train_135m", "train_1b", "decode_1b")]
+    models = [
+        f"--target=llama.targets:{name}"
+        for name in ("train_135m", "train_1b", "decode_1b", "decode_1b_quantized")
+    ]
     benchmark = lambda name, *flags: Benchmark(name, (*flags, f"--timer={timer}"))
     tests = lambda name, which, workers: Tests(name, ("-m", f"{NEEDS_A_GPU} and {which}"), workers)
     return [

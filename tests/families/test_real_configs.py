@@ -15,12 +15,16 @@ from pallas_spec.tuning.measure import inputs
 
 SOURCES = {
     **{name: lambda suite=suite: suite.board for name, suite in suites().items()},
-    **{f.__name__: lambda f=f: [f()] for f in (targets.train_135m, targets.train_1b, targets.decode_1b)},
+    **{
+        f.__name__: lambda f=f: [f()]
+        for f in (targets.train_135m, targets.train_1b, targets.decode_1b, targets.decode_1b_quantized)
+    },
 }
 RUN_TIME = (
     "pattern",
     "diagonals",
     "placement",
+    "layouts",
     "scale",
     "eps",
 )  # Options that change no path through a kernel.
@@ -90,5 +94,5 @@ def test_the_configs_cover_what_small_problems_would_not_choose():
     sources = ("matmul", "gated_linear_unit", "ragged_dot")
     calls = [call for source in sources for call in distinct_calls(source, "h100").values()]
     assert {call.config.cluster for call in calls} == {"none", "rows", "columns"}
-    assert {call.config.consumers for call in calls} >= {"rows", "tiles"}
+    assert {call.config.get("consumers") for call in calls} >= {"rows", "tiles"}
     assert any(call.config.splits > 1 for call in calls)

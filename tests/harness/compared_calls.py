@@ -128,6 +128,12 @@ def _append_pages(d, key, value, k, v, table, lengths):
     return Call((k, v, key, value, table, lengths), donate=(0, 1), launches=5, rows=nbytes(key, value))
 
 
+def _rope_and_append(d, qkv, k, v, *sequences):
+    key = qkv.update(shape=(qkv.shape[0], *k.shape[2:]))
+    query = qkv.update(shape=(qkv.shape[0], qkv.shape[1] - 2 * k.shape[2], qkv.shape[2]))
+    return Call((query, key, key, k, v, *sequences), donate=(3, 4), launches=3, rows=nbytes(qkv))
+
+
 def _objective(d):
     return d.pick({}, {}, {"label_smoothing": 0.1}, {"z_loss": 1e-4}, {"soft_cap": 30.0, "z_loss": 1e-4})
 
@@ -187,6 +193,7 @@ CALLS = {
     "attention": _attention,
     "paged_attention": _paged_attention,
     "append_pages": _append_pages,
+    "rope_and_append": _rope_and_append,
     "rms_norm": _norm,
     "layer_norm": _norm,
     "softmax": lambda d, x: Call((x,), {"axis": d.pick(-1, -1, 0)}),

@@ -81,6 +81,9 @@ CALLS = {
     ),
     "paged_attention": Call(kernels.paged_attention, (Q[:, 0], *PAGES, TABLE, LENGTHS)),
     "append_pages": Call(kernels.append_pages, (*PAGES, K[:, 0], VALUES[:, 0], TABLE, LENGTHS)),
+    "rope_and_append": Call(
+        kernels.rope_and_append, (Q[:, 0], K[:, 0], VALUES[:, 0], *PAGES, TABLE, LENGTHS)
+    ),
     "rms_norm": Call(lambda x, y, scale: kernels.rms_norm(x, scale, residual=y), (X, Y, SCALE)),
     "layer_norm": Call(kernels.layer_norm, (X, 1 + SCALE, SCALE)),
     "softmax": Call(kernels.softmax, (4 * X,)),

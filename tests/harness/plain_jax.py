@@ -43,6 +43,11 @@ def append_pages(key_pages, value_pages, key, value, page_table, lengths):
     return key_pages.at[page, slot].set(key), value_pages.at[page, slot].set(value)
 
 
+def rope_and_append(query, key, value, *cache):
+    query, key = (rope(x[:, None], cache[-1][:, None] - 1) for x in (query, key))
+    return query[:, 0], *append_pages(*cache[:2], key, value[:, None], *cache[2:])
+
+
 def _norm(x, scale, offset, residual, centred):
     total = x if residual is None else x + residual
     y = total.astype(F32)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 
 import pallas_spec as ps
 from harness import small_gpu
+from pallas_spec.descriptors.tensor import round_up
 from pallas_spec.kernels.gemm.mosaic_sm90.scheduler import Tiling
 from pallas_spec.op import Problem
 
@@ -84,6 +85,15 @@ def _product(problem, config, axes):
     }
 
 
+def _quantized_product(problem, config, axes):
+    """A block of scales keeps its size."""
+    limits = _product(problem, {"block_n": 128, "consumers": "columns", "band": 1, **config}, axes)
+    (*_, k, n), weight = axes.inputs[1], problem.operands[1]
+    limits[k], limits[n] = 2 * limits[k], round_up(limits[n], 128)
+    kept = lambda limit, full: lambda extent: max(extent * min(limit, full) // full, 1)
+    return limits | {k: kept(limits[k], weight.shape[-2]), n: kept(limits[n], weight.shape[-1])}
+
+
 def _attention(problem, config, axes):
     q, k = problem.operands[:2]
     heads = {q.shape[2]: min(q.shape[2] // k.shape[2], 2 * config.get("splits", 1)), k.shape[2]: 1}
@@ -94,7 +104,19 @@ def _attention(problem, config, axes):
 def _paged(problem, config, axes):
     page, kv_heads = problem.operands[1].shape[1:3]
     pages, heads = (1024 // page, 2) if "block_k" in config else (512 // page, 1)  # Triton takes longer.
-    return {"b": 2, "n": lambda n: n // kv_heads * heads, "m": pages, "pages": 2 * pages}
+    return {
+        "b": 2,
+        "n": lambda n: max(n // kv_heads * min(heads, kv_heads), 1),
+        "m": pages,
+        "pages": 2 * pages,
+    }
+
+
+def _flat(problem, config, axes):
+    return _paged(problem, config, axes) | {
+        "b": lambda n: n - problem.named(problem.operands).table.shape[0] + 3,
+        "t": 140,
+    }
 
 
 def _append(problem, config, axes):
@@ -116,9 +138,12 @@ def _rows(problem, config, axes):
 # For ops whose name starts so: the most that each of their axes keeps, or a function of its extent.
 _RULES = {
     **dict.fromkeys(("matmul", "gated_", "ragged_dot"), _product),
+    "quantized_": _quantized_product,
     "attention": _attention,
     "paged_attention": _paged,
+    "flat_paged_attention": _flat,
     "append_pages": _append,
+    "rope_and_append": lambda problem, config, axes: {"t": 5, "keys": 2**14, "values": 2**14},
     **dict.fromkeys(("gather", "scatter", "embedding"), _lanes),
     **dict.fromkeys(("rms_norm", "layer_norm", "softmax", "cross_entropy"), _rows),
     "rope": lambda problem, config, axes: {"rows": 2 * (128 // config.lanes) + 1},

@@ -233,6 +233,13 @@ CASES = {
         ],
         _append,
     ),
+    "rope_and_append": Case(
+        f"pages slot heads size, batch heads size, {_SEQUENCES} -> pages slot heads size",
+        lambda x, new, table, lengths: kernels.rope_and_append(
+            new, new, new, x, x, _own_pages(table), lengths + 1
+        )[1],
+        lambda x, new, table, lengths: _append(x, _rope(new, lengths), table, lengths),
+    ),
     "rms_norm": Case(f"{_X}, embed -> {_X}", kernels.rms_norm, _rms_norm),
     "layer_norm": Case(f"{_X}, embed, embed -> {_X}", kernels.layer_norm, _layer_norm),
     "softmax": Case(f"{_X} -> {_X}", kernels.softmax, lambda x: jax.nn.softmax(_wide(x)).astype(x.dtype)),

@@ -49,6 +49,7 @@ LAYOUTS = {
     "paged_attention, shared key heads": ("paged_attention", (P(M, D), WHOLE, WHOLE, P(M), P(M)), EXPLICIT),
     "append_pages": ("append_pages", (KV_HEADS, KV_HEADS, P(None, M), P(None, M), WHOLE, WHOLE), AUTO),
     "append_pages, pages and batch": ("append_pages", (ROWS,) * 6, EXPLICIT),
+    "rope_and_append": ("rope_and_append", (*[P(None, M)] * 3, KV_HEADS, KV_HEADS, WHOLE, WHOLE), EXPLICIT),
     "rms_norm, FSDP": ("rms_norm", (ROWS, ROWS, P(D)), EXPLICIT),
     "layer_norm, batch and sequence": ("layer_norm", (P(D, M), WHOLE, WHOLE), AUTO),
     "softmax": ("softmax", (ROWS,), EXPLICIT),
@@ -62,7 +63,7 @@ LAYOUTS = {
 }
 # By default XLA would serve shards as small as these.
 SMALL = {"attention, queries and shared key heads", "append_pages, pages and batch", "gather", "scatter"}
-SILENT = {"attention", "append_pages", "softmax", "rope"}  # These layouts need no collective at all.
+SILENT = {"attention", "append_pages", "rope_and_append", "softmax", "rope"}  # These need no collective.
 
 
 @pytest.fixture(params=[AxisType.Explicit, AxisType.Auto], ids=lambda kind: kind.name)
@@ -144,6 +145,10 @@ MANUAL = {
     "attention": ((HEADS, HEADS, HEADS, ROWS), HEADS),
     "paged_attention": ((P(D, M), KV_HEADS, KV_HEADS, ROWS, ROWS), P(D, M)),
     "append_pages": ((KV_HEADS, KV_HEADS, P(None, M), P(None, M), WHOLE, WHOLE), KV_HEADS),
+    "rope_and_append": (
+        (*[P(None, M)] * 3, KV_HEADS, KV_HEADS, WHOLE, WHOLE),
+        (P(None, M), KV_HEADS, KV_HEADS),
+    ),
     "rms_norm": ((ROWS, ROWS, WHOLE), ROWS),
     "layer_norm": ((P(D, M), WHOLE, WHOLE), P(D, M)),
     "softmax": ((ROWS,), ROWS),
