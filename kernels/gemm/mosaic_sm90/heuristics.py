@@ -13,7 +13,8 @@ from pallas_spec.descriptors.shared_memory import smem_bytes
 from pallas_spec.descriptors.tensor import TensorDesc
 from pallas_spec.descriptors.view import View
 from pallas_spec.kernels.common.cost import TF32_PRECISIONS, memoized, smooth_max
-from pallas_spec.kernels.gemm.mosaic_sm90 import launch
+from pallas_spec.kernels.gemm.groups import GatheredProduct
+from pallas_spec.kernels.gemm.mosaic_sm90 import gather, launch
 from pallas_spec.kernels.gemm.mosaic_sm90.epilogue import EpilogueDescs, Staging, chunked, result_descs
 from pallas_spec.kernels.gemm.mosaic_sm90.kernel import Mainloop, Term
 from pallas_spec.kernels.gemm.mosaic_sm90.scheduler import Tiling
@@ -96,9 +97,9 @@ class GemmHeuristics(Heuristics):
     @memoized
     def _epilogue(self, width: int, split_k: bool) -> tuple[EpilogueDescs, Sequence[TensorDesc]]:
         epilogue = launch.fused_epilogue(self.product, split_k, self.product.epilogue)
-        shape = (self.gemm.m, self.gemm.n)
-        descs = EpilogueDescs.of(epilogue, (*self.product.batch, *shape), width)
-        return descs, result_descs(epilogue, (self.gemm.batch, *shape))
+        shape, rows = (self.gemm.m, self.gemm.n), launch.chunk_rows(self.product)
+        descs = EpilogueDescs.of(epilogue, (*self.product.batch, *shape), width, rows)
+        return descs, result_descs(epilogue, (self.gemm.batch, *shape), rows)
 
     def blocks(self, config: Config) -> Mapping[str, TensorDesc]:
         tiling = Tiling(**config)
@@ -134,6 +135,9 @@ class GemmHeuristics(Heuristics):
             return f"the accumulators take {registers} registers a thread, and {free} are free"
         if tiling.cluster_size > device.sms:
             return "a cluster needs two SMs"
+        product = self.product
+        if isinstance(product, GatheredProduct) and tiling.cluster == ("columns", "rows")[product.position]:
+            return "gathered rows cannot be multicast"
         if self.staging_depth(tiling) < 1:
             return (
                 f"{tiling.stages} stages and the epilogue exceed {device.smem_bytes} bytes of shared memory"
@@ -199,7 +203,7 @@ class GemmHeuristics(Heuristics):
     def unsupported(self) -> str | None:
         if (precision := self.problem.options["precision"]) not in (None, *TF32_PRECISIONS):
             return f"the tensor cores multiply float32 as tf32, and the precision is {precision!r}"
-        return None
+        return gather.obstacle(self.product) if isinstance(self.product, GatheredProduct) else None
 
     def slower(self) -> str | None:
         """Compares with cuBLAS and one more pass for the epilogue. A tie goes to cuBLAS."""

@@ -1,9 +1,10 @@
 """The persistent, warp-specialized GEMM kernel under every product of this family.
 
 Each thread block has a producer warpgroup, which loads tiles of both operands by TMA, and two consumers,
-which multiply them with `wgmma` and run the epilogue.
+which multiply them with `wgmma` and run the epilogue. The producer may gather one operand's rows instead.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -16,12 +17,14 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_spec.descriptors.tensor import TILE_ROWS, Blocks, TensorDesc
 from pallas_spec.kernels.common import warp_specialized
 from pallas_spec.kernels.common.in_place import updated
-from pallas_spec.kernels.common.indices import unravel
+from pallas_spec.kernels.common.indices import divide, unravel
 from pallas_spec.kernels.common.layouts import load, strip_layout
 from pallas_spec.kernels.common.pipeline import Pipeline
 from pallas_spec.kernels.common.types import Accumulator, Barrier, Index, Ref
 from pallas_spec.kernels.common.warp_specialized import CLUSTER_AXIS, Progress, Registers
+from pallas_spec.kernels.gemm.mosaic_sm90 import gather
 from pallas_spec.kernels.gemm.mosaic_sm90.epilogue import EpilogueDescs, EpilogueTile, Staging
+from pallas_spec.kernels.gemm.mosaic_sm90.gather import Gather
 from pallas_spec.kernels.gemm.mosaic_sm90.scheduler import TileScheduler, Tiling, WorkTile
 from pallas_spec.kernels.gemm.problem import Epilogue
 
@@ -34,6 +37,7 @@ class Params(NamedTuple):
     scheduler: TileScheduler
     terms: Sequence[Term]
     epilogue: EpilogueDescs
+    gather: Gather | None = None  # Its operand's descriptor in `terms` then holds no array.
 
 
 class Mainloop(NamedTuple):
@@ -128,7 +132,54 @@ def _produce(grid: int, x: Params, pipeline: Pipeline) -> None:
             for i, term in enumerate(terms):
                 pipeline.load(first + i, term, tile, k, team=_team(tiling, done), multicast=multicast)
 
-    pipeline.drain(_for_each_tile(grid, x, load_tile).steps)
+    def gather_tile(tile: WorkTile, done: Progress) -> None:
+        assert x.gather is not None
+        (term,), team = terms, _team(tiling, done)
+        others = lambda parts: tuple(part for i, part in enumerate(parts) if i != x.gather.position)
+        by_tma = dataclasses.replace(pipeline, buffers=others(pipeline.buffers))
+        load = lambda step, k: by_tma.load(
+            step, others(term), tile, k, team=team, multicast=others(multicast)
+        )
+        _gather_tile(x.gather, x.terms[0][x.gather.position], block_k, pipeline, load, tile, done.steps, team)
+
+    pipeline.drain(_for_each_tile(grid, x, load_tile if x.gather is None else gather_tile).steps)
+
+
+def _gather_tile(
+    source: Gather,
+    desc: TensorDesc,
+    block_k: int,
+    pipeline: Pipeline,
+    load_others: Callable[[Array, Array], object],
+    tile: WorkTile,
+    first: Array,
+    team: Index,
+) -> None:
+    """Loads a tile's steps. No barrier counts cp.async, so the producer waits for it some steps later.
+
+    It must have arrived for a step before it waits for the stage that consumers release in that step.
+    """
+    lag = pipeline.stages - 2
+    fixed = None if tile.owned_rows is None else source.offsets(desc, tile.row, *tile.owned_rows)
+
+    def arrive(step: Array) -> None:
+        plgpu.barrier_arrive(pipeline.full.at[team * pipeline.stages + divide(step, pipeline.stages)[1]])
+
+    @pl.loop(jnp.int32(0), tile.steps)
+    def _(step: Array) -> None:
+        k = tile.k + step * block_k
+        if fixed is None:  # The gathered rows run along k. Their offsets load while the stage is awaited.
+            assert tile.owned_k is not None
+            offsets, column = source.offsets(desc, k, *tile.owned_k), (tile.row, tile.column)[source.position]
+        else:
+            offsets, column = fixed, k
+        load_others(first + step, k)
+        source.copy(desc, pipeline.tiles(first + step)[source.position], offsets, column)
+        gather.wait(lag)
+        pl.when(step >= lag)(lambda: arrive(first + step - lag))
+
+    gather.wait(0)
+    pl.loop(first + jnp.maximum(tile.steps - lag, 0), first + tile.steps)(arrive)
 
 
 def _consume(

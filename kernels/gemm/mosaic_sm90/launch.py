@@ -12,8 +12,10 @@ from jax.experimental import pallas as pl
 
 from pallas_spec.descriptors.tensor import TILE_ROWS, TensorDesc, round_up, with_common_swizzle
 from pallas_spec.descriptors.view import View, view
+from pallas_spec.kernels.gemm.groups import GatheredProduct
 from pallas_spec.kernels.gemm.mosaic_sm90 import kernel
-from pallas_spec.kernels.gemm.mosaic_sm90.epilogue import EpilogueDescs, Staging, result_descs
+from pallas_spec.kernels.gemm.mosaic_sm90.epilogue import CHUNK_ROWS, EpilogueDescs, Staging, result_descs
+from pallas_spec.kernels.gemm.mosaic_sm90.gather import Gather
 from pallas_spec.kernels.gemm.mosaic_sm90.kernel import Term
 from pallas_spec.kernels.gemm.mosaic_sm90.scheduler import Dense, RaggedK, RaggedRows, TileScheduler, Tiling
 from pallas_spec.kernels.gemm.operands import checked_sizes
@@ -35,9 +37,12 @@ def run(problem: Problem, tiling: Tiling, depth: int, product: Product, checks: 
     epilogue = dataclasses.replace(product.epilogue, valid=all_valid)
 
     fused = fused_epilogue(product, tiling.splits > 1, epilogue)
-    descs = EpilogueDescs.of(fused, shape, tiling.consumer_tile[1])
-    results = result_descs(fused, scheduler.shape)
+    descs = EpilogueDescs.of(fused, shape, tiling.consumer_tile[1], chunk_rows(product))
+    results = result_descs(fused, scheduler.shape, chunk_rows(product))
     operands, staging = kernel.Params(scheduler, terms, descs), Staging.scratch(descs, results, depth)
+    if isinstance(product, GatheredProduct):
+        term = tuple(x.holding(None) if i == product.position else x for i, x in enumerate(terms[0]))
+        operands = operands._replace(terms=[term], gather=Gather(product.lanes.flattened(), product.position))
     parts = kernel.launch(problem.op.name, operands, fused, results, staging, problem.device.sms)
     if tiling.splits == 1:
         return [part.reshape(shape) for part in parts]
@@ -47,6 +52,12 @@ def run(problem: Problem, tiling: Tiling, depth: int, product: Product, checks: 
         return epilogue.unfused([functools.reduce(jnp.add, stack) for stack in stacks])
 
     return after_kernel(f"the sum of {tiling.splits} splits of the contraction", reduce)(*parts)
+
+
+def chunk_rows(product: Product) -> int | None:
+    """Asks for wide chunks where 16-bit rows are ragged: a store from any row must start at 128 bytes."""
+    halves = all(jnp.dtype(dtype).itemsize == 2 for dtype in product.epilogue.dtypes)
+    return CHUNK_ROWS if product.ragged == "rows" and halves else None
 
 
 def fused_epilogue(product: Product, split_k: bool, epilogue: Epilogue) -> Epilogue:
@@ -84,7 +95,11 @@ def term_descs(product: Product, block_m: int, block_n: int) -> list[Term]:
         x = x if product.ragged else x.broadcast_to((*product.batch, *x.shape[-2:]))
         return operand_desc(x, position > 0, block_m, block_n).addressable()
 
-    terms = [[describe(_as_tf32(x, i > 0), i) for i, x in enumerate(term)] for term in product.terms]
+    views = product.terms
+    if isinstance(product, GatheredProduct):  # Only its tiles matter, and those are filled up with zeros.
+        whole_tiles = [round_up(n, SWIZZLE) for n in (product.rows.size, product.source.shape[1])]
+        views = product.terms_with(view(jax.ShapeDtypeStruct(whole_tiles, product.source.dtype)))
+    terms = [[describe(_as_tf32(x, i > 0), i) for i, x in enumerate(term)] for term in views]
     for i, alike in enumerate(zip(*terms, strict=True)):
         if len({desc.transposed for desc in alike}) > 1:
             for term in (term for term in terms if term[i].transposed):

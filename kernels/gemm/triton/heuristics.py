@@ -103,12 +103,14 @@ class StridedHeuristics(Heuristics):
     def _operand(self, side: int, *block: int) -> tuple[_Access, TensorDesc]:
         x = self.product.terms[0][side]
         ragged = {("rows", 0): 0, ("k", 0): 1, ("k", 1): 0}.get((self.product.ragged or "", side))
-        return _Access.of(x, ragged), launch.describe(self.product, x, *block)
+        return _Access.of(launch.operands(self.product)[0][side], ragged), launch.describe(
+            self.product, x, *block
+        )
 
     def _operands(self, config: Config) -> tuple[tuple[_Access, TensorDesc], ...]:
-        """Returns how A and B are read, and their descriptors."""
+        """Returns how A and each B are read, and their descriptors."""
         m, k, n = config.block_m, config.block_k, config.block_n
-        return self._operand(0, m, k), self._operand(1, k, n)
+        return self._operand(0, m, k), *(self._operand(1 + i, k, n) for i in range(self.gemm.weights))
 
     def blocks(self, config: Config) -> Mapping[str, TensorDesc]:
         return {name: desc for name, (_, desc) in zip("AB", self._operands(config))}
@@ -134,7 +136,7 @@ class StridedHeuristics(Heuristics):
 
     def _registers(self, config: Config) -> int:
         threads, gemm, epilogue = 32 * config.num_warps, self.gemm, self.product.epilogue
-        sums = config.block_m * config.block_n // threads
+        sums = config.block_m * config.block_n * gemm.weights // threads
         # A load has an address of its own, and if it is not asynchronous also a place to land.
         loads = sum(
             x.block_bytes // how.vector * (2 if how.asynchronous else 3) for how, x in self._operands(config)
@@ -144,6 +146,9 @@ class StridedHeuristics(Heuristics):
             operands = math.isqrt(sums) * config.block_k * gemm.itemsize // 22
         inputs = len(epilogue.inputs) if epilogue.add_to is None else 1
         finishing = sums // 2 * (inputs + len(epilogue.dtypes) - (0 if epilogue.instructions else 1))
+        finishing //= (
+            gemm.weights**2
+        )  # The results take the place of two sums, and a thread has half as many.
         return sums + max(loads // threads + operands, finishing) + 24
 
     def illegal(self, config: Config) -> str | None:
@@ -154,7 +159,7 @@ class StridedHeuristics(Heuristics):
         return None
 
     def _tiles_and_steps(self, config: Config) -> tuple[int, float]:
-        (_, a), (_, b) = self._operands(config)
+        (_, a), (_, b), *_ = self._operands(config)
         return math.prod(a.grid[:-1]) * b.grid[-1], a.grid[-1]
 
     def cost(self, config: Config) -> float:
@@ -166,7 +171,7 @@ class StridedHeuristics(Heuristics):
         occupancy, latency = min(occupancy, waves), LATENCY_FACTOR * device.load_cycles
 
         rate = FMA_FLOPS if self.ieee else flops_per_cycle(device, config.block_m, operands[0][1].dtype)
-        tensor = 2 * config.block_m * config.block_n * config.block_k / (OUR_SHARE * rate)
+        tensor = 2 * config.block_m * config.block_n * config.block_k * self.gemm.weights / (OUR_SHARE * rate)
         issuing = sum(x.block_bytes / how.vector for how, x in operands) / LOAD_RATE
         fetching = sum(x.block_bytes * how.waste for how, x in operands) / (L2_SHARE * device.l2_rate)
         if all(how.asynchronous for how, _ in operands):
@@ -207,19 +212,19 @@ class StridedHeuristics(Heuristics):
 class RaggedHeuristics(StridedHeuristics):
     def _registers(self, config: Config) -> int:
         """float32 spills sooner here. Without the tensor cores, a thread holds whole rows of the operands."""
-        sums = config.block_m * config.block_n // (32 * config.num_warps)
+        sums = config.block_m * config.block_n * self.gemm.weights // (32 * config.num_warps)
         return (
             super()._registers(config) + (16 if self.gemm.itemsize == 4 else 0) + (sums if self.ieee else 0)
         )
 
     def _tiles_and_steps(self, config: Config) -> tuple[int, float]:
         """On average, a group leaves half of its last block empty."""
-        (_, a), (_, b) = self._operands(config)
+        (_, a), (_, b), *_ = self._operands(config)
         groups, extent = self.gemm.batch, self.product.ragged_extent
         used = min(groups, extent)
         blocks = lambda size: max(extent / size + used / 2, used)
         if self.product.ragged == "rows":
-            return math.ceil(blocks(config.block_m)) * b.grid[-1], a.grid[-1]
+            return math.ceil(blocks(config.block_m)) * b.grid[-1], a.grid[-1] * self.gemm.terms
         return groups * a.grid[0] * b.grid[-1], blocks(config.block_k) / groups
 
     def slower(self) -> str | None:

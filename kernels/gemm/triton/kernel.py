@@ -65,39 +65,87 @@ def strided_matmul(
 
 
 @triton.jit
+def _load_ragged(
+    x: Tensor, rows: "Tensor | None", index: tl.tuple, dim: tl.constexpr, start: tl.tensor, stop: tl.tensor
+) -> tl.tensor:
+    """Loads a block of the part from `start` to `stop` along `dim`. There, `rows` may say where each lies."""
+    if rows is None:
+        pointers, inside = ragged_pointers(x, index, dim, start, stop)
+    else:
+        along = start + index[dim] * x.block[dim] + tl.arange(0, x.block[dim])
+        across = index[1 - dim] * x.block[1 - dim] + tl.arange(0, x.block[1 - dim])
+        offsets = tl.load(rows.ptr + along * rows.strides[0], along < stop, 0) * x.strides[dim]
+        pointers = x.ptr + tl.expand_dims(offsets, 1 - dim) + tl.expand_dims(across * x.strides[1 - dim], dim)
+        inside = tl.expand_dims(along < stop, 1 - dim)
+        if x.shape[1 - dim] % x.block[1 - dim] != 0:
+            inside &= tl.expand_dims(across < x.shape[1 - dim], dim)
+    return tl.load(pointers, inside, 0.0)
+
+
+@triton.jit
 def ragged_rows(
-    a: Tensor, b: Tensor, out: Tensor, strips: Tensor, valid: tl.tensor, precision: tl.constexpr
+    terms: tl.tuple,
+    biases: tl.tuple,
+    outputs: tl.tuple,
+    strips: Tensor,
+    valid: tl.tensor,
+    left_rows: "Tensor | None",
+    epilogue: tl.constexpr,
+    precision: tl.constexpr,
 ) -> None:
     """[m, k] @ [groups, k, n]. A tile lies in one row of `groups.strip_table`, and so in one group."""
-    _, strip, j = _banded(strips.shape[0], _blocks(b.shape[2], b.block[2]))
+    groups: tl.constexpr = terms[0][1].shape[0]
+    _, strip, j = _banded(strips.shape[0], _blocks(outputs[0].shape[1], outputs[0].block[1]))
     entry = strips.ptr + strip * strips.strides[0]
     group, row, stop = tl.load(entry), tl.load(entry + 1), tl.load(entry + 3)
 
-    # Main loop. It has no steps in an unused strip, or after the last group.
-    steps = tl.where((row < stop) & (group < b.shape[0]), _blocks(a.shape[1], a.block[1]), 0)
-    acc = tl.zeros((a.block[0], b.block[2]), tl.float32)
-    for k in range(steps):
-        pointers, inside = ragged_pointers(a, (0, k), 0, row, stop)
-        acc = dot(tl.load(pointers, inside, 0.0), load_block(b, (group, k, j)), acc, precision)
+    # Main loop, for one or two right operands. It has no steps in an unused strip, or after the last group.
+    steps = tl.where((row < stop) & (group < groups), _blocks(terms[0][0].shape[1], terms[0][0].block[1]), 0)
+    first = tl.zeros(outputs[0].block, tl.float32)
+    second = first
+    for t in tl.static_range(len(terms)):
+        for k in range(steps):
+            left = _load_ragged(terms[t][0], left_rows, (0, k), 0, row, stop)
+            first = dot(left, load_block(terms[t][1], (group, k, j)), first, precision)
+            if len(terms[t]) > 2:
+                second = dot(left, load_block(terms[t][2], (group, k, j)), second, precision)
 
-    pointers, inside = ragged_pointers(out, (0, j), 0, row, stop)
-    tl.store(pointers, tl.where(valid, acc, NAN), inside)
+    # Epilogue.
+    group = tl.minimum(group, groups - 1)
+    if len(biases) > 0:
+        first += load_block(biases[0], (group, j)).to(tl.float32)[None, :]
+    if len(biases) > 1:
+        second += load_block(biases[1], (group, j)).to(tl.float32)[None, :]
+    results = epilogue(first, second)
+    for n in tl.static_range(len(outputs)):
+        pointers, inside = ragged_pointers(outputs[n], (0, j), 0, row, stop)
+        tl.store(pointers, tl.where(valid, results[n], NAN), inside)
 
 
 @triton.jit
 def ragged_k(
-    a: Tensor, b: Tensor, out: Tensor, groups: Tensor, valid: tl.tensor, precision: tl.constexpr
+    a: Tensor,
+    bs: tl.tuple,
+    outputs: tl.tuple,
+    groups: Tensor,
+    valid: tl.tensor,
+    left_rows: "Tensor | None",
+    right_rows: "Tensor | None",
+    precision: tl.constexpr,
 ) -> None:
     """[m, k] @ [k, n] -> [groups, m, n]. Each row of `groups.largest_first` contracts its own range of k."""
-    place, i, j = _banded(_blocks(a.shape[0], a.block[0]), _blocks(b.shape[1], b.block[1]))
+    place, i, j = _banded(_blocks(a.shape[0], a.block[0]), _blocks(bs[0].shape[1], bs[0].block[1]))
     entry = groups.ptr + place * groups.strides[0]
     group, start, stop = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
 
-    # Main loop. Both operands are masked, as zero times the next group's NaN would be NaN.
-    acc = tl.zeros((a.block[0], b.block[1]), tl.float32)
+    # Main loop. All operands are masked, as zero times the next group's NaN would be NaN.
+    first = tl.zeros((a.block[0], bs[0].block[1]), tl.float32)
+    second = first
     for k in range(tl.cdiv(stop - start, a.block[1])):
-        left, in_left = ragged_pointers(a, (i, k), 1, start, stop)
-        right, in_right = ragged_pointers(b, (k, j), 0, start, stop)
-        acc = dot(tl.load(left, in_left, 0.0), tl.load(right, in_right, 0.0), acc, precision)
+        left = _load_ragged(a, left_rows, (i, k), 1, start, stop)
+        first = dot(left, _load_ragged(bs[0], right_rows, (k, j), 0, start, stop), first, precision)
+        if len(bs) > 1:
+            second = dot(left, _load_ragged(bs[1], None, (k, j), 0, start, stop), second, precision)
 
-    store_block(out, (group, i, j), tl.where(valid, acc, NAN))
+    for n in tl.static_range(len(outputs)):
+        store_block(outputs[n], (group, i, j), tl.where(valid, (first, second)[n], NAN))

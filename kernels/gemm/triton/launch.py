@@ -1,5 +1,6 @@
 """Describes a product's operands in blocks, and launches a Triton kernel on them."""
 
+import functools
 import math
 from typing import Any
 
@@ -7,7 +8,7 @@ import jax
 
 from pallas_spec import Config, Problem, Result, TensorDesc, View, triton_call
 from pallas_spec.kernels.common.cost import dot_precision
-from pallas_spec.kernels.gemm.groups import largest_first, strip_table
+from pallas_spec.kernels.gemm.groups import GatheredProduct, largest_first, strip_table
 from pallas_spec.kernels.gemm.operands import checked_sizes
 from pallas_spec.kernels.gemm.problem import Product
 from pallas_spec.kernels.gemm.triton.epilogue import source_of
@@ -21,19 +22,29 @@ def describe(product: Product, x: View, *block: int) -> TensorDesc:
     return TensorDesc(x, (*[None] * (x.ndim - len(block)), *block), "direct")
 
 
-def _launch(kernel: Any, problem: Problem, config: Config, product: Product, *args: Any, **more: Any) -> Any:
-    ((a, b),) = product.terms
-    return triton_call(
+def operands(product: Product) -> tuple[tuple[View, ...], ...]:
+    """The terms as a kernel addresses them, with the source in place of a gathered operand."""
+    return product.terms_with(product.source) if isinstance(product, GatheredProduct) else product.terms
+
+
+def _term_descs(config: Config, product: Product) -> list[list[TensorDesc]]:
+    left, right = (config.block_m, config.block_k), (config.block_k, config.block_n)
+    return [
+        [describe(product, x, *(right if i else left)) for i, x in enumerate(t)] for t in operands(product)
+    ]
+
+
+def _launch(problem: Problem, config: Config, dtype: Any, kernel: Any, *args: Any, **more: Any) -> Any:
+    arrays = triton_call(
         kernel,
-        describe(product, a, config.block_m, config.block_k),
-        describe(product, b, config.block_k, config.block_n),
         *args,
-        precision=dot_precision(a.dtype, problem.options["precision"]),
+        precision=dot_precision(dtype, problem.options["precision"]),
         device=problem.device,
         num_warps=config.num_warps,
         num_stages=config.num_stages,
         **more,
     )
+    return arrays if len(arrays) > 1 else arrays[0]
 
 
 def run_dense(problem: Problem, config: Config, product: Product) -> jax.Array | tuple[jax.Array, ...]:
@@ -46,11 +57,12 @@ def run_dense(problem: Problem, config: Config, product: Product) -> jax.Array |
         finish, inputs = lambda x, total: [x + total], (epilogue.add_to,)
     results = tuple(Result(shape, dtype) for dtype in epilogue.dtypes)
     outputs = [describe(product, x.view, *tile) for x in results]
-    arrays = _launch(
-        strided_matmul,
+    return _launch(
         problem,
         config,
-        product,
+        a.dtype,
+        strided_matmul,
+        *_term_descs(config, product)[0],
         None if epilogue.bias is None else describe(product, epilogue.bias, config.block_n),
         [describe(product, x.broadcast_to(shape), *tile) for x in inputs],
         outputs,
@@ -58,22 +70,31 @@ def run_dense(problem: Problem, config: Config, product: Product) -> jax.Array |
         results=results,
         grid=math.prod(outputs[0].grid),
     )
-    return arrays if len(arrays) > 1 else arrays[0]
 
 
-def run_ragged(problem: Problem, config: Config, product: Product) -> jax.Array:
+def run_ragged(problem: Problem, config: Config, product: Product) -> jax.Array | tuple[jax.Array, ...]:
     from pallas_spec.kernels.gemm.triton.kernel import ragged_k, ragged_rows
 
     assert product.sizes is not None
-    ((a, b),), by_rows = product.terms, product.ragged == "rows"
+    (a, *bs), epilogue, by_rows = product.terms[0], product.epilogue, product.ragged == "rows"
     sizes, valid = checked_sizes(product.sizes.materialize(), product.ragged_extent)
-    for x in (a, b, product.sizes):
+    terms = _term_descs(config, product)
+    for x in (*(desc.view for term in terms for desc in term), *epilogue.biases, product.sizes):
         valid &= True if x.valid is None else x.valid
-    result = Result((*(() if by_rows else sizes.shape), a.shape[0], b.shape[-1]), *product.epilogue.dtypes)
-    out = describe(product, result.view, config.block_m, config.block_n)
-    if by_rows:
-        kernel, table = ragged_rows, strip_table(sizes, a.shape[0], config.block_m)
-        grid = len(table) * out.grid[-1]
-    else:
-        kernel, table, grid = ragged_k, largest_first(sizes), math.prod(out.grid)
-    return _launch(kernel, problem, config, product, out, table, valid, results=result, grid=grid)
+    shape = (*(() if by_rows else sizes.shape), a.shape[0], bs[0].shape[-1])
+    results = tuple(Result(shape, dtype) for dtype in epilogue.dtypes)
+    outputs = [describe(product, x.view, config.block_m, config.block_n) for x in results]
+    rows: list[View | None] = [None, None]
+    if isinstance(product, GatheredProduct):
+        rows[product.position] = product.rows
+    launch = functools.partial(_launch, problem, config, a.dtype, results=results)
+    if not by_rows:
+        grid = math.prod(outputs[0].grid)
+        return launch(
+            ragged_k, terms[0][0], terms[0][1:], outputs, largest_first(sizes), valid, *rows, grid=grid
+        )
+    table = strip_table(sizes, a.shape[0], config.block_m)
+    biases = [describe(product, x, config.block_n) for x in epilogue.biases]
+    finish = jit_source("epilogue", *source_of(lambda *sums: epilogue.results(*sums[: len(bs)]), 2), ())
+    grid = len(table) * outputs[0].grid[-1]
+    return launch(ragged_rows, terms, biases, outputs, table, valid, rows[0], epilogue=finish, grid=grid)

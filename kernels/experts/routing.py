@@ -1,0 +1,84 @@
+"""Sorts the tokens' choices by expert. A choice is then a row of the grouped products."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pallas_spec import ScatterDesc
+from pallas_spec.descriptors.tensor import round_up
+from pallas_spec.dtypes import wide
+from pallas_spec.kernels.indexing.segments import Segments
+from pallas_spec.sizes import is_symbolic
+
+ROW_TILE = 128
+
+
+class Round(NamedTuple):
+    """Some consecutive rows, which the products take at once."""
+
+    choices: Array  # [rows]: each row's flat index into [tokens, k].
+    sizes: Array  # [experts]: how many of the rows each has. Those after the last expert's are unused.
+    places: Array  # [tokens, k]: each choice's row, or -1 if it is in another round or on another device.
+
+    @property
+    def tokens(self) -> Array:
+        return self.choices // self.places.shape[1]
+
+    def by_choice(self, values: Array) -> Array:
+        """Takes a value for each row, and returns them as [tokens, k, ...], with zeros for other choices."""
+        taken = (
+            values.astype(wide(values.dtype)).at[self.places].get(mode="clip", wrap_negative_indices=False)
+        )
+        return jnp.where(jnp.expand_dims(self.places >= 0, range(2, taken.ndim)), taken, 0)
+
+    def combine(self, rows: Array, weights: Array | None = None) -> Array:
+        """Sums each token's rows in float32. It gathers them, so the order is fixed, as no scatter's is."""
+        terms = self.by_choice(rows)
+        if weights is not None:
+            terms *= weights.astype(terms.dtype)[..., None]
+        return terms.sum(1).astype(rows.dtype)
+
+
+def round_rows(choices: int, share: float) -> int:
+    """Returns the rows of a round that holds at least this share of all choices."""
+    return choices if is_symbolic(choices) else min(round_up(math.ceil(choices * share), ROW_TILE), choices)
+
+
+class Routing(NamedTuple):
+    """All choices of the experts that are here, in rounds of `rows`. The fields are those of a `Round`."""
+
+    choices: Array
+    sizes: Array
+    places: Array
+    rows: int
+
+    @classmethod
+    def of(cls, experts: Array, count: int, share: float) -> "Routing":
+        """The experts from 0 to `count` - 1 are here. The sort is stable, so rows keep the tokens' order."""
+        ids = ScatterDesc.unchecked(jax.ShapeDtypeStruct((count,), jnp.int32), experts.ravel(), None, 1, 1)
+        order, ranks = Segments.of(ids).order, lax.iota(jnp.int32, experts.size)
+        places = jnp.zeros_like(order).at[order].set(ranks, unique_indices=True, mode="promise_in_bounds")
+        places = jnp.where(ids.live, places, -1).reshape(experts.shape)
+        sizes = (ids.offsets[None] == lax.iota(jnp.int32, count)[:, None]).sum(1, dtype=jnp.int32)
+        return cls(order, sizes, places, round_rows(experts.size, share))
+
+    def round(self, index: Array | int) -> Round:
+        if self.rows == self.choices.size:
+            return Round(self.choices, self.sizes, self.places)
+        start, rows = index * self.rows, self.rows
+        return Round(
+            lax.dynamic_slice_in_dim(jnp.pad(self.choices, (0, -self.choices.size % rows)), start, rows),
+            jnp.diff(jnp.clip(jnp.cumsum(self.sizes) - start, 0, rows), prepend=0),
+            jnp.where((self.places >= start) & (self.places - start < rows), self.places - start, -1),
+        )
+
+    def add_later_rounds[T](self, first: T, visit: Callable[[Round], T]) -> T:
+        """Adds `visit` of each further round that has rows. Devices may differ in how many they take."""
+        if self.rows == self.choices.size:
+            return first
+        add = lambda i, total: jax.tree.map(jnp.add, total, visit(self.round(i)))
+        return lax.fori_loop(jnp.int32(1), -(-self.sizes.sum(dtype=jnp.int32) // self.rows), add, first)
