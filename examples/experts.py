@@ -1,67 +1,65 @@
-"""A mixture-of-experts layer that drops no token, from gather, ragged_dot and scatter."""
+"""A mixture-of-experts layer that drops no token, with its experts spread over all devices."""
 
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from jax import Array
 
 import pallas_spec as ps
-from pallas_spec import kernels
+from pallas_spec.kernels import layers
 
-TOKENS, WIDTH, HIDDEN, EXPERTS, CHOSEN = 512, 128, 256, 8, 2
-
-
-def route(x: Array, router: Array) -> tuple[Array, Array]:
-    """Each token's experts [tokens, CHOSEN], and their shares of its output."""
-    logits, experts = jax.lax.top_k(jnp.dot(x, router, preferred_element_type=jnp.float32), CHOSEN)
-    return experts, jax.nn.softmax(logits)
+TOKENS, WIDTH, HIDDEN, EXPERTS_PER_DEVICE, CHOSEN = 512, 128, 256, 8, 2
 
 
-def experts_layer(weights: dict[str, Array], x: Array) -> Array:
-    """x plus the mixture of its experts' gated MLPs. x is [tokens, width]."""
-    experts, shares = route(x, weights["router"])
-    order = jnp.argsort(experts.ravel())  # One lane for each choice, grouped by expert.
-    sizes = jnp.bincount(experts.ravel(), length=EXPERTS)
-    lanes = ps.ScatterDesc(x, order // CHOSEN, chunk_size=WIDTH, stride=WIDTH)
-
-    rows = kernels.gather(lanes)
-    gate, up = jnp.split(kernels.ragged_dot(rows, weights["gate_up"], sizes).astype(jnp.float32), 2, axis=1)
-    hidden = jax.nn.silu(gate) * up * shares.ravel()[order, None]
-    outputs = kernels.ragged_dot(hidden.astype(x.dtype), weights["down"], sizes)
-    return kernels.scatter(lanes, outputs, mode="add")
+def dense(layer: layers.MoE, x: Array) -> tuple[Array, Array]:
+    """The same layer in plain JAX and float32, where every expert sees every token."""
+    p = jax.tree.map(jnp.float32, nnx.to_pure_dict(nnx.state(layer)))
+    probabilities = jax.nn.softmax(jnp.matmul(x, p["router"], precision="highest"))
+    chosen = jax.nn.one_hot(jax.lax.top_k(probabilities, CHOSEN)[1], layer.num_experts).sum(1)
+    shares = chosen * probabilities / (chosen * probabilities).sum(1, keepdims=True)
+    gate, up = (jnp.einsum("tw,ewh->teh", x, p[name]) for name in ("w_gate", "w_up"))
+    y = jnp.einsum("teh,ehw->tw", jax.nn.silu(gate) * up * shares[..., None], p["w_down"])
+    return y, layer.num_experts * (chosen.mean(0) / CHOSEN * probabilities.mean(0)).sum()
 
 
-def dense_layer(weights: dict[str, Array], x: Array) -> Array:
-    """The same in plain JAX, where every expert sees every token."""
-    experts, shares = route(x, weights["router"])
-    mixture = (jax.nn.one_hot(experts, EXPERTS) * shares[..., None]).sum(1)
-    gate, up = jnp.split(jnp.einsum("tw,ewh->teh", x, weights["gate_up"]), 2, axis=2)
-    return x + jnp.einsum("teh,ehw->tw", jax.nn.silu(gate) * up * mixture[..., None], weights["down"])
+def step(call: Callable[..., tuple[Array, Array]], layer: layers.MoE, x: Array) -> dict[str, Array]:
+    """Returns the layer's results, and the gradients of a loss that includes the balance loss."""
+
+    def loss(layer: layers.MoE, x: Array) -> tuple[Array, dict[str, Array]]:
+        y, balance = call(layer, x)
+        return jnp.square(y.astype(jnp.float32)).mean() + 0.01 * balance, {"output": y, "balance": balance}
+
+    (d_layer, d_x), results = jax.grad(loss, (0, 1), has_aux=True)(layer, x)
+    return {**results, "d x": d_x, **{f"d {name}": d[...] for name, d in nnx.state(d_layer).items()}}
 
 
 def main() -> None:
-    shapes = {
-        "router": (WIDTH, EXPERTS),
-        "gate_up": (EXPERTS, WIDTH, 2 * HIDDEN),
-        "down": (EXPERTS, HIDDEN, WIDTH),
-    }
-    normal = lambda seed, shape: jax.random.normal(jax.random.key(seed), shape, jnp.bfloat16)
-    weights = {name: normal(i, shape) * shape[-2] ** -0.5 for i, (name, shape) in enumerate(shapes.items())}
-    x = normal(len(shapes), (TOKENS, WIDTH))
-
-    def step(layer: Callable[..., Array], weights: dict[str, Array], x: Array) -> dict[str, Array]:
-        out, pullback = jax.vjp(layer, weights, x)
-        d_weights, d_x = pullback(out)
-        return {"output": out, "d x": d_x, **{f"d {name}": d for name, d in d_weights.items()}}
-
-    print(f"{EXPERTS} experts, {CHOSEN} for each of {TOKENS} tokens, on {jax.devices()[0].device_kind}")
-    print(ps.explain(step, experts_layer, weights, x))
-    got = jax.jit(step, static_argnums=0)(experts_layer, weights, x)
-    want = jax.jit(step, static_argnums=0)(dense_layer, *jax.tree.map(jnp.float32, (weights, x)))
-    for name in want:
-        error = jnp.linalg.norm(got[name] - want[name]) / jnp.linalg.norm(want[name])
-        print(f"{name:10} differs from the dense float32 layer by {error:.2%}")
+    count = EXPERTS_PER_DEVICE * jax.device_count()
+    print(f"{count} experts, {CHOSEN} for each of {TOKENS} tokens")
+    print(f"Devices: {jax.device_count()} x {jax.devices()[0].device_kind}")
+    with jax.set_mesh(jax.make_mesh((jax.device_count(),), ("experts",), (jax.sharding.AxisType.Auto,))):
+        placement = {"out_sharding": ("experts", None, None)}
+        layer = layers.MoE(
+            WIDTH,
+            HIDDEN,
+            count,
+            CHOSEN,
+            param_dtype=jnp.bfloat16,
+            kernel_metadata=placement,
+            rngs=nnx.Rngs(0),
+        )
+        x = jax.device_put(
+            jax.random.normal(jax.random.key(1), (TOKENS, WIDTH), jnp.bfloat16), jax.P("experts")
+        )
+        print(ps.explain(lambda layer, x: step(layers.MoE.__call__, layer, x), layer, x))
+        got, want = (jax.jit(step, static_argnums=0)(call, layer, x) for call in (layers.MoE.__call__, dense))
+        for name in want:
+            error = jnp.linalg.norm(jnp.float32(got[name]) - want[name]) / jnp.linalg.norm(
+                jnp.float32(want[name])
+            )
+            print(f"{name:10} differs from the dense float32 layer by {error:.2%}")
 
 
 if __name__ == "__main__":

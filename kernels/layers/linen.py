@@ -11,7 +11,8 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from pallas_spec.dispatch.fallback import served_by_xla
-from pallas_spec.kernels.layers import common, dot
+from pallas_spec.kernels.experts.api import CAPACITY_FACTOR
+from pallas_spec.kernels.layers import common, dot, experts
 
 
 def _norm(module: Any, plain: Callable[..., Array], x: Array, mask: Any, residual: Any, centred: bool) -> Any:
@@ -103,3 +104,38 @@ class GatedMLP(linen.Module):
             projection("down_proj", hidden, width, self.down_kernel_init or self.kernel_init),
         ]
         return common.gated_mlp(self, x, projections, residual)
+
+
+class MoE(linen.Module):
+    """A router and `num_experts` gated MLPs, of which each token takes `num_chosen`. See `layers.MoE`.
+
+    Attributes:
+      kernel_init: For `w_gate` and `w_up`, whose first dimension is the experts'.
+      down_kernel_init: For `w_down`, where its partitioning differs. By default `kernel_init`.
+    """
+
+    hidden_features: int
+    num_experts: int
+    num_chosen: int
+    activation: Callable[[Array], Array] = jax.nn.silu
+    normalize: bool = True
+    use_bias: bool = False
+    capacity_factor: float = CAPACITY_FACTOR
+    dtype: DTypeLike | None = None
+    param_dtype: DTypeLike = jnp.float32
+    precision: lax.PrecisionLike = None
+    router_init: linen.initializers.Initializer = linen.linear.default_kernel_init
+    kernel_init: linen.initializers.Initializer = experts.default_expert_init
+    down_kernel_init: linen.initializers.Initializer | None = None
+    bias_init: linen.initializers.Initializer = linen.initializers.zeros
+
+    @linen.compact
+    def __call__(self, x: Array, *, mask: Array | None = None) -> tuple[Array, Array]:
+        """Returns the output and the balance loss, which leaves out the tokens whose `mask` is False."""
+        inits = {"router": self.router_init, "w_gate": self.kernel_init, "w_up": self.kernel_init}
+        inits["w_down"] = self.down_kernel_init or self.kernel_init
+        parameters = {
+            name: self.param(name, inits.get(name, self.bias_init), shape, self.param_dtype)
+            for name, shape in experts.parameter_shapes(self, x.shape[-1]).items()
+        }
+        return experts.mixture(self, x, parameters, mask)
