@@ -74,7 +74,7 @@ def _backward(context: Context, saved: Any, dy: Array) -> Sequence[Array | None]
 
 
 def typical_experts(rng: np.random.Generator, shape: Sequence[int], count: int) -> np.ndarray:
-    """Draws [tokens, k] of `count` experts, distinct for each token and as unevenly as `uneven_sizes` does."""
+    """Draws [tokens, k] of `count` experts, distinct for each token and as uneven as `uneven_sizes`."""
     popularity = np.log(uneven_sizes(rng, 2**20, count) + 1.0)
     order = np.argsort(-popularity - rng.gumbel(size=(shape[0], count)), axis=1)
     return order[:, np.arange(shape[1]) % count].astype(np.int32)

@@ -14,7 +14,7 @@ from pallas_spec.kernels.gemm.mosaic_sm90.heuristics import mosaic_kernel
 from pallas_spec.kernels.gemm.ops import uneven_sizes
 from pallas_spec.kernels.gemm.problem import Epilogue, Product
 from pallas_spec.kernels.gemm.triton.heuristics import ragged_kernel
-from pallas_spec.kernels.indexing import embedding
+from pallas_spec.notes import before_kernel
 
 
 def _product(x: View, tokens: View | None, w: View, bias: View | None, sizes: View, **_: Any) -> Product:
@@ -42,7 +42,9 @@ def _weight_gradient(
 
 
 def _from_a_copy(problem: Problem, config: Config, x: View, tokens: View, *rest: View | None) -> Any:
-    return problem.op(embedding(x, tokens), None, *rest, **problem.options)  # type: ignore[operator]
+    reason = f"copy of {x.dtype.name}{list(x.shape)}, with a row for each of {tokens.size} choices"
+    rows = before_kernel(reason, reference.permuted)(x, tokens)
+    return problem.op(rows, None, *rest, **problem.options)  # type: ignore[operator]
 
 
 # For tokens that no kernel reads in place, and for the tuner to time against those that do.
@@ -51,7 +53,6 @@ _PERMUTED_COPY = Composite(
     run=_from_a_copy,
     slower=lambda problem: "" if problem.operands.tokens is None else None,
     unsupported=lambda problem: "the rows are in order" if problem.operands.tokens is None else None,
-    poisons=True,
 )
 
 

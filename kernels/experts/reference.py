@@ -22,7 +22,7 @@ def gated_epilogue(dtype: DTypeLike, b_gate: View | None, b_up: View | None, **o
     return dataclasses.replace(glu_epilogue(dtype, None, fused=True, **options), bias=b_gate, up_bias=b_up)
 
 
-def _rows(x: Array, tokens: Array | None) -> Array:
+def permuted(x: Any, tokens: Any) -> Array:
     return x if tokens is None else gather(row_lanes(x, tokens).flattened())
 
 
@@ -48,11 +48,11 @@ def _linear(x: Array, w: Array, bias: Array | None, sizes: Array, precision: str
 def product(
     x: Array, tokens: Array | None, w: Array, bias: Array | None, sizes: Array, **options: Any
 ) -> Array:
-    return _linear(_rows(x, tokens), w, bias, sizes, options["precision"]).astype(x.dtype)
+    return _linear(permuted(x, tokens), w, bias, sizes, options["precision"]).astype(x.dtype)
 
 
 def gated(x: Array, tokens: Array | None, *operands: Any, **options: Any) -> Results:
-    rows, (w_gate, w_up, b_gate, b_up, sizes) = _rows(x, tokens), operands
+    rows, (w_gate, w_up, b_gate, b_up, sizes) = permuted(x, tokens), operands
     gate, up = (_linear(rows, w, b, sizes, options["precision"]) for w, b in ((w_gate, b_gate), (w_up, b_up)))
     return apply_epilogue(glu_epilogue(x.dtype, None, **options), gate, up)
 
@@ -68,7 +68,7 @@ def weight_gradient(
     x: Array, tokens: Array | None, first: Array, second: Array | None, sizes: Array, **options: Any
 ) -> Results:
     def outer(other: Array) -> Array:
-        left, right = (other, _rows(x, tokens)) if options["transposed"] else (_rows(x, tokens), other)
+        left, right = (other, permuted(x, tokens)) if options["transposed"] else (permuted(x, tokens), other)
         shared = {name: options[name] for name in ("out_dtype", "precision")}
         return ragged_reference.ragged_outer(left, right, sizes, **shared)
 

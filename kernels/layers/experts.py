@@ -44,7 +44,7 @@ def balance_loss(probabilities: Array, experts: Array, mask: Array | None = None
     count, tokens = probabilities.shape[-1], tuple(range(experts.ndim - 1))
     if mask is not None and mask.shape != experts.shape[:-1]:
         raise ValueError(
-            f"MoE: `mask` has a flag for each of the {experts.shape[:-1]} tokens, but got shape {mask.shape}. "
+            f"MoE: `mask` needs the tokens' shape {experts.shape[:-1]}, but got {mask.shape}. "
             f"Broadcast it."
         )
     counted = True if mask is None else mask.astype(bool)[..., None]

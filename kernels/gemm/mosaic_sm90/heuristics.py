@@ -153,7 +153,9 @@ class GemmHeuristics(Heuristics):
             fixed += device.launch_seconds + moved / (_PARTIAL_SUMS_RATE * device.bandwidth)
             gemm = gemm.partial_sums()
         height, width = tiling.cluster_tile
-        tile_rows = gemm.m / height + 0.5 if gemm.ragged_rows else cdiv(gemm.m, height)
+        if gemm.ragged_rows:  # A few rows leave most groups empty.
+            gemm = dataclasses.replace(gemm, batch=min(gemm.batch, self.product.ragged_extent))
+        tile_rows = max(gemm.m / height + 0.5, 1) if gemm.ragged_rows else cdiv(gemm.m, height)
         tiles = math.ceil(gemm.batch * tile_rows) * cdiv(gemm.n, width) * tiling.splits
         waves = cdiv(tiles, min(tiles, device.sms // tiling.cluster_size))
 
