@@ -8,13 +8,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_spec import backend, entry, settings
+from pallas_spec.descriptors.quantized import is_quantized
 from pallas_spec.descriptors.scatter import as_array
 from pallas_spec.descriptors.view import Operand, materialize
-from pallas_spec.dtypes import promoted, require_floats, require_integers
+from pallas_spec.dtypes import require_floats, require_integers
 from pallas_spec.kernels.experts.mixture import Operands
 from pallas_spec.kernels.experts.ops import MOE
 from pallas_spec.kernels.gemm.activation import Activation, Function, NotFusable, fuse
-from pallas_spec.kernels.gemm.operands import Precision, resolved_precision
+from pallas_spec.kernels.gemm.operands import Factor, Precision, promoted_factors, resolved_precision
 from pallas_spec.sizes import at_least_int32
 
 CAPACITY_FACTOR = 1.5
@@ -24,9 +25,9 @@ def moe(
     x: Operand,
     experts: Any,
     weights: Operand,
-    w_gate: Operand,
-    w_up: Operand,
-    w_down: Operand,
+    w_gate: Factor,
+    w_up: Factor,
+    w_down: Factor,
     *,
     activation: Function = jax.nn.silu,
     b_gate: Operand | None = None,
@@ -44,7 +45,8 @@ def moe(
       x: [..., width], an array or a view.
       experts: [..., k] integers. One that is negative or too large makes its token's result NaN.
       weights: [..., k], of any float dtype.
-      w_gate: [E, width, hidden]. The dtypes of `x` and the three matrices are promoted.
+      w_gate: [E, width, hidden]. The dtypes of `x` and the three matrices are promoted. Each matrix
+        may be `Quantized`, and then takes the others' dtype.
       w_up: Of the same shape. The two may be views of one array.
       w_down: [E, hidden, out].
       activation: An elementwise function.
@@ -66,9 +68,9 @@ def _moe(
     x: Operand,
     experts: Array,
     weights: Operand,
-    w_gate: Operand,
-    w_up: Operand,
-    w_down: Operand,
+    w_gate: Factor,
+    w_up: Factor,
+    w_down: Factor,
     b_gate: Operand | None,
     b_up: Operand | None,
     b_down: Operand | None,
@@ -80,8 +82,10 @@ def _moe(
 ) -> Array:
     require_integers("moe", experts=experts)
     require_floats("moe", weights=weights, b_gate=b_gate, b_up=b_up, b_down=b_down)
-    x, w_gate, w_up, w_down = promoted("moe", x=x, w_gate=w_gate, w_up=w_up, w_down=w_down)
-    operands = Operands(x, experts, weights, w_gate, w_up, w_down, b_gate, b_up, b_down)
+    if is_quantized(x):
+        raise TypeError("moe: `x` must be floats, but is quantized. Pass x.dequantize().")
+    x, w_gate, w_up, w_down = promoted_factors("moe", x=x, w_gate=w_gate, w_up=w_up, w_down=w_down)
+    operands = Operands(x, w_gate, w_up, w_down, experts, weights, b_gate, b_up, b_down)
     _check_shapes(operands)
     if not capacity_factor > 0:
         raise ValueError(f"moe: `capacity_factor` must be positive, but got {capacity_factor}. Try 1.5.")

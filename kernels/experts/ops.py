@@ -1,5 +1,6 @@
 """The records of the mixture of experts and of its gradients, which are made of the ops in `products`."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,11 +12,12 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import AxisType
 
-from pallas_spec import Composite, Context, Op, Problem, View, settings, view
+from pallas_spec import Composite, Context, Kernel, Op, Problem, View, settings
 from pallas_spec.dispatch.either import chosen, may_hide_mesh
 from pallas_spec.dispatch.sharding import is_split, mesh_with
 from pallas_spec.kernels.experts.across import gradients_across, result_across
 from pallas_spec.kernels.experts.mixture import Mixture, Operands, as_op, in_plain_jax
+from pallas_spec.kernels.experts.products import ExpertsOp, with_samples
 from pallas_spec.kernels.gemm.ops import uneven_sizes
 
 RESIDUAL_NAMES = ("moe_products",)
@@ -44,12 +46,12 @@ def _by_devices(one: Callable[..., Any], several: Callable[..., Any], *operands:
     return chosen(flat(one), flat(several), *leaves)
 
 
-def _forward(context: Context, *views: View | None) -> tuple[Array, Any]:
+def _forward(context: Context, *views: Any) -> tuple[Array, Any]:
     """Saves gate and up, unless the backward's rows might not be these.
 
     The order of the rows depends on the shard, and on Auto axes XLA chooses the backward's shards anew.
     """
-    x, experts, _, w_gate, *_ = operands = Operands(*views)
+    x, w_gate, _, _, experts, *_ = operands = Operands(*views)
     split = is_split(views) or mesh_with(AxisType.Auto, views)
     if split or any(y is not None and y.size == 0 for y in views):
         return checkpoint_name(context.launch(*views), *RESIDUAL_NAMES), (operands, None, None)
@@ -81,8 +83,8 @@ def typical_experts(rng: np.random.Generator, shape: Sequence[int], count: int) 
 
 
 def _sample(problem: Problem, views: Sequence[View | None], rng: np.random.Generator) -> Sequence[View]:
-    x = problem.named(views)
-    return x._replace(experts=view(jnp.asarray(typical_experts(rng, x.experts.shape, x.w_gate.shape[0]))))
+    x = problem.operands
+    return with_samples(problem, views, experts=typical_experts(rng, x.experts.shape, x.w_gate.shape[0]))
 
 
 _DIMS = Operands(
@@ -99,19 +101,38 @@ _DIMS = Operands(
 _OPERANDS = ", ".join(f"{name}: {dims}" for name, dims in _DIMS._asdict().items())
 
 
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class _MixtureOp(ExpertsOp):
+    """It is no single product to `describe`. `on_ops(*operands, **options)` computes it from ops."""
+
+    on_ops: Callable[..., Any]
+    describe: Any = None
+
+    def twin_kernels(self, *_: Kernel) -> Sequence[Kernel]:
+        """The products inside take the quantized matrices as they are."""
+        return (_composite(self.on_packed(self.on_ops)),)
+
+
+def _composite(compute: Callable[..., Any]) -> Composite:
+    run = lambda problem, config, *views: compute(*views, **problem.options)
+    return Composite(name="grouped", run=run, poisons=True)
+
+
 def _mixture_op(name: str, compute: Callable[..., Any], axes: Callable[[bool], str], **fields: Any) -> Op:
     def named(saves: bool, **_: Any) -> str:
         """Saved products are in the order of one device's rows, so a call with them is never split."""
         whole = axes(saves).replace("**", "**_").replace("@", "_").replace("hidden", "_hidden")
         return whole if saves else axes(saves)
 
-    run = lambda problem, config, *views: compute(as_op, *views, **problem.options)
-    return Op(
+    on_ops = functools.partial(compute, as_op)
+    return _MixtureOp(
         name=name,
         axes=named,
         reference=functools.partial(compute, in_plain_jax),
         lazy_reference=True,
-        kernels=(Composite(name="grouped", run=run),),
+        kernels=(_composite(on_ops),),
+        on_ops=on_ops,
+        factors=4,
         sample=_sample,
         **fields,
     )

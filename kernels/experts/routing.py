@@ -10,7 +10,6 @@ from jax import Array, lax
 
 from pallas_spec import ScatterDesc
 from pallas_spec.descriptors.tensor import round_up
-from pallas_spec.dtypes import wide
 from pallas_spec.kernels.indexing.segments import Segments
 from pallas_spec.sizes import is_symbolic
 
@@ -27,20 +26,6 @@ class Round(NamedTuple):
     @property
     def tokens(self) -> Array:
         return self.choices // self.places.shape[1]
-
-    def by_choice(self, values: Array) -> Array:
-        """Takes a value for each row, and returns them as [tokens, k, ...], with zeros for other choices."""
-        taken = (
-            values.astype(wide(values.dtype)).at[self.places].get(mode="clip", wrap_negative_indices=False)
-        )
-        return jnp.where(jnp.expand_dims(self.places >= 0, range(2, taken.ndim)), taken, 0)
-
-    def combine(self, rows: Array, weights: Array | None = None) -> Array:
-        """Sums each token's rows in float32. It gathers them, so the order is fixed, as no scatter's is."""
-        terms = self.by_choice(rows)
-        if weights is not None:
-            terms *= weights.astype(terms.dtype)[..., None]
-        return terms.sum(1).astype(rows.dtype)
 
 
 def round_rows(choices: int, share: float) -> int:

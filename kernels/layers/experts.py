@@ -44,8 +44,7 @@ def balance_loss(probabilities: Array, experts: Array, mask: Array | None = None
     count, tokens = probabilities.shape[-1], tuple(range(experts.ndim - 1))
     if mask is not None and mask.shape != experts.shape[:-1]:
         raise ValueError(
-            f"MoE: `mask` needs the tokens' shape {experts.shape[:-1]}, but got {mask.shape}. "
-            f"Broadcast it."
+            f"MoE: `mask` needs the tokens' shape {experts.shape[:-1]}, but got {mask.shape}. Broadcast it."
         )
     counted = True if mask is None else mask.astype(bool)[..., None]
     choices = jax.nn.one_hot(experts, count, dtype=probabilities.dtype).sum(-2)
@@ -59,7 +58,7 @@ def mixture(
 ) -> tuple[Array, Array]:
     """Routes the tokens in float32, and returns their experts' output and the balance loss."""
     x, *values = promote_dtype((x, *parameters.values()), dtype=module.dtype)
-    operands = dict(zip(parameters, values, strict=True))
+    operands: dict[str, Any] = dict(zip(parameters, values, strict=True))
     logits = kernels.matmul(x, operands.pop("router"), out_dtype=wide(x.dtype), precision=module.precision)
     probabilities = jax.nn.softmax(logits)
     weights, experts = lax.top_k(probabilities, module.num_chosen)

@@ -24,7 +24,12 @@ pytestmark = pytest.mark.usefixtures("exact_products")
 
 def assert_like_dense(backend, fn, args, reference=dense, **schedule):
     assert_accurate(
-        backend, with_gradients(fn), *args, reference=with_gradients(reference), tile=256, schedules=[schedule]
+        backend,
+        with_gradients(fn),
+        *args,
+        reference=with_gradients(reference),
+        tile=256,
+        schedules=[schedule],
     )
 
 
@@ -54,7 +59,15 @@ def test_gathered_rows_beside_a_multicast_operand(op, config):
     options = {} if op is PRODUCT else {"transposed": True, "out_dtype": None}
 
     def call(x, other, config=None):
-        return op(ps.view(x)[:, 8:-16], tokens, other, None, sizes, precision=None, config=config, **options)
+        return op(
+            ps.view(x)[:, 8:-16],
+            *(other, tokens)[:: 1 if op is PRODUCT else -1],
+            None,
+            sizes,
+            precision=None,
+            config=config,
+            **options,
+        )
 
     with ps.assume_device(small_gpu()):
         assert not ps.explain(call, x, other)[0].copies
@@ -64,7 +77,7 @@ def test_gathered_rows_beside_a_multicast_operand(op, config):
 @pytest.mark.parametrize("backend", ["auto", "xla"])
 @pytest.mark.parametrize("tokens", [1, 40])
 def test_without_a_kernel(backend, tokens):
-    """One token takes XLA's form for fewer choices than experts. The activation's slope is not its value's."""
+    """One token has fewer choices than there are experts. The activation has a derivative of its own."""
     straight = jax.custom_jvp(jnp.abs)
     straight.defjvps(lambda tangent, *_: tangent)
     ours, plain = (functools.partial(fn, activation=straight) for fn in (moe, dense))
@@ -82,10 +95,37 @@ def test_a_lone_up_bias_and_weights_that_are_views_of_a_checkpoint():
     x, experts, weights, w_gate, w_up, w_down, _, b_up, _ = operands((24,), 2, 3, 128, 64, F32, biases=True)
     args = x, experts, weights, np.concatenate([w_gate.mT, w_up.mT], 1), w_down.mT.copy(), b_up
     ours = with_gradients(functools.partial(call, kernels.moe, ps.view))
-    assert_close(jax.jit(ours)(*args), jax.jit(with_gradients(functools.partial(call, dense, jnp.asarray)))(*args))
+    assert_close(
+        jax.jit(ours)(*args), jax.jit(with_gradients(functools.partial(call, dense, jnp.asarray)))(*args)
+    )
     halves = [x.astype(np.float16) if x.dtype == F32 else x for x in args]
     with compiler.without_bodies():
         assert not any(call.copies for call in explained(ours, *halves))
+
+
+@pytest.mark.parametrize("tokens", [1, 20])
+def test_quantized_experts_and_the_gradients_of_their_scales(tokens):
+    x, experts, weights, *matrices = operands((tokens,), 2, 4, 16, 8, F32)
+    formats = (jnp.int8, (1, None, 1)), (jnp.int4, (2, 4, 1)), (jnp.float8_e4m3fn, (1, 4, 8))
+    quantized = [ps.quantize(w, *how) for w, how in zip(matrices, formats)]
+
+    def call(fn, take, x, weights, *scales):
+        return fn(x, experts, weights, *(take(ps.Quantized(w.values, s)) for w, s in zip(quantized, scales)))
+
+    args = x, weights, *(w.scale for w in quantized)
+    got = jax.jit(with_gradients(functools.partial(call, moe, lambda w: w)))(*args)
+    assert_close(got, jax.jit(with_gradients(functools.partial(call, dense, ps.Quantized.dequantize)))(*args))
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(("device", "backends"), [("h100", {"mosaic"}), ("a100", {"xla"})])
+def test_decoding_never_widens_all_quantized_experts(device, backends):
+    x, experts, weights, *matrices = jax.eval_shape(suites()["moe"].at((4, 2048, 768, 128, 8)).args)
+    quantized = [jax.eval_shape(lambda w: ps.quantize(w, jnp.int4, (1, 128, 1)), w) for w in matrices]
+    with compiler.without_bodies():
+        calls = explained(moe, x, experts, weights, *quantized, device=device)
+    assert {call.backend for call in calls if call.op.startswith("quantized_moe_")} == backends
+    assert not any("int4" in copy for call in calls for copy in call.copies)
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.uint32, np.int64])
@@ -105,7 +145,9 @@ def test_an_unknown_expert_gives_nan_for_its_token_alone(dtype):
     assert_close((y[good], gradients), (want[good], wanted_gradients))
 
 
-@pytest.mark.parametrize("sizes", [((0,), 2, 3, 8, 8), ((4,), 0, 3, 8, 8), ((4,), 2, 3, 8, 0), ((), 2, 3, 8, 8)])
+@pytest.mark.parametrize(
+    "sizes", [((0,), 2, 3, 8, 8), ((4,), 0, 3, 8, 8), ((4,), 2, 3, 8, 0), ((), 2, 3, 8, 8)]
+)
 def test_empty_dimensions_and_a_single_vector(sizes):
     args = operands(*sizes, F32, biases=True)
     assert_close(jax.jit(with_gradients(moe))(*args), jax.jit(with_gradients(dense))(*args))
@@ -117,7 +159,9 @@ def test_a_few_tokens_read_only_their_experts(backend):
     args = operands((1,), 2, 32, 64, 64)
     with forced(backend), executor.executing(counters=True) as reports:
         jax.block_until_ready(jax.jit(moe)(*args))
-    moved = sum(x.bytes for report in reports for (space, _), x in report.traffic.items() if space == "global")
+    moved = sum(
+        x.bytes for report in reports for (space, _), x in report.traffic.items() if space == "global"
+    )
     assert 2 <= moved / sum(w[0].nbytes for w in args[3:]) < 4
 
 
@@ -126,7 +170,8 @@ def test_xlas_form_reads_only_the_chosen_experts():
     args = jax.eval_shape(suites()["moe"].at((2, 512, 256, 64, 2)).args)
     with ps.backend("xla"):
         moved = sum(step.bytes for step in hlo.steps(compiler.compile_for(moe, *args).as_text()))
-    assert moved < 1.1 * 4 * 3 * 512 * 256 * 2
+    chosen = 4 * 3 * 512 * 256 * 2
+    assert chosen < moved < 3 * chosen  # All would be 16 times that. XLA stores the terms of a short sum.
 
 
 @pytest.mark.host
@@ -135,7 +180,9 @@ def test_the_board_saves_two_hidden_states_and_copies_no_token():
     args = jax.eval_shape(workload.args)
     with ps.assume_device("h100"), compiler.without_bodies():
         calls = ps.explain(workload.step(), *jax.eval_shape(workload.inputs))
-        pullback = jax.eval_shape(lambda x, experts, *rest: jax.vjp(lambda x, *rest: moe(x, experts, *rest), x, *rest)[1], *args)
+        pullback = jax.eval_shape(
+            lambda x, experts, *rest: jax.vjp(lambda x, *rest: moe(x, experts, *rest), x, *rest)[1], *args
+        )
     assert {call.backend for call in calls} == {"composite", "mosaic"}
     assert not any(call.copies for call in calls)
     assert [x.shape for x in jax.tree.leaves(pullback) if x.shape[:1] == (131072,)] == [(131072, 768)] * 2

@@ -55,7 +55,10 @@ def skewed(args):
 def compiled_step(mesh, mode, layout, args, **lowering):
     shardings = [NamedSharding(mesh, spec) for spec in layout[: len(args)]]
     hidden = mode == "in_shardings"
-    types = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=None if hidden else s) for x, s in zip(args, shardings)]
+    types = [
+        jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=None if hidden else s)
+        for x, s in zip(args, shardings)
+    ]
     with contextlib.nullcontext() if hidden else jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         return jax.jit(with_gradients(moe), in_shardings=shardings).trace(*types).lower(**lowering).compile()
 

@@ -5,11 +5,11 @@ them. Eight adjacent threads take 128 bytes of a row, so a warpgroup takes 16 ro
 """
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.mosaic.gpu import utils
@@ -19,18 +19,23 @@ from jaxlib.mlir.dialects import arith, llvm, memref, nvvm, vector
 
 from pallas_spec import ScatterDesc
 from pallas_spec.descriptors.tensor import TILE_ROWS, TensorDesc
+from pallas_spec.kernels.common.simt import (
+    ACCESS_BYTES,
+    GLOBAL,
+    READ_ONLY,
+    THREADS,
+    from_registers,
+    layout_of,
+)
 from pallas_spec.kernels.common.types import Index, Ref
 from pallas_spec.kernels.gemm.groups import GatheredProduct
 from pallas_spec.kernels.gemm.problem import SWIZZLE
 
-THREADS, COPY_BYTES = 128, 16
-_ROW_THREADS = SWIZZLE // COPY_BYTES
+_ROW_THREADS = SWIZZLE // ACCESS_BYTES
 _ROWS = THREADS // _ROW_THREADS
-_COPY = f"cp.async.cg.shared.global [$0], [$1], {COPY_BYTES}, $2;"  # With 0 for $2, it writes zeros.
+_COPY = f"cp.async.cg.shared.global [$0], [$1], {ACCESS_BYTES}, $2;"  # With 0 for $2, it writes zeros.
 _SCALAR = plgpu.Layout.WG_SPLAT(())
-_GLOBAL = 1  # LLVM's address space.
-# From jax 0.12 on, inline code must say that it only reads a kernel's input.
-_INPUT = plgpu.RefType(**({"write": False} if hasattr(plgpu.RefType, "write") else {}))
+_INPUT = plgpu.RefType(**READ_ONLY)
 
 
 def obstacle(product: GatheredProduct) -> str | None:
@@ -39,9 +44,9 @@ def obstacle(product: GatheredProduct) -> str | None:
         return "float32 rows would have to be rounded to tf32 as they are gathered"
     flat = lambda source, rows: dataclasses.replace(product, source=source, rows=rows).lanes.flattened()
     lanes = jax.eval_shape(flat, product.source, product.rows)
-    aligned = 2 * np.gcd(lanes.stride, lanes.chunk_size) % COPY_BYTES == 0
+    aligned = 2 * math.gcd(lanes.stride, lanes.chunk_size) % ACCESS_BYTES == 0
     if lanes.chunk_size != product.source.shape[1] or not aligned or lanes.offsets.dtype != jnp.int32:
-        return f"the gathered rows are no contiguous multiples of {COPY_BYTES} bytes"
+        return f"the gathered rows are no contiguous multiples of {ACCESS_BYTES} bytes"
     return None
 
 
@@ -69,7 +74,7 @@ class Gather:
     def offsets(self, desc: TensorDesc, first: Index, start: Index, stop: Index) -> Array:
         """Loads each thread's offsets for a tile from row `first`. Outside [start, stop) they are -1."""
         count = desc.stored_shape[0] // _ROWS
-        layout = plgpu.Layout.WG_STRIDED((THREADS * count,), vec_size=count)
+        layout = layout_of(count)
         result = plgpu.ShapeDtypeStruct((THREADS * count,), jnp.int32, layout=layout)
 
         @plgpu.inline_mgpu(arg_types=(_INPUT, _SCALAR, _SCALAR, _SCALAR), return_type=result)
@@ -82,9 +87,8 @@ class Gather:
                     ir.IndexType.get(), arith.select(owned, _value(row), mgpu.c(0, i32))
                 )
                 loaded.append(arith.select(owned, memref.load(table, [index]), mgpu.c(-1, i32)))
-            registers = np.empty(1, object)
-            registers[0] = vector.from_elements(ir.VectorType.get((count,), i32), loaded)
-            return mgpu.FragmentedArray(_registers=registers, _layout=layout.to_mgpu(), _is_signed=True)
+            packed = vector.from_elements(ir.VectorType.get((count,), i32), loaded)
+            return from_registers([packed], result.shape, jnp.int32, layout)
 
         return load(self.lanes.offsets, *(jnp.int32(x).astype(jnp.uint32) for x in (first, start, stop)))
 
@@ -97,19 +101,19 @@ class Gather:
             self.lanes.limit,
         )
         assert swizzle is not None
-        layout = plgpu.Layout.WG_STRIDED(offsets.shape, vec_size=rows // _ROWS)
+        layout = layout_of(rows // _ROWS)
 
         @plgpu.inline_mgpu(arg_types=(_INPUT, plgpu.RefType(desc.transforms), layout, _SCALAR))
         def start(_: Any, x: ir.Value, tile: ir.Value, offsets: Any, column: Any) -> None:
             i8, i32, i64 = map(ir.IntegerType.get_signless, (8, 32, 64))
             # Find the thread's place in the first 16 rows by 128 bytes. The swizzle repeats in all others.
-            row, byte = _thread() // _ROW_THREADS, _thread() % _ROW_THREADS * COPY_BYTES
+            row, byte = _thread() // _ROW_THREADS, _thread() % _ROW_THREADS * ACCESS_BYTES
             place = (row // TILE_ROWS * columns * itemsize + byte // swizzle * swizzle) * TILE_ROWS
             place += row % TILE_ROWS * swizzle + byte % swizzle
-            place ^= place // SWIZZLE % (swizzle // COPY_BYTES) * COPY_BYTES
+            place ^= place // SWIZZLE % (swizzle // ACCESS_BYTES) * ACCESS_BYTES
             place += _unsigned(llvm.ptrtoint(i32, utils.memref_ptr(tile)))
             byte += column * itemsize
-            base = llvm.addrspacecast(llvm.PointerType.get(_GLOBAL), utils.memref_ptr(x))
+            base = llvm.addrspacecast(llvm.PointerType.get(GLOBAL), utils.memref_ptr(x))
             base = utils.getelementptr(base, [arith.extui(i64, _value(byte))], i8)
             for i in range(rows // _ROWS):
                 offset = _unsigned(vector.extract(_value(offsets), [], [i]))
@@ -119,7 +123,7 @@ class Gather:
                     operands = [
                         _value(place + (i * _ROWS * columns * itemsize + j * TILE_ROWS)),
                         utils.getelementptr(utils.getelementptr(base, [moved], i8), [j], i8),
-                        arith.select(exists, mgpu.c(COPY_BYTES, i32), mgpu.c(0, i32)),
+                        arith.select(exists, mgpu.c(ACCESS_BYTES, i32), mgpu.c(0, i32)),
                     ]
                     llvm.inline_asm(
                         ir.Type.parse("!llvm.void"), operands, _COPY, "r,l,r", has_side_effects=True

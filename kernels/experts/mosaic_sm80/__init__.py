@@ -1,0 +1,1 @@
+"""The Mosaic GPU kernels, for sm_80 and later."""
