@@ -61,7 +61,9 @@ def mixture(
     operands: dict[str, Any] = dict(zip(parameters, values, strict=True))
     logits = kernels.matmul(x, operands.pop("router"), out_dtype=wide(x.dtype), precision=module.precision)
     probabilities = jax.nn.softmax(logits)
-    weights, experts = lax.top_k(probabilities, module.num_chosen)
+    # For `lax.top_k`, XLA would gather the tokens of all devices.
+    experts = jnp.argsort(-logits, axis=-1)[..., : module.num_chosen]
+    weights = jnp.take_along_axis(probabilities, experts, axis=-1)
     weights = weights / weights.sum(-1, keepdims=True) if module.normalize else weights
     options = {name: getattr(module, name) for name in ("activation", "capacity_factor", "precision")}
     y = kernels.moe(x, experts, weights, **operands, **options, out_sharding=out_sharding)

@@ -15,6 +15,7 @@ from harness.mixtures import dense, moe, operands
 from harness.op_calls import with_gradients
 from pallas_spec import kernels
 from pallas_spec.kernels import layers, suites
+from pallas_spec.kernels.experts import RESIDUAL_NAMES
 from pallas_spec.kernels.experts.products import PRODUCT, WEIGHT_GRADIENT
 from pallas_spec.tuning.measure import hlo
 
@@ -186,6 +187,15 @@ def test_the_board_saves_two_hidden_states_and_copies_no_token():
     assert {call.backend for call in calls} == {"composite", "mosaic"}
     assert not any(call.copies for call in calls)
     assert [x.shape for x in jax.tree.leaves(pullback) if x.shape[:1] == (131072,)] == [(131072, 768)] * 2
+
+
+def test_named_residuals_spare_the_second_forward_pass():
+    def forward_passes(*names):
+        policy = jax.checkpoint_policies.save_only_these_names(*names)
+        step = with_gradients(jax.checkpoint(lambda *args: jnp.sin(moe(*args)), policy=policy))
+        return sum(call.count for call in ps.explain(step, *operands((4,), 2, 3, 8, 8)) if call.op == "moe")
+
+    assert (forward_passes(*RESIDUAL_NAMES), forward_passes()) == (1, 2)
 
 
 def test_rows_that_no_kernel_gathers_are_copied_and_explain_says_so():

@@ -13,16 +13,17 @@ import sys
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import pallas_spec as ps
 from harness import compiler, executor, small_gpu
-from harness.arrays import assert_close
+from harness.arrays import assert_close, random_like
 from harness.meshes import collectives, make_mesh, received_bytes
 from harness.mixtures import dense, moe, operands
 from harness.op_calls import TOLERANCE, with_gradients
-from pallas_spec.kernels import suites
+from pallas_spec.kernels import layers, suites
 
 pytestmark = [pytest.mark.host, pytest.mark.usefixtures("exact_products")]
 D, M = "data", "model"
@@ -40,7 +41,7 @@ LAYOUTS = {
     "tokens on another axis": (specs([M], D), "auto"),
     "replicated tokens": (specs([], (D, M)), "explicit"),
     "sequence on the experts' axis": (specs([M, D], D), "auto"),
-    "tensor parallelism": (specs([D], D, M), "explicit"),
+    "tensor parallelism, whole biases": ([*specs([D], D, M)[:6], P(), P(), P()], "explicit"),
     "tensor parallelism on Auto axes": (specs([D], D, M), "auto"),
 }
 # The tokens weigh more than the experts, so gathering the experts would move fewer bytes.
@@ -79,7 +80,8 @@ def test_tokens_travel_and_experts_stay_at_any_skew(name, pytestconfig):
             assert_close(step(*args), expected(*args))
         found = collectives(step)
         assert set(found) <= {"all-gather", "all-reduce", "reduce-scatter"}
-        assert all(",32," in array for array in found.get("all-gather", ())), found  # They have a sequence.
+        gathered = [array for array in found.get("all-gather", ()) if array.count(",") > 1]  # No bias.
+        assert all(",32," in array for array in gathered), found  # Only tokens have a sequence.
 
 
 def test_the_kernels_take_further_rounds():
@@ -96,6 +98,15 @@ def test_per_example_gradients_on_a_mesh_that_only_in_shardings_names():
     per_example = lambda fn: jax.vmap(with_gradients(fn), (0, 0, 0, *[None] * 6))
     shardings = [NamedSharding(make_mesh(AxisType.Auto), spec) for spec in specs([None, M], D)]
     assert_close(jax.jit(per_example(moe), in_shardings=shardings)(*ARGS), jax.jit(per_example(dense))(*ARGS))
+
+
+@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto], ids=lambda kind: kind.name)
+def test_the_layers_router_gathers_nothing(kind):
+    layer = nnx.eval_shape(lambda: layers.MoE(12, 6, 8, 2, rngs=nnx.Rngs(0)))
+    loss = lambda layer, x: sum(result.sum() for result in layer(x))
+    with jax.set_mesh(make_mesh(kind)):
+        step = jax.jit(jax.grad(loss)).lower(random_like(layer), jax.device_put(ARGS[0], P(D))).compile()
+    assert set(collectives(step)) == {"all-reduce"}
 
 
 @pytest.mark.compiling
