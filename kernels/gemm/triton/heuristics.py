@@ -144,12 +144,10 @@ class StridedHeuristics(Heuristics):
         operands = 0
         if gemm.itemsize == 4 or not reads_smem(self.problem.device, config.block_m):
             operands = math.isqrt(sums) * config.block_k * gemm.itemsize // 22
+            operands += operands // 2 * (gemm.weights - 1)  # A second right operand has its own fragments.
         inputs = len(epilogue.inputs) if epilogue.add_to is None else 1
         finishing = sums // 2 * (inputs + len(epilogue.dtypes) - (0 if epilogue.instructions else 1))
-        finishing //= (
-            gemm.weights**2
-        )  # The results take the place of two sums, and a thread has half as many.
-        return sums + max(loads // threads + operands, finishing) + 24
+        return sums + max(loads // threads + operands, finishing // gemm.weights) + 24
 
     def illegal(self, config: Config) -> str | None:
         if (needed := self._smem_bytes(config)) > self.problem.device.smem_bytes:

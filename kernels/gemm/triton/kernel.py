@@ -65,20 +65,30 @@ def strided_matmul(
 
 
 @triton.jit
+def _row_numbers(rows: "Tensor | None", first: tl.tensor, count: tl.constexpr, stop: tl.tensor) -> tl.tensor:
+    """Returns where `count` rows from `first` lie in a gathered operand. With no `rows`, they go unused."""
+    numbers = first + tl.arange(0, count)
+    if rows is not None:
+        numbers = tl.load(rows.ptr + numbers * rows.strides[0], numbers < stop, 0)
+    return numbers
+
+
+@triton.jit
 def _load_ragged(
-    x: Tensor, rows: "Tensor | None", index: tl.tuple, dim: tl.constexpr, start: tl.tensor, stop: tl.tensor
+    x: Tensor,
+    gathered: tl.constexpr,
+    numbers: tl.tensor,
+    index: tl.tuple,
+    dim: tl.constexpr,
+    start: tl.tensor,
+    stop: tl.tensor,
 ) -> tl.tensor:
-    """Loads a block of the part from `start` to `stop` along `dim`. There, `rows` may say where each lies."""
-    if rows is None:
-        pointers, inside = ragged_pointers(x, index, dim, start, stop)
-    else:
-        along = start + index[dim] * x.block[dim] + tl.arange(0, x.block[dim])
+    """Loads a block of the part from `start` to `stop` along `dim`, or if `gathered` of rows `numbers`."""
+    pointers, inside = ragged_pointers(x, index, dim, start, stop)
+    if gathered:
         across = index[1 - dim] * x.block[1 - dim] + tl.arange(0, x.block[1 - dim])
-        offsets = tl.load(rows.ptr + along * rows.strides[0], along < stop, 0) * x.strides[dim]
-        pointers = x.ptr + tl.expand_dims(offsets, 1 - dim) + tl.expand_dims(across * x.strides[1 - dim], dim)
-        inside = tl.expand_dims(along < stop, 1 - dim)
-        if x.shape[1 - dim] % x.block[1 - dim] != 0:
-            inside &= tl.expand_dims(across < x.shape[1 - dim], dim)
+        pointers = x.ptr + tl.expand_dims(numbers * x.strides[dim], 1 - dim)
+        pointers += tl.expand_dims(across * x.strides[1 - dim], dim)
     return tl.load(pointers, inside, 0.0)
 
 
@@ -89,7 +99,7 @@ def ragged_rows(
     outputs: tl.tuple,
     strips: Tensor,
     valid: tl.tensor,
-    left_rows: "Tensor | None",
+    rows: "Tensor | None",
     epilogue: tl.constexpr,
     precision: tl.constexpr,
 ) -> None:
@@ -103,9 +113,10 @@ def ragged_rows(
     steps = tl.where((row < stop) & (group < groups), _blocks(terms[0][0].shape[1], terms[0][0].block[1]), 0)
     first = tl.zeros(outputs[0].block, tl.float32)
     second = first
+    numbers = _row_numbers(rows, row, outputs[0].block[0], stop)
     for t in tl.static_range(len(terms)):
         for k in range(steps):
-            left = _load_ragged(terms[t][0], left_rows, (0, k), 0, row, stop)
+            left = _load_ragged(terms[t][0], rows is not None, numbers, (0, k), 0, row, stop)
             first = dot(left, load_block(terms[t][1], (group, k, j)), first, precision)
             if len(terms[t]) > 2:
                 second = dot(left, load_block(terms[t][2], (group, k, j)), second, precision)
@@ -129,11 +140,14 @@ def ragged_k(
     outputs: tl.tuple,
     groups: Tensor,
     valid: tl.tensor,
-    left_rows: "Tensor | None",
-    right_rows: "Tensor | None",
+    rows: "Tensor | None",
+    gathered: tl.constexpr,
     precision: tl.constexpr,
 ) -> None:
-    """[m, k] @ [k, n] -> [groups, m, n]. Each row of `groups.largest_first` contracts its own range of k."""
+    """[m, k] @ [k, n] -> [groups, m, n]. Each row of `groups.largest_first` contracts its own range of k.
+
+    `gathered` is the position of the operand that has its `rows` along k, or -1.
+    """
     place, i, j = _banded(_blocks(a.shape[0], a.block[0]), _blocks(bs[0].shape[1], bs[0].block[1]))
     entry = groups.ptr + place * groups.strides[0]
     group, start, stop = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
@@ -141,11 +155,15 @@ def ragged_k(
     # Main loop. All operands are masked, as zero times the next group's NaN would be NaN.
     first = tl.zeros((a.block[0], bs[0].block[1]), tl.float32)
     second = first
+    numbers = _row_numbers(rows, start, a.block[1], stop)
     for k in range(tl.cdiv(stop - start, a.block[1])):
-        left = _load_ragged(a, left_rows, (i, k), 1, start, stop)
-        first = dot(left, _load_ragged(bs[0], right_rows, (k, j), 0, start, stop), first, precision)
+        left = _load_ragged(a, gathered == 0, numbers, (i, k), 1, start, stop)
+        right = _load_ragged(bs[0], gathered == 1, numbers, (k, j), 0, start, stop)
+        first = dot(left, right, first, precision)
         if len(bs) > 1:
-            second = dot(left, _load_ragged(bs[1], None, (k, j), 0, start, stop), second, precision)
+            second = dot(left, _load_ragged(bs[1], False, numbers, (k, j), 0, start, stop), second, precision)
+        # Loaded in the step that uses them, they would take half of the pipeline's stages.
+        numbers = _row_numbers(rows, start + (k + 1) * a.block[1], a.block[1], stop)
 
     for n in tl.static_range(len(outputs)):
         store_block(outputs[n], (group, i, j), tl.where(valid, (first, second)[n], NAN))

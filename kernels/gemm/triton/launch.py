@@ -84,17 +84,23 @@ def run_ragged(problem: Problem, config: Config, product: Product) -> jax.Array 
     shape = (*(() if by_rows else sizes.shape), a.shape[0], bs[0].shape[-1])
     results = tuple(Result(shape, dtype) for dtype in epilogue.dtypes)
     outputs = [describe(product, x.view, config.block_m, config.block_n) for x in results]
-    rows: list[View | None] = [None, None]
-    if isinstance(product, GatheredProduct):
-        rows[product.position] = product.rows
+    rows, position = (product.rows, product.position) if isinstance(product, GatheredProduct) else (None, -1)
     launch = functools.partial(_launch, problem, config, a.dtype, results=results)
     if not by_rows:
         grid = math.prod(outputs[0].grid)
         return launch(
-            ragged_k, terms[0][0], terms[0][1:], outputs, largest_first(sizes), valid, *rows, grid=grid
+            ragged_k,
+            terms[0][0],
+            terms[0][1:],
+            outputs,
+            largest_first(sizes),
+            valid,
+            rows,
+            position,
+            grid=grid,
         )
     table = strip_table(sizes, a.shape[0], config.block_m)
     biases = [describe(product, x, config.block_n) for x in epilogue.biases]
     finish = jit_source("epilogue", *source_of(lambda *sums: epilogue.results(*sums[: len(bs)]), 2), ())
     grid = len(table) * outputs[0].grid[-1]
-    return launch(ragged_rows, terms, biases, outputs, table, valid, rows[0], epilogue=finish, grid=grid)
+    return launch(ragged_rows, terms, biases, outputs, table, valid, rows, epilogue=finish, grid=grid)
