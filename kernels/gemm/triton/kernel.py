@@ -84,11 +84,16 @@ def _load_ragged(
     stop: tl.tensor,
 ) -> tl.tensor:
     """Loads a block of the part from `start` to `stop` along `dim`, or if `gathered` of rows `numbers`."""
-    pointers, inside = ragged_pointers(x, index, dim, start, stop)
-    if gathered:
+    if gathered:  # A group may have more rows than `x`, so the shape bounds only the other dimension.
+        along = index[dim] * x.block[dim] + tl.arange(0, x.block[dim])
         across = index[1 - dim] * x.block[1 - dim] + tl.arange(0, x.block[1 - dim])
         pointers = x.ptr + tl.expand_dims(numbers * x.strides[dim], 1 - dim)
         pointers += tl.expand_dims(across * x.strides[1 - dim], dim)
+        inside = tl.expand_dims(along < stop - start, 1 - dim)
+        if x.shape[1 - dim] % x.block[1 - dim] != 0:
+            inside &= tl.expand_dims(across < x.shape[1 - dim], dim)
+    else:
+        pointers, inside = ragged_pointers(x, index, dim, start, stop)
     return tl.load(pointers, inside, 0.0)
 
 
