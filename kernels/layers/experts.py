@@ -6,13 +6,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from flax.nnx.nn.dtypes import promote_dtype
 from jax import Array, lax
 from jax.typing import DTypeLike
 
 from pallas_spec import kernels
 from pallas_spec.dtypes import wide
 from pallas_spec.kernels.experts.api import CAPACITY_FACTOR
+from pallas_spec.kernels.layers.common import promote_dtype
 
 default_expert_init = jax.nn.initializers.lecun_normal(batch_axis=0)
 

@@ -246,3 +246,12 @@ def test_both_layers_route_and_balance(normalize):
 def test_a_layer_refuses_more_choices_than_experts():
     with pytest.raises(ValueError, match="from 1 to all 2 experts"):
         layers.MoE(16, 8, 2, 4, rngs=nnx.Rngs(0))
+
+
+def test_a_layer_takes_quantized_experts():
+    layer, x = layers.MoE(16, 8, 4, 2, rngs=nnx.Rngs(0)), normal(0, (6, 16))
+    narrow, call = ps.quantize(layer.w_down[...], jnp.int8, (1, None, 1)), jax.jit(lambda layer: layer(x))
+    layer.w_down = nnx.Param(narrow.dequantize())
+    want = call(layer)
+    layer.w_down = nnx.Param(narrow)
+    assert_close(call(layer), want)
