@@ -3,6 +3,7 @@
 import importlib
 import pkgutil
 
+from pallas_spec.kernels.experts import moe
 from pallas_spec.kernels.flash import attention
 from pallas_spec.kernels.gemm import gated_linear_unit, gated_mlp, matmul, ragged_dot
 from pallas_spec.kernels.indexing import embedding, gather, scatter
@@ -25,6 +26,7 @@ __all__ = [
     "linear_cross_entropy",
     "linear_log_probs",
     "matmul",
+    "moe",
     "paged_attention",
     "ragged_dot",
     "rms_norm",

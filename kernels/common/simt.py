@@ -28,9 +28,9 @@ from pallas_spec.notes import copied
 THREADS = 128  # Of a warpgroup.
 ACCESS_BYTES = 16  # The most that a thread loads or stores at once.
 _PTX_TYPES = {1: "u8", 2: "u16", 4: "b32", 8: "v2.b32", 16: "v4.b32"}  # By the bytes of an access.
-_GLOBAL = 1  # LLVM's address space.
+GLOBAL = 1  # LLVM's address space.
 # From jax 0.12 on, inline code must say that it only reads a kernel's input.
-_READ_ONLY: dict[str, Any] = {"write": False} if hasattr(plgpu.RefType, "write") else {}
+READ_ONLY: dict[str, Any] = {"write": False} if hasattr(plgpu.RefType, "write") else {}
 
 
 def layout_of(size: int) -> Any:
@@ -50,7 +50,7 @@ def _in_each_thread(
 
     It returns a vector of `size` elements of `dtype`, or nothing if `size` is 0.
     """
-    ref_type = plgpu.RefType() if writes else plgpu.RefType(**_READ_ONLY)
+    ref_type = plgpu.RefType() if writes else plgpu.RefType(**READ_ONLY)
     kind = lambda x: layout_of(x.size // THREADS) if isinstance(x, Array) else ref_type
     kinds = [None if x is None else kind(x) for x in args]
     result = plgpu.ShapeDtypeStruct((THREADS * size,), dtype, layout=layout_of(size)) if size else None
@@ -148,7 +148,7 @@ class Rows:
             index = index if index.type == i64 else (arith.extsi if signed else arith.extui)(i64, index)
             return utils.getelementptr(pointer, [arith.muli(index, mgpu.c(step, i64))], i8)
 
-        first = llvm.addrspacecast(llvm.PointerType.get(_GLOBAL), utils.memref_ptr(ref))
+        first = llvm.addrspacecast(llvm.PointerType.get(GLOBAL), utils.memref_ptr(ref))
         first = first if column is None else moved(first, _element(column), self._bytes)
         first = moved(first, _element(row), min(self.stride, self.ref.size) * itemsize // pieces)
         part = self.ref.size * itemsize // pieces

@@ -143,7 +143,7 @@ def _mlp(m: int, k: int, n: int, dtype: DTypeLike = jnp.bfloat16) -> Workload:
     )
 
 
-def _tokamax_ragged(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array) -> jax.Array:
+def tokamax_ragged(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array) -> jax.Array:
     tokamax = import_cleanly("tokamax")
     return tokamax.ragged_dot(lhs, rhs, sizes, implementation="mosaic")
 
@@ -161,7 +161,7 @@ def _ragged(groups: int, m: int, k: int, n: int, dtype: DTypeLike = jnp.bfloat16
         dtype=dtype,
         elements=(groups - 1) * k * n,
         grad=(0, 1),
-        peers={"xla": jax.lax.ragged_dot, "tokamax": _tokamax_ragged},
+        peers={"xla": jax.lax.ragged_dot, "tokamax": tokamax_ragged},
         target="1.25x the best JAX peer",
     )
 

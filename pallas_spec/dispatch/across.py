@@ -31,6 +31,8 @@ class Across:
       backward_names: For a shardwise backward, `names` as a function of what `forward` saved.
       results_first: Whether the results' names yield a mesh axis only to a contraction that is split already.
         That is XLA's rule for products, under which those that share an operand share its gather too.
+      resident: The names along which no operand is gathered, even where that would move fewer bytes. Along
+        its other names, such an operand is gathered only to give the mesh axis to another name.
     """
 
     run: Callable[..., Any] | None = None
@@ -40,6 +42,7 @@ class Across:
     stepwise: bool = False
     backward_names: Callable[[Any], Mapping[str, str]] = lambda _: {}
     results_first: bool = False
+    resident: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, across: Callable[..., Any] | None) -> "Across":

@@ -39,12 +39,12 @@ def either(name: str, one: Form, several: Form, *arrays: Array) -> Any:
         def backward(context: Context, saved: Sequence[View], cotangent: Array) -> Sequence[Any]:
             places = [i for i, is_wanted in enumerate(context.wanted) if is_wanted]
             pullbacks = (functools.partial(_pullback, form, places) for form in (one, several))
-            gradients = _chosen(*pullbacks, cotangent, *map(materialize, saved))
+            gradients = chosen(*pullbacks, cotangent, *map(materialize, saved))
             return substituted([None] * len(saved), places, gradients)
 
         axes = ", ".join(f"*x{i}" for i in range(len(arrays))) + " -> *y"
         op = OpDefinition(name=name, reference=several, axes=axes, backward=backward)
-        launch = lambda *views: _chosen(one, several, *map(materialize, views))
+        launch = lambda *views: chosen(one, several, *map(materialize, views))
         call = lambda *arrays: with_gradient(op, launch, list(map(view, arrays)), {}, current)
         return deferred(call, arrays, mapping(differentiable, one, several))
 
@@ -57,9 +57,10 @@ def _traced(form: Form, arrays: Sequence[Array]) -> Form:
     return lambda *arrays: run(*arrays)[0]
 
 
-def _chosen(one: Form, several: Form, *arrays: Any) -> Any:
+def chosen(one: Form, several: Form, *arrays: Any) -> Any:
+    """Is `either` with no gradient of its own."""
     on_devices = lambda _, *arrays: several(*arrays)
-    return deferred(one, arrays, mapping(_chosen, one, several), lambda *_: on_devices)
+    return deferred(one, arrays, mapping(chosen, one, several), lambda *_: on_devices)
 
 
 def _pullback(form: Form, places: Sequence[int], *operands: Array) -> list[Array]:

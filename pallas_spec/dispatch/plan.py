@@ -99,7 +99,8 @@ class ShardingPlan:
             first = dataclasses.replace(first, results=outputs)
         if call.stays:
             return first._with(dataclasses.replace(first, results={})._following_requests().split)
-        return min(first._alternatives(), key=ShardingPlan._traffic) if first.split else first
+        cost = lambda plan: (plan._evictions(), plan._traffic())
+        return min(first._alternatives(), key=cost) if first.split else first
 
     def without(self, names: Names) -> "ShardingPlan":
         return self._with({name: over for name, over in self.split.items() if name not in names})
@@ -225,6 +226,13 @@ class ShardingPlan:
     def _ordered(self, name: str, axes: Sequence[Any]) -> Entry:
         known = sum((x.axes_of(name) for x in self._holders(name)), ()) + self.split.get(name, ())
         return tuple(sorted(axes, key=known.index))
+
+    def _evictions(self) -> int:
+        """Counts the mesh axes that `Across.resident` wants an operand to keep, and that it would lose."""
+        resident, used = self.call.across.resident, sum(self.split.values(), ())
+        held = (pair for name in resident for x in self._holders(name) for pair in zip(x.names, x.entries))
+        kept = lambda name: self.split.get(name, ()) if name in resident else used
+        return sum(a not in kept(name) for name, axes in held if splittable(name) for a in axes)
 
     def _traffic(self) -> float:
         """Estimates the bytes that a device receives, for ring collectives."""

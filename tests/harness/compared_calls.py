@@ -13,6 +13,7 @@ from harness.random_calls import ACTIVATIONS, Draw
 from pallas_spec import kernels
 from pallas_spec.kernels.flash import chunks
 from pallas_spec.kernels.flash.operands import Operands
+from pallas_spec.kernels.gemm import ragged_reference
 from pallas_spec.kernels.losses.api import CHUNK_BYTES
 from pallas_spec.kernels.losses.chunked import TokenChunks
 from pallas_spec.tuning.discovery import random_workloads
@@ -115,6 +116,13 @@ def _ragged_dot(d, lhs, rhs, sizes):
     return Call((lhs, rhs, sizes), launches=36, more_bytes=3 * result, more_memory=3 * result)
 
 
+def _moe(d, x, experts, weights, w_gate, *rest):
+    """For little work, XLA's form multiplies every row by every expert, and stores gate's and up's."""
+    little = experts.size * w_gate.size <= ragged_reference.LITTLE_WORK
+    stored = 2 * experts.size * nbytes(w_gate) // x.shape[1] if little else 0
+    return Call((x, experts, weights, w_gate, *rest), launches=3 * 36, more_bytes=stored, more_memory=stored)
+
+
 def _paged_attention(d, q, k, v, *sequences):
     """With several queries, dq takes a copy of the keys without the NaN that only some of them see."""
     queries, options = d.pick(1, 1, 4), {"local_window_size": d.maybe(1023)}
@@ -190,6 +198,7 @@ CALLS = {
     "gated_linear_unit": lambda d, *x: Call(x, {"activation": d.pick(*ACTIVATIONS)}),
     "gated_mlp": lambda d, *x: Call(x, {"activation": d.pick(*ACTIVATIONS), "residual": d.maybe(x[0])}),
     "ragged_dot": _ragged_dot,
+    "moe": _moe,
     "attention": _attention,
     "paged_attention": _paged_attention,
     "append_pages": _append_pages,

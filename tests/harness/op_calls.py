@@ -15,7 +15,7 @@ from harness.arrays import normal
 from pallas_spec import kernels
 
 TOLERANCE = 4e-3
-TRITON_OPS = ("attention", "paged_attention", "matmul", "ragged_dot")  # Those that have a Triton kernel too.
+TRITON_OPS = ("attention", "paged_attention", "matmul", "ragged_dot", "moe")  # These have Triton kernels too.
 
 
 class Call(NamedTuple):
@@ -70,6 +70,10 @@ CALLS = {
     ),
     "ragged_dot": Call(
         kernels.ragged_dot, (*_floats((32, 128), (4, 128, 128), scale=0.3), np.int32([3, 0, 18, 6]))
+    ),
+    "moe": Call(
+        kernels.moe,
+        (X[..., :64], _integers(3, 4, 8, 2), *_floats((4, 8, 2), *[(3, 64, 64)] * 3, scale=0.2)),
     ),
     "attention": Call(
         lambda q, k, v, ids: kernels.attention(q, k, v, is_causal=True, segment_ids=ids),

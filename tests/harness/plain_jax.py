@@ -3,9 +3,13 @@
 It keeps what the contract promises of dtypes: arithmetic and sums in float32, rounded once.
 """
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import lax
+
+from pallas_spec.kernels.experts.cases import sorted_block
 
 F32 = jnp.float32
 
@@ -25,6 +29,7 @@ def gated_mlp(x, w_gate, w_up, w_down, activation=jax.nn.silu, residual=None):
 
 
 ragged_dot = lax.ragged_dot
+moe = functools.partial(sorted_block, lax.ragged_dot)
 attention = jax.nn.dot_product_attention
 
 

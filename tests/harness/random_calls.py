@@ -217,6 +217,33 @@ def _quantized_ragged_dot(d, backend):
     return Call(kernels.ragged_dot, (*_quantized_factors(d, m, (groups, k, n)), sizes))
 
 
+def _moe(d, backend):
+    dtype, count, k, tokens = d.pick(*HALVES), d.extent(6), d.extent(3), d.extent(100)
+    width, hidden, out = d.extent(200), d.extent(150), d.extent(150)
+    shapes = (count, width, hidden), (count, width, hidden), (count, hidden, out)
+    matrices = [d.floats(shape, dtype, shape[1] ** -0.5) for shape in shapes]
+    names = ("b_gate", "b_up", "b_down")
+    biases = {name: d.pick(None, None, d.floats(shape[::2], dtype)) for name, shape in zip(names, shapes)}
+    routing = d.integers(count, tokens, k), d.floats((tokens, k), d.pick(dtype, jnp.float32))
+    operands = d.floats((tokens, width), dtype), *routing, *matrices
+    return Call(kernels.moe, operands, {"activation": d.pick(*ACTIVATIONS), **biases}, gradient_tile=256)
+
+
+def _quantized_moe(d, backend):
+    count, k, tokens, width, hidden = (
+        d.extent(5),
+        d.extent(3),
+        d.extent(60),
+        *(d.extent(256, (64,)) for _ in "wh"),
+    )
+    _, gate, up = _quantized_factors(d, tokens, *[(count, width, hidden)] * 2)
+    down = _quantized_factors(d, tokens, (count, hidden, 64))[1]
+    x = d.floats((tokens, width), d.pick(*HALVES))
+    routing = d.integers(count, tokens, k), d.floats((tokens, k), jnp.float32)
+    bias = {"b_up": d.maybe(d.floats((count, hidden), jnp.float32))}
+    return Call(kernels.moe, (x, *routing, gate, up, down), bias, gradient_tile=256)
+
+
 def _logit_options(d, heads):
     return {
         "scale": d.pick(None, None, 0.2),
@@ -495,6 +522,7 @@ CALLS = {
     "gated_linear_unit": _gated_linear_unit,
     "gated_mlp": _gated_mlp,
     "ragged_dot": _ragged_dot,
+    "moe": _moe,
     "attention": _attention,
     "paged_attention": _paged_attention,
     "append_pages": _append_pages,
@@ -517,4 +545,5 @@ VARIANTS = {
     "quantized ragged_dot": _quantized_ragged_dot,
     "flat paged_attention": _flat_attention,
     "latent paged_attention": _latent_attention,
+    "quantized moe": _quantized_moe,
 }

@@ -70,19 +70,22 @@ def _laid_out_like(x, shape):
 
 def _product(problem, config, axes):
     *_, rows, columns = axes.outputs[0]
-    (contraction,) = {*axes.inputs[0]} - {*axes.outputs[0]}
+    grouped_k = "weight_gradient" in problem.op.name and "groups" in axes.outputs[0][0]
+    (contraction,) = {"m"} if grouped_k else {*axes.inputs[0]} - {*axes.outputs[0], "_t"}
     if "block_k" in config:  # Triton's.
         (height, width), depth = (config.block_m, config.block_n), config.block_k * config.num_stages
     else:
         tiling = Tiling(**config)
         steps = tiling.stages + 1 if tiling.splits == 1 else 3 * tiling.splits + 1
         (height, width), depth = tiling.cluster_tile, 64 * steps
-    return {
+    limits = {
         "groups": 3,
         rows: 2 * height + 72,
         columns: width + 64,
-        contraction: depth * (3 if "ragged_dot_weight" in problem.op.name else 1),
+        contraction: depth * (1 + 2 * grouped_k),
     }
+    in_order = getattr(problem.operands, "tokens", 0) is None  # Then the rows of `x` are the product's.
+    return {**limits, "t": limits.get("_m", limits.get("m")) if in_order else 100}
 
 
 def _quantized_product(problem, config, axes):
@@ -137,7 +140,8 @@ def _rows(problem, config, axes):
 
 # For ops whose name starts so: the most that each of their axes keeps, or a function of its extent.
 _RULES = {
-    **dict.fromkeys(("matmul", "gated_", "ragged_dot"), _product),
+    "moe_combine": lambda problem, config, axes: {"t": 3, "m": 20},
+    **dict.fromkeys(("matmul", "gated_", "ragged_dot", "moe_"), _product),
     "quantized_": _quantized_product,
     "attention": _attention,
     "paged_attention": _paged,

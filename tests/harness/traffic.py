@@ -216,6 +216,13 @@ CASES = {
         lambda x, w: kernels.ragged_dot(x, w, _SIZES),
         lambda x, w: lax.ragged_dot(x, w, _SIZES),
     ),
+    "moe": Case(
+        "tokens width, tokens kv <groups, tokens kv, groups embed hidden, groups embed hidden, "
+        "groups hidden embed -> tokens width",
+        kernels.moe,
+        plain_jax.moe,
+        placed=True,
+    ),
     "attention": Case(
         f"{_Q}, {_KV}, {_KV} -> {_Q}",
         lambda q, k, v: kernels.attention(q, k, v, is_causal=True),

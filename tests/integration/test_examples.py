@@ -34,9 +34,9 @@ def test_train_mlp_learns_and_says_where_it_ran():
 
 def test_experts_match_the_dense_layer():
     text = output_of("experts.py")
-    assert {"gather", "ragged_dot", "scatter"} <= set(re.findall(r"^\d+ x (\w+)", text, re.MULTILINE))
+    assert {"moe", "moe_backward"} <= set(re.findall(r"^\d+ x (\w+)", text, re.MULTILINE))
     errors = numbers(r"float32 layer by ([\d.]+)%", text)
-    assert len(errors) == 5
+    assert len(errors) == 7
     assert max(errors) < 1  # bfloat16 rounds to 0.4%.
 
 
