@@ -105,6 +105,12 @@ class Product:
         return jnp.broadcast_shapes(*(x.shape[:-2] for x in (*self.terms[0], *self.epilogue.inputs)))
 
     @property
+    def result_shape(self) -> tuple[int, ...]:
+        left, right, *_ = self.terms[0]
+        batch = self.batch if self.sizes is None else () if self.ragged == "rows" else self.sizes.shape
+        return *batch, left.shape[-2], right.shape[-1]
+
+    @property
     def ragged_extent(self) -> int:
         """What the sizes may add up to."""
         return self.terms[0][0].shape[-2 if self.ragged == "rows" else -1]

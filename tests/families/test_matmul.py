@@ -139,6 +139,21 @@ def test_few_rows_split_the_contraction():
     check("mosaic", fn, reference, normal(0, (3, 576)), normal(1, (576, 64), scale=0.05), normal(2, (64,)))
 
 
+@pytest.mark.parametrize(("consumers", "block_n"), [("tiles", 64), ("columns", 128)])
+def test_a_cluster_sums_its_splits_without_a_second_pass(consumers, block_n):
+    config = dict(cluster="splits", splits=3, consumers=consumers, block_n=block_n, stages=4)
+    fn = lambda a, b, skip: matmul(ps.view(a)[:, :840], ps.view(b)[:840], residual=skip, config=config)
+    reference = lambda a, b, skip: (dot(a[:, :840], b[:840]) + skip).astype(a.dtype)
+    args = normal(0, (24, 896)), normal(1, (896, 192), scale=0.05), normal(2, (24, 192))
+    assert_accurate("mosaic", fn, *args, reference=reference, schedules=BOTH)
+    assert explained(fn, *args)[0].notes == ()
+
+
+def test_the_kernel_serves_a_few_rows_where_xla_would_split_them_in_two_launches():
+    backend = lambda m, n: explained(matmul, shaped(m, 2048), shaped(2048, n))[0].backend
+    assert [backend(32, 2048), backend(1, 2048), backend(32, 16384)] == ["mosaic", "xla", "xla"]
+
+
 def test_float32_residual_accumulates_in_its_own_buffer():
     fn = lambda x, dy, total: matmul(ps.view(x).T, dy, residual=total, out_dtype=F32)
     args = normal(0, (64, 128)), normal(1, (64, 96)), normal(2, (128, 96), F32)

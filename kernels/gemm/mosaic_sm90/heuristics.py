@@ -1,11 +1,13 @@
 """The GEMM kernel's configs: which are legal, how they rank, and when cuBLAS serves better."""
 
+import abc
 import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from jax import Array
 from jax.experimental.pallas import cdiv
 
 from pallas_spec.caches import cached
@@ -17,11 +19,13 @@ from pallas_spec.kernels.gemm.groups import GatheredProduct
 from pallas_spec.kernels.gemm.mosaic_sm90 import gather, launch
 from pallas_spec.kernels.gemm.mosaic_sm90.epilogue import EpilogueDescs, Staging, chunked, result_descs
 from pallas_spec.kernels.gemm.mosaic_sm90.kernel import Mainloop, Term
-from pallas_spec.kernels.gemm.mosaic_sm90.scheduler import Tiling
+from pallas_spec.kernels.gemm.mosaic_sm90.scheduler import Tiling, cluster_splits, resident_clusters
+from pallas_spec.kernels.gemm.mosaic_sm90.split_k import exchange_seconds
 from pallas_spec.kernels.gemm.problem import Gemm, Product
 from pallas_spec.op import Config, Heuristics, Kernel, Problem
 
 MAX_ACCUMULATORS = 192  # Per thread, out of 232 registers.
+SKINNY_ROWS = 64  # With more, a cluster's partial sums would not fit one block's shared memory.
 _CHUNK_REGISTERS = 32  # Fewer, for each input of the epilogue after the first.
 
 # The model's own factors, fitted to timings on an H100. Times are in SM cycles.
@@ -40,33 +44,49 @@ _LONE_MASKING = 1.07  # In ping-pong, one consumer masks the ends of a ragged k 
 _INTERFERENCE = 0.12
 
 
-def mosaic_kernel(describe: Callable[..., Product]) -> Kernel:
-    """The kernel of an op, given `describe(*views, **options)`, which must also take abstract views."""
-
-    @cached(maxsize=256)
-    def heuristics(problem: Problem) -> GemmHeuristics:
-        return GemmHeuristics(problem, describe(*problem.operands, **problem.options), kernel)
-
-    def run(problem: Problem, config: Config, *views: View | None) -> Any:
-        tiling, checks = Tiling(**config), [x.valid for x in views if x is not None and x.valid is not None]
-        depth = heuristics(problem).staging_depth(tiling)
-        results = launch.run(problem, tiling, depth, describe(*views, **problem.options), checks)
-        return results[0] if len(results) == 1 else tuple(results)
-
-    kernel = Kernel.of(
-        heuristics, backend="mosaic", name="gemm_sm90", run=run, architectures=(9,), poisons=True
-    )
-    return kernel
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
-class GemmHeuristics(Heuristics):
-    product: Product
-    kernel: Kernel
+class ProductHeuristics(Heuristics):
+    """What the Hopper kernels for a `Product` have in common."""
+
+    product: Product  # Of abstract views.
+
+    @abc.abstractmethod
+    def run(self, config: Config, product: Product, checks: list[Array]) -> list[Array]:
+        """`product` has the real operands. Its results are NaN unless all `checks` hold."""
+
+    @classmethod
+    def kernel(cls, name: str, describe: Callable[..., Product]) -> Kernel:
+        """The kernel of an op, given `describe(*views, **options)`, which must also take abstract views."""
+        heuristics = cached(maxsize=256)(lambda x: cls(x, describe(*x.operands, **x.options)))
+
+        def run(problem: Problem, config: Config, *views: View | None) -> Any:
+            checks = [x.valid for x in views if x is not None and x.valid is not None]
+            results = heuristics(problem).run(config, describe(*views, **problem.options), checks)
+            return results[0] if len(results) == 1 else tuple(results)
+
+        return Kernel.of(heuristics, backend="mosaic", name=name, run=run, architectures=(9,), poisons=True)
+
+
+def mosaic_kernel(describe: Callable[..., Product]) -> Kernel:
+    return GemmHeuristics.kernel("gemm_sm90", describe)
+
+
+class GemmHeuristics(ProductHeuristics):
+    def run(self, config: Config, product: Product, checks: list[Array]) -> list[Array]:
+        tiling = Tiling(**config)
+        return launch.run(self.problem, tiling, self.staging_depth(tiling), product, checks)
 
     @functools.cached_property
     def gemm(self) -> Gemm:
         return self.product.gemm
+
+    @property
+    def _cluster_splits(self) -> int:
+        """More than one for a few rows whose narrowest tiles would leave half of the SMs idle."""
+        gemm = self.gemm
+        if gemm.m > SKINNY_ROWS or not gemm.splittable:
+            return 1
+        return cluster_splits(gemm.batch * cdiv(gemm.n, 64), gemm.steps // 4, self.problem.device.sms)
 
     def space(self) -> dict[str, tuple[Any, ...]]:
         """Leaves out sizes beyond the first that covers the result, and splits that nothing calls for."""
@@ -80,12 +100,13 @@ class GemmHeuristics(Heuristics):
             few = min(splits - {1}, default=2) <= 3
             if gemm.steps >= 128 and few and gemm.result_bytes < device.l2_bytes / 4:
                 splits |= {2, 3, 4}
+        splits.add(self._cluster_splits)
         return {
             "block_m": tuple(n for n in sizes if n < gemm.m + 64 or (n == 128 and gemm.ragged_rows)),
             "block_n": tuple(n for n in sizes if n < gemm.n + 64),
             "consumers": ("rows", "columns", "tiles"),
             "stages": (3, 4, 5, 6, 8) if gemm.m > 64 else (4, 6, 8, 12),
-            "cluster": ("none", "rows", "columns"),
+            "cluster": ("none", "rows", "columns", *["splits"] * (self._cluster_splits > 1)),
             "splits": tuple(sorted(splits)),
             "band": (2048, 1024) if min(gemm.m, gemm.n) > 2048 else (2048,),
         }
@@ -104,11 +125,11 @@ class GemmHeuristics(Heuristics):
     def blocks(self, config: Config) -> Mapping[str, TensorDesc]:
         tiling = Tiling(**config)
         a, b, *_ = self._term(tiling.block_m, tiling.block_n)
-        return {"A": a, "B": b, "C": self._epilogue(tiling.consumer_tile[1], tiling.splits > 1)[1][0]}
+        return {"A": a, "B": b, "C": self._epilogue(tiling.consumer_tile[1], tiling.partial_sums > 1)[1][0]}
 
     @memoized
-    def _mainloop_bytes(self, block_m: int, block_n: int, stages: int, ping_pong: bool) -> int:
-        return smem_bytes(Mainloop.scratch(self._term(block_m, block_n), stages, ping_pong, clustered=False))
+    def _mainloop_bytes(self, tiling: Tiling) -> int:
+        return smem_bytes(Mainloop.scratch(self._term(tiling.block_m, tiling.block_n), tiling))
 
     @memoized
     def _staging_bytes(self, width: int, split_k: bool, depth: int) -> int:
@@ -116,13 +137,16 @@ class GemmHeuristics(Heuristics):
 
     def _chunks(self, tiling: Tiling) -> int:
         """The epilogue's chunks in one consumer's tile."""
-        chunk = self._epilogue(tiling.consumer_tile[1], tiling.splits > 1)[1][0]
+        chunk = self._epilogue(tiling.consumer_tile[1], tiling.partial_sums > 1)[1][0]
         return math.prod(tiling.consumer_tile) // math.prod(chunk.tile_shape)
 
     def staging_depth(self, tiling: Tiling) -> int:
         """How many of the epilogue's chunks fit beside the pipeline, per consumer, up to a whole tile."""
-        mainloop = self._mainloop_bytes(tiling.block_m, tiling.block_n, tiling.stages, tiling.ping_pong)
-        one, two = (self._staging_bytes(tiling.consumer_tile[1], tiling.splits > 1, n) for n in (1, 2))
+        alike = (
+            tiling if tiling.cluster == "splits" else dataclasses.replace(tiling, cluster="none", splits=1)
+        )
+        mainloop = self._mainloop_bytes(alike)
+        one, two = (self._staging_bytes(tiling.consumer_tile[1], tiling.partial_sums > 1, n) for n in (1, 2))
         return min(1 + (self.problem.device.smem_bytes - mainloop - one) // (two - one), self._chunks(tiling))
 
     def illegal(self, config: Config) -> str | None:
@@ -133,8 +157,8 @@ class GemmHeuristics(Heuristics):
         free = MAX_ACCUMULATORS - _CHUNK_REGISTERS * max(len(self.gemm.in_itemsizes) - 1, 0)
         if (registers := rows * columns * self.gemm.weights // 128) > free:
             return f"the accumulators take {registers} registers a thread, and {free} are free"
-        if tiling.cluster_size > device.sms:
-            return "a cluster needs two SMs"
+        if why := tiling.illegal_cluster(device.sms):
+            return why
         product = self.product
         if isinstance(product, GatheredProduct) and tiling.cluster == ("columns", "rows")[product.position]:
             return "gathered rows cannot be multicast"
@@ -148,19 +172,20 @@ class GemmHeuristics(Heuristics):
         """Estimated seconds: waves of tiles against the traffic to DRAM, plus split-K's reduction."""
         gemm, tiling, device = self.gemm, Tiling(**config), self.problem.device
         fixed = device.launch_seconds * (_CLUSTER_LAUNCH if tiling.cluster_size > 1 else 1)
-        if tiling.splits > 1:
+        if tiling.partial_sums > 1:
             moved = gemm.result_bytes + tiling.splits * gemm.partial_sums().result_bytes
             fixed += device.launch_seconds + moved / (_PARTIAL_SUMS_RATE * device.bandwidth)
             gemm = gemm.partial_sums()
+        fixed += exchange_seconds(tiling, gemm.weights, device)
         height, width = tiling.cluster_tile
         if gemm.ragged_rows:  # A few rows leave most groups empty.
             gemm = dataclasses.replace(gemm, batch=min(gemm.batch, self.product.ragged_extent))
         tile_rows = max(gemm.m / height + 0.5, 1) if gemm.ragged_rows else cdiv(gemm.m, height)
-        tiles = math.ceil(gemm.batch * tile_rows) * cdiv(gemm.n, width) * tiling.splits
-        waves = cdiv(tiles, min(tiles, device.sms // tiling.cluster_size))
+        tiles = math.ceil(gemm.batch * tile_rows) * cdiv(gemm.n, width) * tiling.partial_sums
+        waves = cdiv(tiles, resident_clusters(tiling.cluster_size, device.sms))
 
         blocks = tiling.block_m, tiling.block_n, tiling.consumer_tile[1]
-        step = self._step_cycles(*blocks, tiling.cluster, tiling.stages)
+        step = self._step_cycles(*blocks, tiling.cluster if tiling.multicasts else "none", tiling.stages)
         mainloop = gemm.terms * cdiv(gemm.steps, tiling.splits) * step
         epilogue = self._epilogue_cycles(gemm, tiling)
         if tiling.ping_pong:
@@ -199,7 +224,7 @@ class GemmHeuristics(Heuristics):
         wave_columns = device.sms * tiling.block_m * tiling.block_n * gemm.weights / band
         left = gemm.m * (1 if band * row_bytes < device.l2_bytes / 2 else max(1, columns / wave_columns))
         right = columns * (1 if columns * row_bytes < device.l2_bytes / 2 else gemm.m / band)
-        results = gemm.result_bytes * tiling.splits * (1 + _NARROW_STORES / tiling.block_n)
+        results = gemm.result_bytes * tiling.partial_sums * (1 + _NARROW_STORES / tiling.block_n)
         return gemm.batch * (left + right) * row_bytes + results
 
     def unsupported(self) -> str | None:
@@ -213,7 +238,9 @@ class GemmHeuristics(Heuristics):
         if product.sizes is not None and gemm.batch > 1:  # XLA gathers the groups' rows, and pads them.
             return None
         views = [x for term in product.terms for x in term]
-        if product.epilogue.xla_fuses and len(views) == 2 and not any(map(_is_copied_for_cublas, views)):
+        xla_splits = gemm.m > 1 and self._cluster_splits > 1  # It then sums the splits in a second launch.
+        one_launch = product.epilogue.xla_fuses and len(views) == 2 and not xla_splits
+        if one_launch and not any(map(_is_copied_for_cublas, views)):
             return "the kernel would save no pass and no copy, so cuBLAS is as fast"
         if gemm.itemsize == 4:
             return "cuBLAS rounds float32 to tf32 as it loads, which takes us a copy of each operand"

@@ -25,7 +25,8 @@ from pallas_spec.kernels.common.warp_specialized import CLUSTER_AXIS, Progress, 
 from pallas_spec.kernels.gemm.mosaic_sm90 import gather
 from pallas_spec.kernels.gemm.mosaic_sm90.epilogue import EpilogueDescs, EpilogueTile, Staging
 from pallas_spec.kernels.gemm.mosaic_sm90.gather import Gather
-from pallas_spec.kernels.gemm.mosaic_sm90.scheduler import TileScheduler, Tiling, WorkTile
+from pallas_spec.kernels.gemm.mosaic_sm90.scheduler import TileScheduler, Tiling, WorkTile, for_each_tile
+from pallas_spec.kernels.gemm.mosaic_sm90.split_k import Inbox, complete_tile
 from pallas_spec.kernels.gemm.problem import Epilogue
 
 CONSUMERS, REGISTERS = 2, Registers(consumer=232, producer=40)
@@ -45,13 +46,15 @@ class Mainloop(NamedTuple):
 
     pipeline: Pipeline
     handshake: Barrier  # Ping-pong consumers pass the tensor cores on with it. Others meet after masking.
+    inbox: Inbox | None
 
     @classmethod
-    def scratch(cls, term: Term, stages: int, ping_pong: bool, clustered: bool) -> "Mainloop":
-        readers, teams = (1, CONSUMERS) if ping_pong else (CONSUMERS, 1)
-        cluster = CLUSTER_AXIS if clustered else None
-        pipeline = Pipeline.scratch(term, stages, readers=readers, teams=teams, cluster=cluster)
-        return cls(pipeline, plgpu.Barrier(num_arrivals=readers, num_barriers=teams))  # type: ignore[arg-type]
+    def scratch(cls, term: Term, tiling: Tiling) -> "Mainloop":
+        readers, teams = (1, CONSUMERS) if tiling.ping_pong else (CONSUMERS, 1)
+        cluster = CLUSTER_AXIS if tiling.multicasts else None
+        pipeline = Pipeline.scratch(term, tiling.stages, readers=readers, teams=teams, cluster=cluster)
+        handshake = plgpu.Barrier(num_arrivals=readers, num_barriers=teams)
+        return cls._make([pipeline, handshake, Inbox.scratch(tiling, tiling.consumer_tile, len(term) - 1)])
 
 
 type Scratch = tuple[Mainloop, Staging]
@@ -62,8 +65,7 @@ def launch(
 ) -> list[Array]:
     """Runs `epilogue` on the sum over the terms of left @ right, with one such sum for each right operand."""
     tiling = x.scheduler.tiling
-    grid = min(x.scheduler.limit, sms // tiling.cluster_size)
-    mainloop = Mainloop.scratch(x.terms[0], tiling.stages, tiling.ping_pong, tiling.cluster_size > 1)
+    grid, mainloop = tiling.grid(x.scheduler.limit, sms), Mainloop.scratch(x.terms[0], tiling)
 
     def call(results: Sequence[TensorDesc], in_place: Sequence[TensorDesc] = ()) -> Sequence[TensorDesc]:
         def consume(warpgroup: Array, x: Params, results: Sequence[TensorDesc], smem: Scratch) -> None:
@@ -89,21 +91,6 @@ def launch(
         call((), [results[0].holding(total)])
 
     return [updated(accumulate, epilogue.add_to.materialize().reshape(results[0].shape))]
-
-
-def _for_each_tile(grid: int, x: Params, visit: Callable[[WorkTile, Progress], None]) -> Progress:
-    tiling = x.scheduler.tiling
-
-    def one(index: Array, done: Progress) -> Index:
-        tile = x.scheduler.tile(index)
-        if tiling.cluster == "rows":
-            tile = tile._replace(row=tile.row + lax.axis_index(CLUSTER_AXIS) * tiling.block_m)
-        elif tiling.cluster == "columns":
-            tile = tile._replace(column=tile.column + lax.axis_index(CLUSTER_AXIS) * tiling.block_n)
-        visit(tile, done)
-        return tile.steps * len(x.terms)
-
-    return warp_specialized.for_each_tile(x.scheduler.count(), grid, one)
 
 
 def _team(tiling: Tiling, done: Progress) -> Index:
@@ -142,7 +129,8 @@ def _produce(grid: int, x: Params, pipeline: Pipeline) -> None:
         )
         _gather_tile(x.gather, x.terms[0][x.gather.position], block_k, pipeline, load, tile, done.steps, team)
 
-    pipeline.drain(_for_each_tile(grid, x, load_tile if x.gather is None else gather_tile).steps)
+    visit = load_tile if x.gather is None else gather_tile
+    pipeline.drain(for_each_tile(x.scheduler, grid, visit, len(terms)).steps)
 
 
 def _gather_tile(
@@ -185,7 +173,7 @@ def _gather_tile(
 def _consume(
     grid: int, warpgroup: Array, x: Params, smem: Mainloop, epilogue_tile: Callable[..., EpilogueTile]
 ) -> None:
-    tiling, (pipeline, handshake) = x.scheduler.tiling, smem
+    tiling, (pipeline, handshake, inbox) = x.scheduler.tiling, smem
     rows, columns = tiling.consumer_tile
     top = warpgroup * rows if tiling.consumers == "rows" else 0
     left = warpgroup * columns if tiling.consumers == "columns" else 0
@@ -216,12 +204,12 @@ def _consume(
             pipeline.release(first + steps - 1, steps > 0)
             return products
 
-        def compute() -> None:
-            epilogue.prefetch()
+        def multiply() -> list[Array]:
             if tiling.ping_pong:  # Wait for the tensor cores.
                 pl.when(done.tiles > 0)(lambda: plgpu.barrier_wait(handshake.at[warpgroup]))
-            accumulators = [plgpu.ACC((rows, columns), jnp.float32) for _ in x.terms[0][1:]]
-            epilogue.store(pl.run_scoped(mainloop, *accumulators))
+            return pl.run_scoped(mainloop, *(plgpu.ACC((rows, columns), jnp.float32) for _ in x.terms[0][1:]))
+
+        compute = lambda: complete_tile(inbox, epilogue, multiply)
 
         def skip() -> None:
             @pl.loop(first, first + steps)
@@ -239,7 +227,7 @@ def _consume(
         else:
             compute()
 
-    _for_each_tile(grid, x, visit)
+    for_each_tile(x.scheduler, grid, visit, len(x.terms))
 
 
 def _mask_k(

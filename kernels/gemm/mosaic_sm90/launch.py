@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -27,31 +27,41 @@ from pallas_spec.op import Problem
 def run(problem: Problem, tiling: Tiling, depth: int, product: Product, checks: list[Array]) -> list[Array]:
     """Returns the product's results, which are NaN unless all `checks` hold. `depth` is the epilogue's."""
     terms = term_descs(product, tiling.block_m, tiling.block_n)
-    sizes, batch = None, product.batch
+
+    def launch(sizes: Array | None, epilogue: Epilogue) -> list[Array]:
+        scheduler, rows = _scheduler(product, tiling, terms, sizes), chunk_rows(product)
+        descs = EpilogueDescs.of(epilogue, product.result_shape, tiling.consumer_tile[1], rows)
+        results = result_descs(epilogue, scheduler.shape, rows)
+        x, staging = kernel.Params(scheduler, terms, descs), Staging.scratch(descs, results, depth)
+        if isinstance(product, GatheredProduct):
+            term = tuple(y.holding(None) if i == product.position else y for i, y in enumerate(terms[0]))
+            x = x._replace(terms=[term], gather=Gather(product.lanes.flattened(), product.position))
+        return kernel.launch(problem.op.name, x, epilogue, results, staging, problem.device.sms)
+
+    return completed(product, tiling, checks, launch)
+
+
+def completed(
+    product: Product,
+    tiling: Tiling,
+    checks: list[Array],
+    launch: Callable[[Array | None, Epilogue], list[Array]],
+) -> list[Array]:
+    """Checks the groups' sizes for `launch(sizes, epilogue)`, and adds up what partial sums it returns."""
+    sizes, shape, count = None, product.result_shape, tiling.partial_sums
     if product.sizes is not None:
         sizes, valid = checked_sizes(product.sizes.materialize(), product.ragged_extent)
-        checks, batch = [*checks, valid], () if product.ragged == "rows" else sizes.shape
-    scheduler = _scheduler(product, tiling, terms, sizes)
-    shape = (*batch, *scheduler.shape[1:])
+        checks = [*checks, valid]
     all_valid = functools.reduce(jnp.logical_and, checks) if checks else None
     epilogue = dataclasses.replace(product.epilogue, valid=all_valid)
-
-    fused = fused_epilogue(product, tiling.splits > 1, epilogue)
-    descs = EpilogueDescs.of(fused, shape, tiling.consumer_tile[1], chunk_rows(product))
-    results = result_descs(fused, scheduler.shape, chunk_rows(product))
-    operands, staging = kernel.Params(scheduler, terms, descs), Staging.scratch(descs, results, depth)
-    if isinstance(product, GatheredProduct):
-        term = tuple(x.holding(None) if i == product.position else x for i, x in enumerate(terms[0]))
-        operands = operands._replace(terms=[term], gather=Gather(product.lanes.flattened(), product.position))
-    parts = kernel.launch(problem.op.name, operands, fused, results, staging, problem.device.sms)
-    if tiling.splits == 1:
+    parts = launch(sizes, fused_epilogue(product, count > 1, epilogue))
+    if count == 1:
         return [part.reshape(shape) for part in parts]
 
     def reduce(*parts: Array) -> list[Array]:
-        stacks = (part.reshape(tiling.splits, *shape) for part in parts)
-        return epilogue.unfused([functools.reduce(jnp.add, stack) for stack in stacks])
+        return epilogue.unfused([functools.reduce(jnp.add, part.reshape(count, *shape)) for part in parts])
 
-    return after_kernel(f"the sum of {tiling.splits} splits of the contraction", reduce)(*parts)
+    return after_kernel(f"the sum of {count} splits of the contraction", reduce)(*parts)
 
 
 def chunk_rows(product: Product) -> int | None:
@@ -61,7 +71,7 @@ def chunk_rows(product: Product) -> int | None:
 
 
 def fused_epilogue(product: Product, split_k: bool, epilogue: Epilogue) -> Epilogue:
-    """The part of `epilogue` that the kernel runs. Under split-K it only stores float32 partial sums."""
+    """The part of `epilogue` that the kernel runs. Before split-K's second pass it stores float32 sums."""
     return Epilogue.plain(*[jnp.float32] * (len(product.terms[0]) - 1)) if split_k else epilogue
 
 

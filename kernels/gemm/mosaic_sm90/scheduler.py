@@ -7,17 +7,22 @@ in turn, and `tile(index)` describes one; `limit` is a static bound on the count
 import abc
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_spec.kernels.common import warp_specialized
 from pallas_spec.kernels.common.indices import divide
 from pallas_spec.kernels.common.types import Index, Ref
+from pallas_spec.kernels.common.warp_specialized import CLUSTER_AXIS, Progress
 from pallas_spec.kernels.gemm.groups import largest_first, strip_table
+
+MAX_CLUSTER, _GPCS = 8, 8
 
 type KRange = tuple[int, int] | None
 
@@ -30,6 +35,7 @@ class Tiling:
       consumers: What the two consumer warpgroups divide between them: a tile's "rows" or its "columns".
         "tiles" is ping-pong: they take whole tiles in turn, so one's epilogue overlaps the other's main loop.
       cluster: "rows" or "columns" pairs thread blocks along that axis, to multicast the other operand.
+        With "splits", a tile's splits form a cluster, which adds them up without a second pass.
       splits: The split-K factor. The partial sums are added in a fixed order.
       band: Tiles are rasterized in bands of this many rows, to share operands in the L2 cache.
     """
@@ -54,13 +60,42 @@ class Tiling:
 
     @property
     def cluster_size(self) -> int:
-        return 1 if self.cluster == "none" else 2
+        return {"none": 1, "splits": self.splits}.get(self.cluster, 2)
+
+    @property
+    def multicasts(self) -> bool:
+        return self.cluster in ("rows", "columns")
+
+    @property
+    def partial_sums(self) -> int:
+        """How many the kernel stores for each element. More than one take a second pass."""
+        return 1 if self.cluster == "splits" else self.splits
+
+    def grid(self, tiles: int, sms: int) -> int:
+        """The clusters to launch. They are persistent, unless they split k."""
+        return tiles if self.cluster == "splits" else min(tiles, resident_clusters(self.cluster_size, sms))
+
+    def illegal_cluster(self, sms: int) -> str | None:
+        if self.cluster == "splits" and not 1 < self.splits <= MAX_CLUSTER:
+            return f"a cluster has 2 to {MAX_CLUSTER} splits"
+        return "a cluster needs two SMs" if self.cluster != "none" and sms < 2 else None
 
     @property
     def cluster_tile(self) -> tuple[int, int]:
         """The part of the result that one cluster computes at a time."""
         rows, columns = _two_along(self.cluster)
         return self.block_m * rows, self.block_n * columns
+
+
+def resident_clusters(size: int, sms: int) -> int:
+    """How many run at once. A cluster lies in one GPC, and each GPC's pairs of SMs may leave a remainder."""
+    return max((sms - (_GPCS * (size - 1) if size > 2 else 0)) // size, 1)
+
+
+def cluster_splits(tiles: int, most: int, sms: int) -> int:
+    """The most splits, up to `most`, with which a cluster for each tile runs in one wave."""
+    sizes = range(2, min(most, MAX_CLUSTER) + 1)
+    return max((size for size in sizes if tiles <= resident_clusters(size, sms)), default=1)
 
 
 def _two_along(axis: str) -> tuple[int, int]:
@@ -122,7 +157,7 @@ class _Matrices(abc.ABC):
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Dense(_Matrices):
-    """[batch, m, k] @ [batch, k, n]. Split s of batch b goes to result s * batch + b."""
+    """[batch, m, k] @ [batch, k, n]. Partial sum s of batch b goes to result s * batch + b."""
 
     batch: int
     m: int
@@ -134,7 +169,7 @@ class Dense(_Matrices):
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        return self.tiling.splits * self.batch, self.m, self.n
+        return self.tiling.partial_sums * self.batch, self.m, self.n
 
     def tile(self, index: Array) -> WorkTile:
         out, row, column = self.corner(index)
@@ -142,7 +177,8 @@ class Dense(_Matrices):
         first: Any = 0
         steps: Any = pl.cdiv(self.k, self.block_k)
         if (splits := self.tiling.splits) > 1:
-            split, batch = divide(out, self.batch)
+            clustered = self.tiling.cluster == "splits"
+            split, batch = (lax.axis_index(CLUSTER_AXIS), out) if clustered else divide(out, self.batch)
             first, last = (divide(s * steps, splits)[0] for s in (split, split + 1))
             steps = last - first
         return WorkTile(batch, out, row, column, first * self.block_k, steps, owned_k=self.owned_k)
@@ -224,3 +260,21 @@ class RaggedK(_Matrices):
 
 
 type TileScheduler = Dense | RaggedRows | RaggedK
+
+
+def for_each_tile(
+    scheduler: TileScheduler, grid: int, visit: Callable[[WorkTile, Progress], None], terms: int = 1
+) -> Progress:
+    """Visits this thread block's tiles. Each step of k takes a stage for each of the `terms`."""
+    tiling = scheduler.tiling
+
+    def one(index: Array, done: Progress) -> Index:
+        tile = scheduler.tile(index)
+        if tiling.cluster == "rows":
+            tile = tile._replace(row=tile.row + lax.axis_index(CLUSTER_AXIS) * tiling.block_m)
+        elif tiling.cluster == "columns":
+            tile = tile._replace(column=tile.column + lax.axis_index(CLUSTER_AXIS) * tiling.block_n)
+        visit(tile, done)
+        return tile.steps * terms
+
+    return warp_specialized.for_each_tile(scheduler.count(), grid, one)

@@ -1,6 +1,5 @@
 """The quantized GEMM's configs, and its launch from a `Product` whose right operands are `Quantized`."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -11,7 +10,6 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental.pallas import cdiv
 
-from pallas_spec.caches import cached
 from pallas_spec.descriptors.quantized import FORMATS, Quantized
 from pallas_spec.descriptors.shared_memory import smem_bytes
 from pallas_spec.descriptors.tensor import TILE_ROWS, TensorDesc, round_up
@@ -19,14 +17,22 @@ from pallas_spec.descriptors.view import View, view
 from pallas_spec.kernels.common.cost import TF32_PRECISIONS, memoized, smooth_max
 from pallas_spec.kernels.gemm.mosaic_sm90 import launch
 from pallas_spec.kernels.gemm.mosaic_sm90.epilogue import EpilogueDescs, Staging, result_descs
-from pallas_spec.kernels.gemm.mosaic_sm90.scheduler import Dense, RaggedRows, Tiling
-from pallas_spec.kernels.gemm.operands import checked_sizes, float8_depth
+from pallas_spec.kernels.gemm.mosaic_sm90.heuristics import SKINNY_ROWS, ProductHeuristics
+from pallas_spec.kernels.gemm.mosaic_sm90.scheduler import (
+    Dense,
+    RaggedRows,
+    Tiling,
+    cluster_splits,
+    resident_clusters,
+)
+from pallas_spec.kernels.gemm.mosaic_sm90.split_k import exchange_seconds
+from pallas_spec.kernels.gemm.operands import float8_depth
 from pallas_spec.kernels.gemm.problem import Epilogue, Product
 from pallas_spec.kernels.gemm.quantized_sm90 import kernel
 from pallas_spec.kernels.gemm.quantized_sm90.fragments import CHANNELS
 from pallas_spec.kernels.gemm.quantized_sm90.weights import BLOCK_N, CONSUMERS, Scaled, Weight, tile_desc
-from pallas_spec.notes import after_kernel, before_kernel, copied
-from pallas_spec.op import Config, Heuristics, Kernel, Problem
+from pallas_spec.notes import before_kernel, copied
+from pallas_spec.op import Config, Kernel
 from pallas_spec.sizes import needs_int64
 
 DEPTH = 128  # Of a step.
@@ -42,17 +48,11 @@ _L2_SHARE, _DRAM_SHARE = 0.6, 0.88
 
 
 def quantized_kernel(describe: Callable[..., Product]) -> Kernel:
-    """The kernel of an op, given `describe(*views, **options)`, which must also take abstract views."""
-    heuristics = cached(maxsize=256)(lambda x: QuantizedHeuristics(x, describe(*x.operands, **x.options)))
+    return QuantizedHeuristics.kernel("quantized_sm90", describe)
 
-    def run(problem: Problem, config: Config, *views: View | None) -> Any:
-        checks = [x.valid for x in views if x is not None and x.valid is not None]
-        results = heuristics(problem).run(config, describe(*views, **problem.options), checks)
-        return results[0] if len(results) == 1 else tuple(results)
 
-    return Kernel.of(
-        heuristics, backend="mosaic", name="quantized_sm90", run=run, architectures=(9,), poisons=True
-    )
+def _tiling(config: Config) -> Tiling:
+    return Tiling(block_n=BLOCK_N, consumers="columns", band=_BAND, **config)
 
 
 def _factors(product: Product, block_m: int) -> kernel.Factors:
@@ -101,10 +101,7 @@ def _token_scales(x: Quantized, depth: int) -> View:
     return view(before_kernel(reason, arranged)(x.scale))
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class QuantizedHeuristics(Heuristics):
-    product: Product
-
+class QuantizedHeuristics(ProductHeuristics):
     @functools.cached_property
     def shape(self) -> tuple[int, ...]:
         """The number of matrices or groups, m, k and n."""
@@ -122,10 +119,11 @@ class QuantizedHeuristics(Heuristics):
             tiles = batch * cdiv(m, min(sizes[-1], 128)) * cdiv(n, BLOCK_N)
             most = min(self.problem.device.sms // tiles, cdiv(k, DEPTH) // 2)
             splits |= {max(most // 2, 1), max(most, 1)}
+            splits |= {cluster_splits(tiles, most, self.problem.device.sms)} if m <= SKINNY_ROWS else set()
         return {
             "block_m": tuple(sizes),
             "stages": (2, 3, 4, 6, 8, 12),
-            "cluster": ("none", "columns") if m > 64 else ("none",),
+            "cluster": ("none", "columns") if m > SKINNY_ROWS else ("none", *["splits"] * (len(splits) > 1)),
             "splits": tuple(sorted(splits)),
         }
 
@@ -154,25 +152,20 @@ class QuantizedHeuristics(Heuristics):
         return _factors(self.product, block_m)
 
     def _epilogue(
-        self, epilogue: Epilogue, block_m: int, splits: int
+        self, epilogue: Epilogue, block_m: int, partial_sums: int
     ) -> tuple[EpilogueDescs, Sequence[TensorDesc]]:
         (batch, m, _, n), rows = self.shape, min(block_m, 64)
-        leading = () if self.product.ragged else self.product.batch
-        descs = EpilogueDescs.of(epilogue, (*leading, m, n), CHANNELS, rows)
-        return descs, result_descs(epilogue, (1 if self.product.ragged else splits * batch, m, n), rows)
+        descs = EpilogueDescs.of(epilogue, self.product.result_shape, CHANNELS, rows)
+        return descs, result_descs(epilogue, (1 if self.product.ragged else partial_sums * batch, m, n), rows)
 
     @memoized
-    def _staging_depth(self, block_m: int, stages: int, splits: int) -> int:
+    def _staging_depth(self, tiling: Tiling) -> int:
         """How many of the epilogue's chunks fit beside the pipeline, per consumer, up to two."""
-        epilogue = launch.fused_epilogue(self.product, splits > 1, self.product.epilogue)
-        descs, pipeline = (
-            self._epilogue(epilogue, block_m, splits),
-            self._factors(block_m).pipeline(stages, False),
-        )
-        fits = lambda depth: (
-            smem_bytes((pipeline, Staging.scratch(*descs, depth))) <= self.problem.device.smem_bytes
-        )
-        return sum(map(fits, (1, 2)[: cdiv(block_m, 64)]))
+        epilogue = launch.fused_epilogue(self.product, tiling.partial_sums > 1, self.product.epilogue)
+        descs = self._epilogue(epilogue, tiling.block_m, tiling.partial_sums)
+        free = self.problem.device.smem_bytes - smem_bytes(self._factors(tiling.block_m).scratch(tiling))
+        fits = lambda depth: smem_bytes(Staging.scratch(*descs, depth)) <= free
+        return sum(map(fits, (1, 2)[: cdiv(tiling.block_m, 64)]))
 
     def blocks(self, config: Config) -> Mapping[str, TensorDesc]:
         x, _, (w, *_) = self._factors(config.block_m)
@@ -184,21 +177,22 @@ class QuantizedHeuristics(Heuristics):
         registers += sum(2 * w.loads for w in weights) + (sums // 2 if x_scale else 0)
         if registers > FREE_REGISTERS and config.block_m > 8:
             return f"its sums, fragments and scales take {registers} registers, and {FREE_REGISTERS} are free"
-        if config.cluster != "none" and self.problem.device.sms < 2:
-            return "a cluster needs two SMs"
-        if not self._staging_depth(config.block_m, config.stages, config.splits):
+        if why := _tiling(config).illegal_cluster(self.problem.device.sms):
+            return why
+        if not self._staging_depth(_tiling(config)):
             return f"{config.stages} stages and the epilogue exceed the shared memory"
         return None
 
     def cost(self, config: Config) -> float:
         """Estimated seconds: waves of tiles against the weights' way from DRAM, plus split-K's reduction."""
         (batch, m, k, n), device, factors = self.shape, self.problem.device, self._factors(config.block_m)
-        x, weights, cluster = factors.x, factors.weights, 1 + (config.cluster != "none")
+        x, weights, tiling = factors.x, factors.weights, _tiling(config)
+        sharers = 1 + tiling.multicasts
         strips, matrices = batch * cdiv(m, config.block_m), batch
         if self.product.ragged:  # A group starts up to 7 rows into its first strip, and half fills its last.
             matrices = min(batch, m)
             strips = math.ceil(m / config.block_m + matrices * (0.5 + 4 / config.block_m))
-        tiles = strips * cdiv(n, cluster * BLOCK_N) * config.splits
+        tiles = strips * cdiv(n, sharers * BLOCK_N) * tiling.partial_sums
         steps = cdiv(cdiv(k, x.tile_shape[1]), config.splits)
 
         # The consumers widen side by side, and take turns on the tensor cores.
@@ -206,20 +200,20 @@ class QuantizedHeuristics(Heuristics):
         tensor = len(weights) * x.tile_shape[1] * x.bits // 256 * wgmma
         widening = sum(self._widening(w, config.block_m) for w in weights)
         stage = sum(desc.block_bytes for desc in factors.streamed)
-        loading = (stage - x.block_bytes * (1 - 1 / cluster)) / (_L2_SHARE * device.l2_rate)
+        loading = (stage - x.block_bytes * (1 - 1 / sharers)) / (_L2_SHARE * device.l2_rate)
         # The consumers are half a step apart, and so hold a stage for a step and a half.
-        waiting = device.load_cycles * (1 + cluster / 4) / (config.stages - 1.5)
+        waiting = device.load_cycles * (1 + sharers / 4) / (config.stages - 1.5)
         step = smooth_max(CONSUMERS * tensor, widening + tensor + _STEP_LATENCY, loading, waiting)
-        cycles = (
-            cdiv(tiles, device.sms // cluster) * (steps * step + 400 + 8 * config.block_m)
-            + device.load_cycles
-        )
+        waves = cdiv(tiles, resident_clusters(tiling.cluster_size, device.sms))
+        cycles = waves * (steps * step + 400 + 8 * config.block_m) + device.load_cycles
 
         results = len(weights) * m * n * (1 if self.product.ragged else batch)
         moved = matrices * sum(k * n * w.values.bits / 8 for w in weights) + 2 * results
         seconds = smooth_max(cycles / device.clock, moved / (_DRAM_SHARE * device.bandwidth))
-        reduction = device.launch_seconds + 4 * config.splits * results / device.bandwidth
-        return seconds + device.launch_seconds * (1 + cluster / 4) + (reduction if config.splits > 1 else 0)
+        seconds += exchange_seconds(tiling, len(weights), device)
+        if tiling.partial_sums > 1:
+            seconds += device.launch_seconds + 4 * config.splits * results / device.bandwidth
+        return seconds + device.launch_seconds * (1.25 if tiling.cluster == "none" else 1.5)
 
     def _widening(self, w: Weight, block_m: int) -> float:
         registers = 0 if self._factors(block_m).x_scale else DEPTH // 4
@@ -227,34 +221,16 @@ class QuantizedHeuristics(Heuristics):
         return _WIDENING * registers + scaling + 6 * w.loads
 
     def run(self, config: Config, product: Product, checks: list[Array]) -> list[Array]:
-        """`product` has the real operands. Its results are NaN unless all `checks` hold."""
-        (batch, m, k, n), factors = self.shape, _factors(product, config.block_m)
-        tiling, depth = (
-            Tiling(block_n=BLOCK_N, consumers="columns", band=_BAND, **config),
-            factors.x.tile_shape[1],
-        )
-        scheduler: Any = Dense(batch, m, k, n, depth, tiling, None)
-        if product.sizes is not None:
-            sizes, valid = checked_sizes(product.sizes.materialize(), m)
-            scheduler, checks = (
-                RaggedRows.of(sizes, m, cdiv(k, depth), n, TILE_ROWS, tiling),
-                [*checks, valid],
-            )
-        all_valid = functools.reduce(jnp.logical_and, checks) if checks else None
-        epilogue = dataclasses.replace(product.epilogue, valid=all_valid)
-        fused = launch.fused_epilogue(product, tiling.splits > 1, epilogue)
-        descs, results = self._epilogue(fused, config.block_m, config.splits)
-        staging = Staging.scratch(
-            descs, results, self._staging_depth(config.block_m, config.stages, config.splits)
-        )
-        operands, problem = kernel.Params(scheduler, factors, descs), self.problem
-        parts = kernel.launch(problem.op.name, operands, fused, results, staging, problem.device.sms)
-        shape = (*(() if product.ragged else product.batch), m, n)
-        if tiling.splits == 1:
-            return [part.reshape(shape) for part in parts]
+        (batch, m, k, n), factors, tiling = self.shape, _factors(product, config.block_m), _tiling(config)
+        depth, problem = factors.x.tile_shape[1], self.problem
 
-        def reduce(*parts: Array) -> list[Array]:
-            stacks = (part.reshape(tiling.splits, *shape) for part in parts)
-            return epilogue.unfused([functools.reduce(jnp.add, stack) for stack in stacks])
+        def start(sizes: Array | None, epilogue: Epilogue) -> list[Array]:
+            scheduler: Any = Dense(batch, m, k, n, depth, tiling, None)
+            if sizes is not None:
+                scheduler = RaggedRows.of(sizes, m, cdiv(k, depth), n, TILE_ROWS, tiling)
+            descs, results = self._epilogue(epilogue, config.block_m, tiling.partial_sums)
+            staging = Staging.scratch(descs, results, self._staging_depth(tiling))
+            operands = kernel.Params(scheduler, factors, descs)
+            return kernel.launch(problem.op.name, operands, epilogue, results, staging, problem.device.sms)
 
-        return after_kernel(f"the sum of {tiling.splits} splits of the contraction", reduce)(*parts)
+        return launch.completed(product, tiling, checks, start)

@@ -24,12 +24,13 @@ from pallas_spec.kernels.common.types import Accumulator
 from pallas_spec.kernels.common.warp_specialized import CLUSTER_AXIS, Progress, accumulator, wait_for
 from pallas_spec.kernels.gemm.mosaic_sm90.epilogue import EpilogueDescs, EpilogueTile, Staging
 from pallas_spec.kernels.gemm.mosaic_sm90.kernel import REGISTERS
-from pallas_spec.kernels.gemm.mosaic_sm90.scheduler import TileScheduler, WorkTile
+from pallas_spec.kernels.gemm.mosaic_sm90.scheduler import TileScheduler, Tiling, WorkTile, for_each_tile
+from pallas_spec.kernels.gemm.mosaic_sm90.split_k import Inbox, complete_tile
 from pallas_spec.kernels.gemm.problem import Epilogue
 from pallas_spec.kernels.gemm.quantized_sm90.fragments import CHANNELS
-from pallas_spec.kernels.gemm.quantized_sm90.weights import BLOCK_N, CONSUMERS, Weight
+from pallas_spec.kernels.gemm.quantized_sm90.weights import CONSUMERS, Weight
 
-type Scratch = tuple[Pipeline, Staging]
+type Scratch = tuple[tuple[Pipeline, Inbox | None], Staging]
 
 
 class Factors(NamedTuple):
@@ -42,9 +43,11 @@ class Factors(NamedTuple):
         """What a stage of the pipeline holds."""
         return [self.x, *(w.values for w in self.weights), *([self.x_scale] if self.x_scale else [])]
 
-    def pipeline(self, stages: int, clustered: bool) -> Pipeline:
-        cluster = CLUSTER_AXIS if clustered else None
-        return Pipeline.scratch(self.streamed, stages, readers=CONSUMERS, cluster=cluster)
+    def scratch(self, tiling: Tiling) -> tuple[Pipeline, Inbox | None]:
+        """That of the main loop."""
+        cluster = CLUSTER_AXIS if tiling.multicasts else None
+        pipeline = Pipeline.scratch(self.streamed, tiling.stages, readers=CONSUMERS, cluster=cluster)
+        return pipeline, Inbox.scratch(tiling, (CHANNELS, tiling.block_m), len(self.weights))
 
 
 class Params(NamedTuple):
@@ -58,17 +61,17 @@ def launch(
 ) -> list[Array]:
     """Runs `epilogue` on the product of the tokens with each weight."""
     tiling = p.scheduler.tiling
-    grid = min(p.scheduler.limit, sms // tiling.cluster_size)
+    grid = tiling.grid(p.scheduler.limit, sms)
 
     def consume(warpgroup: Array, p: Params, results: Sequence[TensorDesc], smem: Scratch) -> None:
         tile = functools.partial(EpilogueTile, epilogue, p.epilogue, results, smem[1], warpgroup)
-        _for_each_tile(grid, p, functools.partial(_compute, warpgroup, p, smem[0], tile))
+        for_each_tile(p.scheduler, grid, functools.partial(_compute, warpgroup, p, *smem[0], tile))
 
     written = warp_specialized.launch(
         name,
-        lambda p, smem: _produce(grid, p, smem[0]),
+        lambda p, smem: _produce(grid, p, smem[0][0]),
         consume,
-        *(p, results, (p.factors.pipeline(tiling.stages, tiling.cluster_size > 1), staging)),
+        *(p, results, (p.factors.scratch(tiling), staging)),
         consumers=CONSUMERS,
         registers=REGISTERS,
         grid=grid,
@@ -77,17 +80,6 @@ def launch(
         lowering_semantics=plgpu.LoweringSemantics.Lane,
     )
     return [result.array[..., : p.scheduler.shape[2]] for result in written]
-
-
-def _for_each_tile(grid: int, p: Params, visit: Callable[[WorkTile, Progress], None]) -> Progress:
-    def one(index: Array, done: Progress) -> Any:
-        tile = p.scheduler.tile(index)
-        if p.scheduler.tiling.cluster_size > 1:
-            tile = tile._replace(column=tile.column + lax.axis_index(CLUSTER_AXIS) * BLOCK_N)
-        visit(tile, done)
-        return tile.steps
-
-    return warp_specialized.for_each_tile(p.scheduler.count(), grid, one)
 
 
 def _produce(grid: int, p: Params, pipeline: Pipeline) -> None:
@@ -101,20 +93,21 @@ def _produce(grid: int, p: Params, pipeline: Pipeline) -> None:
     sources = [blocks(x, lambda tile, k: (tile.row, k))]
     sources += [blocks(w.values, lambda tile, k: (k, tile.column)) for w in weights]
     sources += [blocks(x_scale, lambda tile, k: (divide(k, depth)[0], tile.row))] if x_scale else []
-    multicast = [CLUSTER_AXIS if p.scheduler.tiling.cluster_size > 1 else None, *[None] * (len(sources) - 1)]
+    multicast = [CLUSTER_AXIS if p.scheduler.tiling.multicasts else None, *[None] * (len(sources) - 1)]
 
     def load_tile(tile: WorkTile, done: Progress) -> None:
         @pl.loop(jnp.int32(0), tile.steps)
         def _(step: Array) -> None:
             pipeline.load(done.steps + step, sources, tile, tile.k + step * depth, multicast=multicast)
 
-    pipeline.drain(_for_each_tile(grid, p, load_tile).steps)
+    pipeline.drain(for_each_tile(p.scheduler, grid, load_tile).steps)
 
 
 def _compute(
     consumer: Array,
     p: Params,
     pipeline: Pipeline,
+    inbox: Inbox | None,
     epilogue_tile: Callable[..., EpilogueTile],
     tile: WorkTile,
     done: Progress,
@@ -173,11 +166,12 @@ def _compute(
             for w, own, values, total in zip(weights, scales, first, sums)
         ]
 
-    epilogue.prefetch()
-    first = [own.load(jnp.int32(tile.k)) for own in scales]
-    if by_step:
+    def mainloop() -> list[Array]:
+        first = [own.load(jnp.int32(tile.k)) for own in scales]
+        if not by_step:
+            return pl.run_scoped(functools.partial(accumulating, first), *accumulators)
         zeros = [plgpu.layout_cast(jnp.zeros(shape, jnp.float32), TILE) for _ in weights]
-        products = lax.fori_loop(jnp.int32(0), steps, promoting_step, (zeros, first))[0]
-    else:
-        products = pl.run_scoped(functools.partial(accumulating, first), *accumulators)
-    epilogue.store([w.fragments.transposed(product) for w, product in zip(weights, products)])
+        return lax.fori_loop(jnp.int32(0), steps, promoting_step, (zeros, first))[0]
+
+    transposed = lambda products: [w.fragments.transposed(x) for w, x in zip(weights, products)]
+    complete_tile(inbox, epilogue, mainloop, transposed)
