@@ -15,6 +15,11 @@ from pallas_spec.kernels.experts.api import CAPACITY_FACTOR
 from pallas_spec.kernels.layers import common, dot, experts
 
 
+def promote_dtype(*args: Any, dtype: Any = None, inexact: bool = True) -> list[Any]:
+    """Is `layers.promote_dtype` with Linen's signature."""
+    return list(common.promote_dtype(args, dtype=dtype, inexact=inexact))
+
+
 def _norm(module: Any, plain: Callable[..., Array], x: Array, mask: Any, residual: Any, centred: bool) -> Any:
     total = x if residual is None else x + residual
     if reason := common.norm_obstacle(module, total, mask):

@@ -37,7 +37,7 @@ class Quantized:
         self._dtype = None if dtype is None else jnp.dtype(dtype)
         if hasattr(values, "dtype"):  # Otherwise it is a tree of shardings or the like.
             require_format("Quantized", "values", values.dtype)
-            if getattr(scale, "dtype", None) not in FLOATS or self.dtype not in FLOATS:
+            if not hasattr(scale, "dtype") or scale.dtype not in FLOATS or self.dtype not in FLOATS:
                 raise TypeError(
                     f"Quantized: `scale` is an array of bfloat16, float16 or float32, and `dtype` one of "
                     f"these, but got {getattr(scale, 'dtype', type(scale).__name__)} and {dtype}. For one "

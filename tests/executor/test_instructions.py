@@ -41,6 +41,11 @@ def run(body, threads=32, **options):
         ("div.s32 result, -7, 2;", 2**32 - 3),
         ("mul.hi.s32 result, -2, 0x7FFFFFFF;", 2**32 - 1),
         ("cvt.rn.bf16x2.f32 result, 0f3F800000, 0f40008001;", 0x3F804001),
+        (
+            ".reg .b16 h; cvt.rn.satfinite.e4m3x2.f32 h, 0f7F800000, 0f3F880000; cvt.u32.u16 result, h;",
+            0x7E38,
+        ),
+        (".reg .b16 h; mov.b16 h, 0xB801; cvt.rn.f16x2.e4m3x2 result, h;", 0xBC001800),
         ("cvt.rzi.s32.f32 result, 0f4F800000;", 2**31 - 1),
         ("fma.rm.f32 result, 0f3F800000, 0f3F800000, 0fB0000000;", 0x3F7FFFFF),
         ("ex2.approx.ftz.f32 result, 0fC2FE0000;", 0),

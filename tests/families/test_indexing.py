@@ -61,7 +61,9 @@ def assert_equal(got, want):
     np.testing.assert_array_equal(np.asarray(got, np.float64), want)
 
 
-@pytest.mark.parametrize(("dtype", "bad"), [(jnp.bfloat16, np.nan), (jnp.int8, -128)], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "bad"), [(jnp.bfloat16, np.nan), (jnp.float8_e4m3fn, np.nan), (jnp.int8, -128)], ids=str
+)
 def test_gather_fills_masked_lanes_and_poisons_bad_ones(backend, dtype, bad):
     offsets = [0, 6, 7, -1, 2**30, INT_MIN, INT_MAX, 3]  # 2**30 * 4 wraps to 0 in int32.
     desc = ScatterDesc(whole_numbers(0, (3, 10), dtype), offsets, 6, np.bool([1, 1, 1, 1, 1, 0, 0, 1]), 4)

@@ -8,7 +8,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import pallas_spec as ps
-from harness import assert_accurate, compiler, explained, forced, run
+from harness import BOTH, assert_accurate, compiler, explained, forced, run
 from harness.arrays import shaped
 from harness.meshes import collectives, make_mesh
 from harness.products import BF16, F32, assert_lean, check, dot, footprint, normal, two_sms

@@ -22,6 +22,7 @@ from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import pallas_spec as ps
+from footprint import Footprint
 from harness import compiler, is_left_to_cublas
 from harness.arrays import (
     assert_close,
@@ -230,6 +231,20 @@ def test_real_shapes_run_on_kernels_with_no_copies(target):
     is_tie = lambda call: is_left_to_cublas(call) or "XLA is as fast on fewer than" in call.reason
     served = lambda call: call.backend in ("mosaic", "composite") or is_tie(call)
     assert [call for call in calls if call.copies or not served(call)] == []
+
+
+@pytest.mark.compiling
+def test_a_decoding_layer_takes_nine_launches():
+    """So the 16 of Llama-3.2-1B take at most 160."""
+
+    def launches(layers):
+        shape = dataclasses.replace(config.LLAMA3_1B, num_hidden_layers=layers)
+        workload = targets.decoding("", shape, sequences=32, capacity=8192)
+        compiled = compiler.compile_for(workload.fn, *jax.eval_shape(workload.args), donate=workload.donate)
+        return sum(Footprint.of(compiled).launches.values())
+
+    two, three = launches(2), launches(3)
+    assert three - two <= 9 and two + 14 * (three - two) <= 160
 
 
 @pytest.mark.parametrize(("make", "sizes"), [(targets.training, (2, 64)), (targets.decoding, (2, 128))])

@@ -13,6 +13,7 @@ import jax
 from jax import Array
 from jax.experimental import pallas as pl
 
+from pallas_spec.descriptors.quantized import FLOAT8
 from pallas_spec.descriptors.scatter import ScatterDesc
 from pallas_spec.descriptors.tensor import TensorDesc
 from pallas_spec.descriptors.view import View
@@ -99,7 +100,8 @@ class CopyHeuristics(Heuristics):
     def unsupported(self) -> str | None:
         if self.problem.options.get("mode", self.mode) != self.mode:
             return f"it is for mode={self.mode}"
-        return None if self.desc.dtype.name in _DTYPES else f"it does not move {self.desc.dtype.name}"
+        moves = self.desc.dtype.name in _DTYPES or (self.desc.dtype in FLOAT8 and self.mode == "set")
+        return None if moves else f"it does not move {self.desc.dtype.name}"
 
     def slower(self) -> str | None:
         if self.desc.chunk_size < self.least_chunk:
