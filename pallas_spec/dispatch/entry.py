@@ -22,7 +22,9 @@ def entry[**P, R](*static: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """
 
     def decorate(fn: Callable[P, R]) -> Callable[P, R]:
-        names = [p.name for p in inspect.signature(fn).parameters.values() if p.kind != p.KEYWORD_ONLY]
+        signature = inspect.signature(fn)
+        names = [p.name for p in signature.parameters.values() if p.kind != p.KEYWORD_ONLY]
+        known = {*signature.parameters, *static}
 
         def traced(options: Static[dict[str, Any]], /, **operands: Any) -> R:
             with settings.standard_promotion():
@@ -35,8 +37,8 @@ def entry[**P, R](*static: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
         @functools.wraps(fn)
         def call(*args: P.args, **kwargs: P.kwargs) -> R:
             given = dict(zip(names, args), **kwargs)
-            if len(given) != len(args) + len(kwargs):
-                inspect.signature(fn).bind(*args, **kwargs)  # Raises Python's own TypeError.
+            if len(given) != len(args) + len(kwargs) or not known.issuperset(kwargs):
+                signature.bind(*args, **kwargs)  # Raises Python's own TypeError.
             options = {name: given.pop(name) for name in static if name in given}
             for name, value in options.items():
                 if isinstance(value, jax.core.Tracer):
