@@ -162,3 +162,8 @@ def test_a_mistake_in_an_op_is_named(fields, use, message):
     op = ps.Op(**{"name": "mine", "reference": jnp.sin, "axes": "rows -> rows", **fields})
     with pytest.raises((TypeError, ValueError), match=message):
         use(op)(jnp.ones(3))
+
+
+def test_an_unknown_keyword_is_named():
+    with pytest.raises(TypeError, match="unexpected keyword argument 'mode'"):
+        kernels.rms_norm(jnp.ones((2, 8)), None, mode="fast")
