@@ -24,8 +24,8 @@ type ArrayFn = Callable[[Array], Array]
 type KernelAndBias = tuple[Array, Array | None]
 
 
-def promote_dtype(args: Sequence[Any], /, *, dtype: Any = None, inexact: bool = True) -> tuple[Any, ...]:
-    """For Flax's `promote_dtype` arguments. A quantized parameter stays so, and stands for the new dtype."""
+def promote_dtype(args: Sequence[Any], /, *, dtype: Any = None, inexact: bool = True) -> Any:
+    """For NNX's `promote_dtype` arguments. A quantized parameter stays so, and stands for the new dtype."""
     stand_ins = [jnp.zeros((), view(x).dtype) if is_quantized(x) else x for x in args]
     promoted = dtypes.promote_dtype(tuple(stand_ins), dtype=dtype, inexact=inexact)
     return tuple(view(x).astype(y.dtype) if is_quantized(x) else y for x, y in zip(args, promoted))

@@ -70,6 +70,11 @@ def paged_attention(
       The query's shape and dtype with V for H, and the logsumexp if it is asked for.
     """
     name = "paged_attention"
+    if value_pages is None:
+        raise ValueError(
+            f"{name}: `value_pages` is None. For a latent cache, pass the keys' first columns, as in "
+            f"ps.view(key_pages)[..., :512]."
+        )
     sequences = Sequences.of(name, page_table, lengths, query_lengths, query_starts, query)
     options: Any = {"sinks": sinks, "scale": scale, "soft_cap": soft_cap, "config": config}
     pages, latent = (key_pages, value_pages), _is_latent(Pages.of(key_pages), Pages.of(value_pages))

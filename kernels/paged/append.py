@@ -132,6 +132,10 @@ def checked_new_tokens(
             x = cast(x, jnp.float32)
         elif are_floats and not cache.narrow:
             x = cast(x, cache.values.dtype)
+        elif cache.values.dtype == jnp.int8 != view(x).dtype and not cache.narrow:
+            raise TypeError(
+                f"{name}: int8 pages need scales to take `{what}`. Pass ps.Quantized(pages, scale)."
+            )
         tokens.append(checked_tokens(name, what, x, cache, flat))
     if tokens[0].shape[:-1] != tokens[1].shape[:-1] or tokens[0].shape[-2] != pages[0].values.shape[2]:
         raise ValueError(
@@ -143,6 +147,14 @@ def checked_new_tokens(
 
 def has_fixed_scales(pages: Pages) -> bool:
     return pages.scale is None or pages.scale.shape[:2] == (1, 1)
+
+
+def _shares_scales(pages: Pages) -> bool:
+    """Whether a block of the bases is larger than one of the views."""
+    values, scale = pages.values, pages.scale
+    if scale is None or values.base.ndim != scale.base.ndim:
+        return False
+    return values.base.size * scale.size != values.size * scale.base.size
 
 
 def _stored(pages: Pages, new: View) -> tuple[View, View | None]:
@@ -158,6 +170,12 @@ def _stored(pages: Pages, new: View) -> tuple[View, View | None]:
             f"[{values.shape[0]}, {values.shape[1]}, _, 1], but got {scale.dtype}{list(scale.shape)}. Any "
             f"other would have to change under tokens that are stored."
         )
+    if _shares_scales(pages):
+        raise ValueError(
+            f"append_pages: a slot's scale is written with it, but scales {list(scale.base.shape)} for "
+            f"{list(values.base.shape)} also serve what lies outside the pages {list(values.shape)}. Give "
+            f"each layer, and keys and values, scales of their own. For a latent cache, pass None as values."
+        )
     x, most = new.materialize().astype(wide(new.dtype)), float(jnp.finfo(jnp.bfloat16).max) / 2
     found = quantize(
         x.clip(-most, most).astype(scale.dtype), values.dtype, (1, 1, x.shape[2] // scale.shape[2], None)
@@ -167,7 +185,7 @@ def _stored(pages: Pages, new: View) -> tuple[View, View | None]:
 
 def token_slots(sequences: Sequences, tokens: tuple[int, ...], page_size: int) -> tuple[Array, Array]:
     """Returns each new token's position, [B, T] or flat, and its page, or -1 if it is not written."""
-    table, lengths, counts, starts = sequences
+    table, lengths, counts, starts = _whole(sequences)
     capacity = table.shape[1] * page_size
     if not table.size * page_size:
         return jnp.zeros(tokens, jnp.int32), jnp.full(tokens, -1, jnp.int32)
@@ -179,6 +197,14 @@ def token_slots(sequences: Sequences, tokens: tuple[int, ...], page_size: int) -
         sequence, position, live = Tokens.of(starts, lengths, tokens[0], capacity)[3:6]
     page = table.at[sequence, jnp.maximum(position, 0) // page_size].get(mode="clip")
     return position, jnp.where(live & (position >= 0), page, -1)
+
+
+def _whole(sequences: Sequences) -> Sequences:
+    """Gathers what is split over explicit axes, as any token may belong to any sequence."""
+    leaves = jax.tree.leaves(sequences)
+    if not is_split([*map(view, leaves)]):
+        return sequences
+    return jax.sharding.reshard(sequences, NamedSharding(mesh_of(leaves), PartitionSpec()))
 
 
 def _needed_entries(sequences: Any, tokens: int, page_size: int) -> Any:

@@ -10,7 +10,7 @@ from jax import Array
 from pallas_spec.descriptors.quantized import FLOAT8, Quantized
 from pallas_spec.descriptors.scatter import as_array
 from pallas_spec.descriptors.view import Operand, View, map_present, materialize, view
-from pallas_spec.dtypes import require_floats, require_integers
+from pallas_spec.dtypes import FLOATS, require_floats, require_integers
 from pallas_spec.kernels.flash.api import require_shape
 from pallas_spec.sizes import INT32_MAX, is_symbolic, narrowed
 
@@ -86,6 +86,10 @@ def checked_pages(name: str, key_pages: Cached, value_pages: Cached) -> tuple[Pa
         )
     _require_few_tokens(name, "the pages", k.shape[0] * k.shape[1], INT32_MAX)
     for values, scale in both:
+        if jnp.issubdtype(values.dtype, jnp.floating) and values.dtype not in (*FLOATS, *FLOAT8):
+            raise TypeError(
+                f"{name}: a float8 cache is float8_e4m3fn or float8_e5m2, but got {values.dtype}. Cast it."
+            )
         if scale is not None and (scale.shape[3] != 1 or values.dtype == jnp.int4):
             raise ValueError(
                 f"{name}: a quantized cache holds float8 or int8, with one scale for all of a head's "

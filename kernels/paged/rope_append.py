@@ -60,12 +60,17 @@ def rope_and_append(
 ) -> tuple[Array, Any, Any]:
     """Rotates the new tokens' queries and keys, and writes the keys and values into the cache.
 
-    The arguments are those of `append_pages` and `rope`. `query`, `key` and `value` may be views of one joint
+    The arguments are as in `append_pages` and `rope`. `query`, `key` and `value` may be views of one joint
     projection. `positions` are by default the tokens' places in their sequences, which `lengths` gives.
 
     Returns:
       The rotated queries, and what `append_pages` does.
     """
+    if value is None or value_pages is None:
+        raise ValueError(
+            f"{_NAME} takes no latent cache, which rotates only its last columns. Call rope on those, and "
+            f"then append_pages."
+        )
     sequences = Sequences.of(_NAME, page_table, lengths, query_lengths, query_starts, key)
     operands = (query, key, value), (key_pages, value_pages), sequences, positions, frequencies
     options: Any = {"theta": theta, "interleaved": interleaved, "rotary_dim": rotary_dim}
@@ -95,21 +100,13 @@ def _rope_and_append(
         )
     page_size = caches[0].values.shape[1]
     sequences = sequences.checked(_NAME, checked.shape[0], page_size)
-    places = token_slots(sequences, checked.shape[:-2], page_size)
-    positions = checked_positions(
-        key, view(places[0].reshape(key.shape[:-2]) if positions is None else positions)
-    )
-    operands = (
-        new,
-        pages,
-        sequences,
-        places,
-        positions,
-        checked_frequencies(key, theta, rotary_dim, frequencies),
-    )
+    if positions is None:
+        positions = _positions(sequences, checked.shape[:-2], page_size).reshape(key.shape[:-2])
+    positions = checked_positions(key, view(positions))
+    operands = new, pages, sequences, positions, checked_frequencies(key, theta, rotary_dim, frequencies)
 
     @settings.current().restored()
-    def apart(new: Any, pages: Any, sequences: Any, _: Any, positions: View, frequencies: Operand) -> Any:
+    def apart(new: Any, pages: Any, sequences: Any, positions: View, frequencies: Operand) -> Any:
         q, k = (rope(x, positions, frequencies=frequencies, interleaved=interleaved) for x in new[:2])
         return q, *append(pages, k, new[2], sequences, shared=shared, config=None)
 
@@ -120,6 +117,14 @@ def _rope_and_append(
     mapped = lambda _, leaves, mapped, __: jax.vmap(flat, tuple(0 if x else None for x in mapped))(*leaves)
     fused = settings.current().restored()(functools.partial(_fused, shared[0], bool(interleaved)))
     return deferred(fused, operands, mapped, lambda *_: lambda _, *xs: apart(*xs), lambda _: flat)
+
+
+def _positions(sequences: Sequences, tokens: tuple[int, ...], page_size: int) -> Array:
+    """A padded batch needs no table for them, and so stays split on a mesh."""
+    if sequences.starts is not None:
+        return token_slots(sequences, tokens, page_size)[0]
+    first = sequences.lengths - (tokens[1] if sequences.counts is None else sequences.counts)
+    return first[:, None] + jnp.arange(tokens[1], dtype=jnp.int32)
 
 
 def _can_fuse(operands: Any, caches: Sequence[Pages]) -> bool:
@@ -151,13 +156,14 @@ def _fused(
     interleaved: bool,
     new: Sequence[Operand],
     pages: tuple[Cached, Cached],
-    _: Sequences,
-    places: tuple[Array, Array],
+    sequences: Sequences,
     positions: View,
     frequencies: Operand,
 ) -> tuple[Array, Any, Any]:
-    caches, (position, page) = [*map(Pages.of, pages)], map(jnp.ravel, places)
+    caches, tokens = [*map(Pages.of, pages)], new[1].shape[:-2]
     (count, size), layouts = caches[0].values.shape[:2], tuple(_slots(x.values) for x in caches)
+    tokens = tokens if sequences.starts is not None else (*tokens, 1)[:2]
+    position, page = map(jnp.ravel, token_slots(sequences, tokens, size))
     slot = jnp.where((page >= 0) & (page < count), page * size + position % size, -1)
     live = last_lanes(ScatterDesc.unchecked(jax.ShapeDtypeStruct((count * size,), bool), slot, None, 1, 1))
 

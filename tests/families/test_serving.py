@@ -94,13 +94,11 @@ def test_an_append_saturates(backend, fn, dtype):
 
 
 @pytest.mark.host
-def test_an_append_writes_a_slots_own_scale_and_refuses_one_that_tokens_share():
+def test_an_append_writes_a_slots_own_scale():
     values, new = np.zeros((2, 8, 2, 32), np.int8), normal(0, (1, 2, 32)) * np.float32([[1e-3], [1e4]])
     pages = one_slot(ps.Quantized(values, np.ones((2, 8, 2, 1), np.float32)), new)
     assert (np.abs(pages.dequantize()[1, 0] - new[0]) <= np.abs(new[0]).max(1, keepdims=True) / 253).all()
     assert (pages.scale != 1).sum() == 2
-    with pytest.raises(ValueError, match="would have to change under tokens"):
-        one_slot(ps.Quantized(values, np.ones((2, 1, 2, 1), np.float32)), new)
 
 
 def latent(q, pages, *sequences):
@@ -184,3 +182,39 @@ def test_a_flat_step_on_a_quantized_cache_with_split_heads_needs_no_collective(a
         compiled = jax.jit(step).lower(*placed).compile()
     assert_close(compiled(*placed), jax.jit(step)(*args))
     assert not collectives(compiled)
+
+
+@pytest.mark.host
+def test_a_batch_that_is_split_over_an_explicit_axis():
+    def steps(x, pages, table, lengths):
+        args = x, x, x, pages, pages, table, lengths
+        return rope_and_append(*args), rope_and_append(*args, query_starts=np.int32([0, 0, 3, 3, 4]))
+
+    table, lengths = np.arange(4, dtype=np.int32)[:, None], np.int32([1, 8, 3, 5])
+    args = normal(0, (4, 2, 32)), normal(1, (4, 8, 2, 32)), table, lengths
+    with jax.set_mesh(make_mesh(AxisType.Explicit)):
+        got = jax.jit(steps)(*jax.device_put(args, (P("data"), P(), P("data"), P("data"))))
+    assert_close(got, jax.jit(steps)(*args))
+
+
+VALUES = np.zeros((2, 2, 8, 2, 32), np.int8)
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(
+    ("pages", "error", "message"),
+    [
+        (ps.Quantized(VALUES[0], np.ones((2, 1, 2, 1), np.float32)), ValueError, "would have to change"),
+        (ps.Quantized(VALUES, np.ones((1, 2, 8, 2, 1), np.float32))[1], ValueError, "what lies outside"),
+        (
+            ps.Quantized(VALUES[0].repeat(2, 3), np.ones((2, 8, 2, 1), np.float32))[..., :32],
+            ValueError,
+            "outside",
+        ),
+        (VALUES[0], TypeError, "int8 pages need scales"),
+        (VALUES[0].astype(jnp.float8_e4m3fnuz), TypeError, "float8_e4m3fn or float8_e5m2"),
+    ],
+)
+def test_an_append_that_would_spoil_the_cache_is_refused(pages, error, message):
+    with pytest.raises(error, match=message):
+        one_slot(pages, normal(0, (1, 2, 32)))
