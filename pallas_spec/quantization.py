@@ -39,14 +39,15 @@ def quantize(x: Operand, dtype: DTypeLike, block: Sequence[int | None] | None = 
     split = [n for extent, size in zip(x.shape, extents) for n in (extent // size, size)]
     largest = jnp.abs(keeping_sharding(values, split)).max(tuple(range(1, len(split), 2)), initial=0)
     limits = jnp.finfo(dtype) if jnp.issubdtype(dtype, jnp.floating) else jnp.iinfo(dtype)
-    scale = jnp.maximum(largest / float(limits.max), jnp.finfo(jnp.float32).tiny)
+    stored = jnp.finfo(jnp.bfloat16 if x.dtype == jnp.bfloat16 else largest.dtype)
+    room = float(stored.max) * (1 - float(stored.eps))  # A scale that is rounded up must not overflow.
+    scale = jnp.maximum(jnp.minimum(largest, room) / float(limits.max), jnp.finfo(jnp.float32).tiny)
     scale = jnp.where(jnp.isfinite(largest), jnp.where(largest == 0, 1, scale), jnp.nan)
-    stored = jnp.bfloat16 if x.dtype == jnp.bfloat16 else scale.dtype
-    if stored != scale.dtype:  # XLA would drop a conversion there and back.
+    if stored.dtype != scale.dtype:  # XLA would drop a conversion there and back.
         scale = lax.reduce_precision(scale, 8, 7)
     values = saturated(lax.stop_gradient(values / spread(scale, values)), dtype)
     scale = refusing_gradient(lax.stop_gradient(scale), largest.sum(), _NO_GRADIENT)
-    return Quantized(values, scale.astype(stored), None if stored == x.dtype else x.dtype)
+    return Quantized(values, scale.astype(stored.dtype), None if stored.dtype == x.dtype else x.dtype)
 
 
 def _checked_block(shape: Sequence[int], block: Sequence[int | None] | None) -> list[int]:

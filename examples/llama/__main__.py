@@ -26,10 +26,10 @@ from .train import fine_tune
 USER_ERRORS = (OSError, ValueError, SafetensorError)  # These get a message, and no traceback.
 
 
-def at_least(low: Any) -> Callable[[str], Any]:
+def at_least(low: Any, below: float = math.inf) -> Callable[[str], Any]:
     def number(text: str) -> Any:
-        if not low <= (value := type(low)(text)) < math.inf:
-            raise argparse.ArgumentTypeError(f"must be {low} or more, but got {text}")
+        if not low <= (value := type(low)(text)) < below:
+            raise argparse.ArgumentTypeError(f"must be {low} or more, and below {below}, but got {text}")
         return value
 
     return number
@@ -42,7 +42,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--random", action="store_true", help="download nothing, and use random weights of the model's shape")
     add("--plain", action="store_true", help="plain JAX with cuDNN in place of the kernels")
     add("--dtype", choices=("bfloat16", "float32"), help="by default bfloat16 on a GPU and float32 on a CPU")
-    add("--seed", type=at_least(0), default=0)
+    add("--seed", type=at_least(0, 2**32), default=0)
     add = parser.add_argument_group("generation").add_argument
     add("--prompt", action="append", help="repeat it for a queue")
     add("--tokens", type=at_least(0), default=32, help="the most to generate (%(default)s)")

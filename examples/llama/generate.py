@@ -19,6 +19,7 @@ from jax import Array
 from .model import Llama, Pages, Sequences
 
 PAGE_SIZE = 64
+COLDEST = 1e-30  # At a lower temperature, logits could overflow.
 
 
 def empty_cache(model: Llama, pages: int, dtype: Any = None) -> list[Pages]:
@@ -167,9 +168,8 @@ def generate(
     requests = [Request(i, list(x), len(x) + count, pages(x)) for i, x in enumerate(prompts)]
     server = Server(model, requests, batch, cache_dtype)
     while server.admit():
-        sample = Sampler(
-            jax.random.key(seed), np.int32([x.number for x in server.running]), temperature or None
-        )
+        numbers = np.int32([x.number for x in server.running])
+        sample = Sampler(jax.random.key(seed), numbers, temperature if temperature > COLDEST else None)
         if any(len(x.unread) > 1 for x in server.running):
             server.read(chunk, sample)
         else:

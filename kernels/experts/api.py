@@ -87,7 +87,7 @@ def _moe(
     x, w_gate, w_up, w_down = promoted_factors("moe", x=x, w_gate=w_gate, w_up=w_up, w_down=w_down)
     operands = Operands(x, w_gate, w_up, w_down, experts, weights, b_gate, b_up, b_down)
     _check_shapes(operands)
-    if not capacity_factor > 0:
+    if not (isinstance(capacity_factor, int | float) and capacity_factor > 0):
         raise ValueError(f"moe: `capacity_factor` must be positive, but got {capacity_factor}. Try 1.5.")
 
     experts = at_least_int32(experts)

@@ -73,9 +73,8 @@ class Mixture:
         routing = self._routing()
         first = routing.round(0)
         hidden, *products = as_tuple(self._gated(first, saves))
-        total = routing.add_later_rounds(
-            down(first, hidden), lambda rows: down(rows, self._gated(rows, False))
-        )
+        later = lambda rows: [down(rows, self._gated(rows, False))]
+        (total,) = routing.add_later_rounds([down(first, hidden)], later, [False])
         return (total, *products) if saves else total
 
     def gradients(self, dy: Any, saved: Sequence[Any], wanted: Operands) -> tuple[Array | None, ...]:
@@ -89,7 +88,8 @@ class Mixture:
             return tuple(g.astype(x.dtype) if w else None for g, x, w in zip(found, self.operands, wanted))
 
         routing = self._routing()
-        return routing.add_later_rounds(visit(routing.round(0), *saved), visit)
+        by_expert = [w and name.startswith(("w_", "b_")) for name, w in zip(Operands._fields, wanted)]
+        return routing.add_later_rounds(visit(routing.round(0), *saved), visit, by_expert)
 
     @property
     def _is_empty(self) -> bool:
@@ -101,7 +101,8 @@ class Mixture:
     def _round_gradients(self, rows: Round, dy: Any, gate: Array, up: Array, wanted: Operands) -> Operands:
         """The routing weights apply to the hidden state here, so the experts' outputs need not be saved."""
         o, dtype = self.operands, self.operands.x.dtype
-        d_hidden = self._product(PRODUCT, dy, o.w_down.mT, rows.tokens, None, rows.sizes)
+        roomy = "float32" if dtype == jnp.float16 else None  # Without the weights, it could overflow.
+        d_hidden = self._product(PRODUCT, dy, o.w_down.mT, rows.tokens, None, rows.sizes, out_dtype=roomy)
         d_hidden, *inputs = (y.astype(wide(dtype)) for y in (d_hidden, gate, up))
         unweighted = gate_gradient_epilogue(gate, up, self.activation, hidden=True).results(d_hidden, *inputs)
         weights = materialize(o.weights).ravel().at[rows.choices].get(mode="promise_in_bounds")[:, None]

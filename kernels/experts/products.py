@@ -81,8 +81,10 @@ _PERMUTED_COPY = Composite(
 )
 
 
-def _product(x: View, w: View, tokens: View | None, bias: View | None, sizes: View, **_: Any) -> Product:
-    epilogue = dataclasses.replace(Epilogue.plain(x.dtype), bias=bias)
+def _product(
+    x: View, w: View, tokens: View | None, bias: View | None, sizes: View, **options: Any
+) -> Product:
+    epilogue = dataclasses.replace(Epilogue.plain(options.get("out_dtype") or x.dtype), bias=bias)
     return gathering(Product(((x, w),), epilogue, sizes, "rows"), 0, tokens)
 
 

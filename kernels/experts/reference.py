@@ -41,16 +41,23 @@ def _of_each_row(table: Array | Quantized, groups: Array) -> Array:
     return table.astype(wide(table.dtype)).at[groups].get(mode="promise_in_bounds")
 
 
-def _linear(x: Array, w: Array | Quantized, bias: Array | None, sizes: Array, precision: str | None) -> Array:
+def _linear(
+    x: Array,
+    w: Array | Quantized,
+    bias: Array | None,
+    sizes: Array,
+    precision: str | None,
+    out_dtype: str | None = None,
+) -> Array:
     """Returns each row's product with its expert's matrix, plus its bias, in float32."""
     row = lax.iota(jnp.int32, x.shape[0])[:, None]
     groups, used = (sums_before(sizes, sizes.size)[None, 1:] <= row).sum(1), row < sizes.sum()
     if are_few(x.shape[0], sizes.size):  # XLA fuses the gather into the sum.
         matrices = jnp.where(used[..., None], _of_each_row(w, groups), 0)
-        y = (jnp.where(used, x, 0)[..., None] * matrices).sum(1).astype(x.dtype)
+        y = (jnp.where(used, x, 0)[..., None] * matrices).sum(1).astype(out_dtype or x.dtype)
     else:
         matrices = w.dequantize() if isinstance(w, Quantized) else w
-        y = ragged_reference.ragged_dot(x, matrices, sizes, out_dtype=None, precision=precision)
+        y = ragged_reference.ragged_dot(x, matrices, sizes, out_dtype=out_dtype, precision=precision)
     y = y.astype(wide(x.dtype))
     return y if bias is None else y + _of_each_row(bias, groups).astype(y.dtype)
 
@@ -58,7 +65,8 @@ def _linear(x: Array, w: Array | Quantized, bias: Array | None, sizes: Array, pr
 def product(
     x: Array, w: Any, tokens: Array | None, bias: Array | None, sizes: Array, **options: Any
 ) -> Array:
-    return _linear(permuted(x, tokens), w, bias, sizes, options["precision"]).astype(x.dtype)
+    dtype = options.get("out_dtype")
+    return _linear(permuted(x, tokens), w, bias, sizes, options["precision"], dtype).astype(dtype or x.dtype)
 
 
 def gated(x: Array, w_gate: Any, w_up: Any, tokens: Array | None, *operands: Any, **options: Any) -> Results:

@@ -1,8 +1,8 @@
 """Sorts the tokens' choices by expert. A choice is then a row of the grouped products."""
 
 import math
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from pallas_spec import ScatterDesc
 from pallas_spec.descriptors.tensor import round_up
+from pallas_spec.dtypes import wide
 from pallas_spec.kernels.indexing.segments import Segments
 from pallas_spec.sizes import is_symbolic
 
@@ -61,9 +62,27 @@ class Routing(NamedTuple):
             jnp.where((self.places >= start) & (self.places - start < rows), self.places - start, -1),
         )
 
-    def add_later_rounds[T](self, first: T, visit: Callable[[Round], T]) -> T:
-        """Adds `visit` of each further round that has rows. Devices may differ in how many they take."""
+    def add_later_rounds(
+        self, first: Sequence[Any], visit: Callable[[Round], Sequence[Any]], by_expert: Sequence[bool]
+    ) -> tuple[Any, ...]:
+        """Adds `visit` of each further round that has rows. Devices may differ in how many they take.
+
+        `by_expert` marks the results with an entry for each expert. Only a round's first expert has earlier
+        terms, and it may span any number of rounds, so its sum alone is carried in float32.
+        """
         if self.rows == self.choices.size:
-            return first
-        add = lambda i, total: jax.tree.map(jnp.add, total, visit(self.round(i)))
-        return lax.fori_loop(jnp.int32(1), -(-self.sizes.sum(dtype=jnp.int32) // self.rows), add, first)
+            return tuple(first)
+        expert_of = lambda i: (jnp.cumsum(self.sizes)[:-1] <= i * self.rows).sum(dtype=jnp.int32)
+        entry = lambda x, expert: lax.dynamic_index_in_dim(x, expert).astype(wide(x.dtype))
+
+        def add(i: Array, carry: Any) -> Any:
+            (before, sums), terms, expert = carry, visit(self.round(i)), expert_of(i)
+            totals, sums = jax.tree.map(jnp.add, before, tuple(terms)), dict(sums)
+            for j, wide_sum in sums.items():
+                earlier = jnp.where(expert == expert_of(i - 1), wide_sum, entry(before[j], expert))
+                sums[j] = earlier + entry(terms[j], expert)
+            put = lambda x, y: lax.dynamic_update_index_in_dim(x, y.astype(x.dtype), expert, 0)
+            return tuple(put(x, sums[j]) if j in sums else x for j, x in enumerate(totals)), sums
+
+        start = tuple(first), {j: entry(x, expert_of(0)) for j, x in enumerate(first) if by_expert[j]}
+        return lax.fori_loop(jnp.int32(1), -(-self.sizes.sum(dtype=jnp.int32) // self.rows), add, start)[0]

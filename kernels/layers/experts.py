@@ -42,10 +42,6 @@ def balance_loss(probabilities: Array, experts: Array, mask: Array | None = None
     That is the Switch Transformer's loss. It is 1 if either is uniform.
     """
     count, tokens = probabilities.shape[-1], tuple(range(experts.ndim - 1))
-    if mask is not None and mask.shape != experts.shape[:-1]:
-        raise ValueError(
-            f"MoE: `mask` needs the tokens' shape {experts.shape[:-1]}, but got {mask.shape}. Broadcast it."
-        )
     counted = True if mask is None else mask.astype(bool)[..., None]
     choices = jax.nn.one_hot(experts, count, dtype=probabilities.dtype).sum(-2)
     choices, probabilities = (jnp.where(counted, x, 0).sum(tokens) for x in (choices, probabilities))
@@ -57,6 +53,12 @@ def mixture(
     module: Any, x: Array, parameters: Mapping[str, Array], mask: Array | None, out_sharding: Any = None
 ) -> tuple[Array, Array]:
     """Routes the tokens in float32, and returns their experts' output and the balance loss."""
+    if mask is not None:
+        if mask.shape != x.shape[:-1]:
+            raise ValueError(
+                f"MoE: `mask` needs the tokens' shape {x.shape[:-1]}, but got {mask.shape}. Broadcast it."
+            )
+        x = jnp.where(mask.astype(bool)[..., None], x, 0)
     x, *values = promote_dtype((x, *parameters.values()), dtype=module.dtype)
     operands: dict[str, Any] = dict(zip(parameters, values, strict=True))
     logits = kernels.matmul(x, operands.pop("router"), out_dtype=wide(x.dtype), precision=module.precision)
@@ -123,6 +125,6 @@ class MoE(nnx.Module):
     def __call__(
         self, x: Array, *, mask: Array | None = None, out_sharding: Any = None
     ) -> tuple[Array, Array]:
-        """Returns the output and the balance loss, which leaves out the tokens whose `mask` is False."""
+        """Returns the output and the balance loss. That leaves out masked tokens, which count as zeros."""
         parameters = {name: getattr(self, name)[...] for name in parameter_shapes(self, self.features)}
         return mixture(self, x, parameters, mask, out_sharding)

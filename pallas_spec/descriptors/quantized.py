@@ -98,6 +98,10 @@ class Quantized:
 
     def astype(self, dtype: DTypeLike) -> Quantized:
         """Returns the same values and scales, standing for another dtype."""
+        if jnp.dtype(dtype) not in FLOATS:
+            raise TypeError(
+                f"A Quantized stands for floats, not {jnp.dtype(dtype)}. Call dequantize() first."
+            )
         return self.unchecked(self.values, self.scale, dtype)
 
     def dequantize(self) -> jax.Array:

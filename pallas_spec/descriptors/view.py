@@ -446,7 +446,7 @@ def _checked_index(item: Any) -> Any:
     if not jnp.issubdtype(dtype, jnp.integer) or np.shape(item):
         raise TypeError(
             f"A view takes integers, slices, None and `...` as indices, but got {item!r}. "
-            f"For a list or a mask, call materialize() first."
+            f"For a list or a mask, call materialize() first, or dequantize() on a Quantized."
         )
     return item
 

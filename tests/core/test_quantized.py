@@ -48,6 +48,13 @@ def test_a_block_of_zeros_stays_so_and_one_that_is_not_finite_becomes_nan(dtype)
     np.testing.assert_allclose(ps.quantize(x, dtype, (1, None)).dequantize(), expected, rtol=1e-6)
 
 
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16, jnp.float32])
+def test_the_largest_float_stays_finite(dtype):
+    x = np.array([jnp.finfo(dtype).max], dtype)
+    for narrow in FORMATS:
+        np.testing.assert_allclose(np.float64(ps.quantize(x, narrow).dequantize()), np.float64(x), rtol=0.02)
+
+
 @pytest.mark.parametrize(
     "take",
     [

@@ -223,9 +223,22 @@ def test_bad_arguments(changes, error, message):
         kernels.moe(**dict(zip(names, operands((4,), 2, 3, 16, 8))) | arrays)
 
 
+@pytest.mark.parametrize("backend", ["auto", "mosaic"])
+def test_a_scaled_float16_cotangent_does_not_overflow_before_its_weight_applies(backend):
+    x, experts, weights, w_gate, w_up, w_down = operands((8,), 2, 2, 64, 64)
+    args = x / 4, experts, weights / 64, w_gate, w_up, 8 * w_down
+    dy = normal(9, x.shape, np.float16, 8192)
+    step = lambda fn, dy, x, *rest: jax.vjp(lambda x: fn(x, *rest), x)[1](dy)
+    assert np.abs(F32(dy) @ F32(args[5][0]).T).max() > 65504
+    assert_accurate(
+        backend, functools.partial(step, moe), dy, *args, reference=functools.partial(step, dense)
+    )
+
+
 @pytest.mark.parametrize("normalize", [False, True])
 def test_both_layers_route_and_balance(normalize):
     x, mask = normal(0, (2, 6, 16)), np.arange(6) < np.array([[6], [2]])
+    x, spoiled = (np.where(mask[..., None], x, padding).astype(F32) for padding in (0, np.nan))
     options = dict(normalize=normalize, use_bias=True, bias_init=jax.nn.initializers.normal(1))
     layer, twin = layers.MoE(16, 8, 4, 2, **options, rngs=nnx.Rngs(0)), layers.linen.MoE(8, 4, 2, **options)
     parameters = nnx.to_pure_dict(nnx.state(layer))
@@ -239,7 +252,7 @@ def test_both_layers_route_and_balance(normalize):
         y = dense(x, experts, weights / weights.sum(-1, keepdims=True) if normalize else weights, **matrices)
         return y, 4 * shares @ probabilities[mask].mean(0)
 
-    assert_close(jax.jit(lambda layer: layer(x, mask=mask))(layer), plain(**parameters))
+    assert_close(jax.jit(lambda layer: layer(spoiled, mask=mask))(layer), plain(**parameters))
     assert_close(jax.jit(twin.apply)({"params": parameters}, x, mask=mask), plain(**parameters))
 
 

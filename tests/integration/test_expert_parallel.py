@@ -11,6 +11,7 @@ import subprocess
 import sys
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
@@ -82,6 +83,17 @@ def test_tokens_travel_and_experts_stay_at_any_skew(name, pytestconfig):
         assert set(found) <= {"all-gather", "all-reduce", "reduce-scatter"}
         gathered = [array for array in found.get("all-gather", ()) if array.count(",") > 1]  # No bias.
         assert all(",32," in array for array in gathered), found  # Only tokens have a sequence.
+
+
+def test_an_experts_gradient_is_not_rounded_again_in_each_round():
+    """Two experts of one device take 32 rounds each."""
+    args = operands((8, 1024), 1, 16, 8, 8, jnp.bfloat16)
+    args[1] %= 2
+    shardings = [NamedSharding(make_mesh(AxisType.Explicit), spec) for spec in specs([], (D, M))[:6]]
+    step = lambda factor: with_gradients(functools.partial(moe, capacity_factor=factor))
+    many, one = (jax.jit(step(factor))(*jax.device_put(args, shardings)) for factor in (0.1, 8))
+    for a, b in zip(*(jax.tree.leaves(x)[-3:] for x in (many, one))):
+        assert np.linalg.norm(np.float32(a) - np.float32(b)) < 2**-8 * np.linalg.norm(np.float32(b))
 
 
 def test_the_kernels_take_further_rounds():
