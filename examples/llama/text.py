@@ -38,7 +38,7 @@ def pack(documents: Sequence[Sequence[int]], length: int) -> Batch:
     """Fills rows end to end. A document that does not fit goes on in the next row, at position 0."""
     pairs = [(np.int32(document[:-1]), np.int32(document[1:])) for document in documents if len(document) > 1]
     if not pairs:
-        raise ValueError("There is nothing to learn: no document has two tokens.")
+        raise ValueError("There is nothing to predict: no document has two tokens.")
     tokens, labels = map(np.concatenate, zip(*pairs))
     owners = np.repeat(np.arange(len(pairs), dtype=np.int32), [len(inputs) for inputs, _ in pairs])
     rows = lambda x, fill: np.pad(x, (0, -len(x) % length), constant_values=fill).reshape(-1, length)
