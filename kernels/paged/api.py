@@ -7,23 +7,22 @@ import numpy as np
 from jax import Array
 
 from pallas_spec.descriptors.scatter import as_array
-from pallas_spec.descriptors.view import Operand, View
+from pallas_spec.descriptors.view import Operand
 from pallas_spec.dispatch.entry import entry
 from pallas_spec.dtypes import require_floats
 from pallas_spec.kernels.flash.api import logit_options
 from pallas_spec.kernels.paged.arguments import (
     FAR,
     Cached,
-    Pages,
     Sequences,
     as_int32,
     checked_pages,
     checked_tokens,
+    is_latent,
     require_dtype,
 )
 from pallas_spec.kernels.paged.operands import Paged
 from pallas_spec.kernels.paged.ops import flat_attention_op, paged_attention_op
-from pallas_spec.sizes import is_symbolic
 
 
 def paged_attention(
@@ -77,7 +76,7 @@ def paged_attention(
         )
     sequences = Sequences.of(name, page_table, lengths, query_lengths, query_starts, query)
     options: Any = {"sinks": sinks, "scale": scale, "soft_cap": soft_cap, "config": config}
-    pages, latent = (key_pages, value_pages), _is_latent(Pages.of(key_pages), Pages.of(value_pages))
+    pages, latent = (key_pages, value_pages), is_latent(key_pages, value_pages)
     out, lse = _paged_attention(
         query, pages, sequences, _keys_before(local_window_size), latent=latent, **options
     )
@@ -111,23 +110,6 @@ def _paged_attention(
         x, options = x._replace(v=None, v_scale=None), options | {"value_size": v.shape[3]}
     out, lse = (flat_attention_op if flat else paged_attention_op)(*x, **options, config=config)
     return (out, lse) if query.ndim == q.ndim else (out[:, 0], lse[:, 0])
-
-
-def _is_latent(keys: Pages, values: Pages) -> bool:
-    """Whether the values are a view of the keys' first columns."""
-
-    def start_alike(a: View | None, b: View | None) -> bool:
-        if a is None or b is None:
-            return a is b
-        return a.base is b.base and (a.strides, a.offset, a.traced, a.shape[:3]) == (
-            b.strides,
-            b.offset,
-            b.traced,
-            b.shape[:3],
-        )
-
-    k, v = keys.values.shape[3:], values.values.shape[3:]
-    return all(map(start_alike, keys, values)) and not is_symbolic(*k, *v) and v < k
 
 
 def _keys_before(window: Any) -> Array | None:

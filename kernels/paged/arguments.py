@@ -76,6 +76,14 @@ class Pages(NamedTuple):
         return self.scale is not None or self.values.dtype in FLOAT8
 
 
+def is_latent(key_pages: Cached, value_pages: Cached) -> bool:
+    """Whether the values are a view of the keys' first columns."""
+    keys, values = Pages.of(key_pages), Pages.of(value_pages)
+    start = lambda x: x and (id(x.base), x.strides, x.offset, x.traced, x.shape[:3])
+    k, v = keys.values.shape[3:], values.values.shape[3:]
+    return [*map(start, keys)] == [*map(start, values)] and not is_symbolic(*k, *v) and v < k
+
+
 def checked_pages(name: str, key_pages: Cached, value_pages: Cached) -> tuple[Pages, Pages]:
     both = Pages.of(key_pages), Pages.of(value_pages)
     k, v = (x.values for x in both)

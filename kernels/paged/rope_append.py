@@ -31,7 +31,7 @@ from pallas_spec.kernels.paged.append import (
     token_slots,
     writable_slice,
 )
-from pallas_spec.kernels.paged.arguments import Cached, Pages, Sequences, checked_pages
+from pallas_spec.kernels.paged.arguments import Cached, Pages, Sequences, checked_pages, is_latent
 from pallas_spec.kernels.paged.operands import Slots
 from pallas_spec.kernels.paged.ops import rope_append_op
 from pallas_spec.kernels.rows.api import checked_frequencies, checked_positions, rope
@@ -66,7 +66,7 @@ def rope_and_append(
     Returns:
       The rotated queries, and what `append_pages` does.
     """
-    if value is None or value_pages is None:
+    if value is None or value_pages is None or is_latent(key_pages, value_pages):
         raise ValueError(
             f"{_NAME} takes no latent cache, which rotates only its last columns. Call rope on those, and "
             f"then append_pages."
@@ -136,7 +136,7 @@ def _can_fuse(operands: Any, caches: Sequence[Pages]) -> bool:
     whole_heads = all(x.values.strides[3] == 1 and has_fixed_scales(x) for x in caches)
     if not whole_heads or caches[0].values.dtype != caches[1].values.dtype:
         return False
-    # Two writes to one element would race. That is so where a latent cache's values are a part of its keys.
+    # Two writes to one element would race. That is so where the keys are a part of the values.
     k, v = (x.values for x in caches)
     overlap = k.offset == v.offset and k.shape != v.shape and k.base_size == v.base_size
     return not overlap and not any(needs_int64(x.base.size // _slots(x).unit) for x in (k, v))

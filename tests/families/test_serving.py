@@ -125,6 +125,13 @@ def test_a_latent_cache_takes_little_memory(device, caches):
     assert Footprint.of(compiled).temporary_bytes < caches * 2 * pages.size
 
 
+@pytest.mark.host
+def test_rope_and_append_refuses_a_latent_cache_whose_values_would_overwrite_its_keys():
+    pages, new = ps.view(np.zeros((1, 8, 1, 48), np.float32)), normal(0, (1, 1, 48))
+    with pytest.raises(ValueError, match="takes no latent cache"):
+        rope_and_append(new, new, new[..., :32], pages, pages[..., :32], [[0]], [1])
+
+
 def fused(qkv, cache, layer, table, lengths):
     """On a joint projection, and one array for all layers' keys and values."""
     qkv, cache = ps.view(qkv), ps.view(cache)[layer]
