@@ -1,8 +1,9 @@
 """`attention`: checks its arguments and reduces its many ways of masking to the few that the ops take."""
 
 import contextlib
+import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,13 +14,15 @@ from jax.typing import ArrayLike
 
 from pallas_spec import settings
 from pallas_spec.descriptors.view import Operand, View, materialize, view
+from pallas_spec.dispatch.across import Ring
 from pallas_spec.dispatch.entry import entry
+from pallas_spec.dispatch.sharding import mesh_of
 from pallas_spec.dtypes import require_floats, require_integers, wide
 from pallas_spec.kernels.common.tanh import SOFT_CAPS
-from pallas_spec.kernels.flash import dropout
+from pallas_spec.kernels.flash import across, dropout
 from pallas_spec.kernels.flash.cudnn.heuristics import refusal
 from pallas_spec.kernels.flash.operands import Operands, Pattern, Scaling, scaled_sinks
-from pallas_spec.kernels.flash.ops import attention_forward
+from pallas_spec.kernels.flash.ops import attention_forward, forward_on_ring
 from pallas_spec.notes import after_kernel, copied
 from pallas_spec.sizes import narrowed
 
@@ -48,6 +51,7 @@ def attention(
     return_residual: bool = False,
     deterministic: bool = False,
     implementation: str | None = None,
+    axis_name: Hashable = None,
     config: Mapping[str, Any] | None = None,
 ) -> Any:
     """Scaled dot-product attention, as `jax.nn.dot_product_attention`, that skips what is masked.
@@ -78,6 +82,8 @@ def attention(
         parameter of this name, it leaves dropout on.
       implementation: As in `jax.nn`. "xla" forces that backend. "cudnn" asks for cuDNN, gradients
         included, in the calls that it takes.
+      axis_name: Inside your own `shard_map`, the mesh axis or axes that the queries' and keys' tokens are
+        split over. Arrays are then a device's part. Lengths and `q_offset` count in the whole sequence.
       config: Values for the forward kernel's config, in place of the tuned ones.
 
     Returns:
@@ -98,10 +104,14 @@ def attention(
     alone = all(x is None for x in (*positions, segment_ids, mask))
     operands: Any = (query, key, value, bias, mask, causal, *map(_clipped, positions), window)
     operands += (_ranked(segment_ids), sinks, dropout_key, _checks(window, (*positions, segment_ids)))
+    # Only a ring needs a window beside other masks compiled in, so an eager call on one device is spared.
+    may_be_split = mesh_of([query]) or any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(query))
+    reaches = may_be_split and window and not alone and q_offset is None
     with settings.backend("xla") if implementation == "xla" else contextlib.nullcontext():
         results = _attention(
             *operands,
             diagonals=_diagonals(causal, window) if alone else None,
+            reach=_diagonals(causal, window) if reaches else None,
             causal=causal is True and q_offset is None,
             scale=scale,
             soft_cap=soft_cap,
@@ -110,6 +120,7 @@ def attention(
             out_only=not return_residual,
             asks_for_cudnn=implementation == "cudnn",
             deterministic=deterministic,
+            axis_name=axis_name,
             config=config,
         )
     return results if return_residual else results[0]
@@ -117,6 +128,7 @@ def attention(
 
 @entry(
     "diagonals",
+    "reach",
     "causal",
     "scale",
     "soft_cap",
@@ -125,6 +137,7 @@ def attention(
     "out_only",
     "asks_for_cudnn",
     "deterministic",
+    "axis_name",
     "config",
 )
 def _attention(
@@ -144,6 +157,7 @@ def _attention(
     checks: Sequence[Array],
     *,
     diagonals: tuple[int, int] | None,
+    reach: tuple[int, int] | None,
     causal: bool,
     scale: Any,
     soft_cap: float | None,
@@ -152,6 +166,7 @@ def _attention(
     out_only: bool,
     asks_for_cudnn: bool,
     deterministic: bool,
+    axis_name: Hashable,
     config: Mapping[str, Any] | None,
 ) -> tuple[Array, ...]:
     q, k, v = _heads(query, key, value)
@@ -171,6 +186,7 @@ def _attention(
         "deterministic": bool(deterministic),
         "pattern": Pattern(is_causal is not None, window is not None, q_offset is not None),
         "diagonals": diagonals,
+        "reach": reach,
         "causal": causal,
     }
     seeds = _seeds(dropout_rate, dropout_key, q, broadcast_dropout)
@@ -191,15 +207,35 @@ def _attention(
         scaled_sinks(sinks, q, scaling),
         seeds,
     )
-    on_cudnn = settings.current().backend == "cudnn" or (asks_for_cudnn and _cudnn_takes(x, options))
-    with settings.backend("cudnn") if on_cudnn else contextlib.nullcontext():
-        out, *lse = attention_forward(*x.inputs, **options, on_cudnn=on_cudnn, config=config)
+    if axis_name is not None:
+        out, *lse = _over_axis(axis_name, x, config, **options, on_cudnn=False)
+    else:
+        on_cudnn = settings.current().backend == "cudnn" or (asks_for_cudnn and _cudnn_takes(x, options))
+        with settings.backend("cudnn") if on_cudnn else contextlib.nullcontext():
+            out, *lse = attention_forward(*x.inputs, **options, on_cudnn=on_cudnn, config=config)
     results = [out, *(scaling.logsumexp(x, sinks) for x in lse)]
     if checks:  # A factor, so that the gradients are NaN too.
         factor = jnp.where(jnp.stack(checks).all(), 1, jnp.nan)
         poison = after_kernel("NaN for a bad window or index", lambda *xs: [x * factor for x in xs])
         results = poison(*results)
     return tuple(x if query.ndim == 4 else x[0] for x in results)
+
+
+def _over_axis(axis_name: Hashable, x: Operands, config: Mapping[str, Any] | None, **options: Any) -> Any:
+    axes, mesh = axis_name if isinstance(axis_name, tuple) else (axis_name,), jax.sharding.get_abstract_mesh()
+    if not axes or not set(axes) <= set(mesh.manual_axes):
+        raise ValueError(
+            f"attention: `axis_name` names axes of an enclosing shard_map, here {mesh.manual_axes}, but got "
+            f"{axis_name!r}. Outside a shard_map, leave it out: sharded tokens need no argument."
+        )
+    if across.has_all_keys(x):
+        raise ValueError(
+            f"attention: with `axis_name` there is no `bias`, and a `mask` is one row for all queries, "
+            f"but got the shapes {x.bias and x.bias.shape} and {x.mask and x.mask.shape}. Gather the keys "
+            f"with lax.all_gather instead, and pass `q_offset`."
+        )
+    run = across.gathering if across.ring_refusal(x) else forward_on_ring
+    return run(functools.partial(attention_forward, config=config), Ring.of(axes, mesh), *x.inputs, **options)
 
 
 def _scaled_values(v: View, factor: float) -> Array:

@@ -29,6 +29,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from pallas_spec.kernels.flash.masks import Block
+
 # 2³² over the golden ratio. Its first n multiples stay over 2³⁰ / n apart, so no two heads share a counter.
 _GOLDEN = np.uint32(0x9E3779B9)
 
@@ -57,6 +59,10 @@ class Dropout(NamedTuple):
         """The mask, from words that broadcast against each other."""
         return query_words * key_words > np.uint32(self.threshold)
 
+    def keeps_in(self, block: Block, query_words: Array, key_words: Array) -> Array:
+        """A block of the mask, [B, N, rows, columns], from the results of `words`."""
+        return self.keeps(block.rows(query_words, 2)[..., None], block.columns(key_words, 2)[:, :, None])
+
 
 def seeds_of(key: Array, batch: int, heads: int, shared: bool) -> Array:
     """The `seeds` operand. No seed depends on the sizes. If `shared`, all heads and entries get one mask."""
@@ -65,9 +71,9 @@ def seeds_of(key: Array, batch: int, heads: int, shared: bool) -> Array:
     return jnp.broadcast_to(of_entry + index(1) * np.array([_GOLDEN, 0], np.uint32), (batch, heads, 2))
 
 
-def from_query(seeds: Array, first: Array) -> Array:
-    """The seeds with which query 0 gets the word of query `first`."""
-    return seeds + first.astype(jnp.uint32) * np.array([1, 0], np.uint32)
+def from_position(seeds: Array, query: Array | int, key: Array | int) -> Array:
+    """The seeds with which query 0 and key 0 get the words of that query and that key."""
+    return seeds + jnp.stack([query, key]).astype(jnp.uint32) * np.array([1, _GOLDEN], np.uint32)
 
 
 def query_words(seed: Array, position: Array) -> Array:

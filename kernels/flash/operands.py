@@ -14,7 +14,7 @@ from jax import Array
 
 from pallas_spec.descriptors.view import Operand, View, materialize
 from pallas_spec.dtypes import wide
-from pallas_spec.kernels.flash import remainder
+from pallas_spec.kernels.flash import dropout, remainder
 from pallas_spec.kernels.flash.masks import Mask
 
 LOG2E = math.log2(math.e)
@@ -116,6 +116,15 @@ class Operands(NamedTuple):
         """All the masks together."""
         arrays = map(materialize, (self.bounds, self.q_ids, self.kv_ids, self.mask))
         return Mask(self.q.shape[0], self.q.shape[1], self.k.shape[1], *arrays)
+
+    def at(self, query: Array | int, key: Array | int) -> "Operands":
+        """With the bounds and dropout's seeds for a block whose first query and key have these positions."""
+        bounds, seeds = map(materialize, (self.bounds, self.seeds))
+        if bounds is not None:
+            bounds += jnp.stack([-query, -key, query - key, query - key])
+        return self._replace(
+            bounds=bounds, seeds=None if seeds is None else dropout.from_position(seeds, query, key)
+        )
 
     def scaling(self, options: Mapping[str, Any]) -> Scaling:
         return Scaling.of(options, self.bias is not None)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -12,10 +12,12 @@ import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
 from pallas_spec import Op, settings
-from pallas_spec.descriptors.view import materialize, view
+from pallas_spec.descriptors.view import map_present, materialize, view
+from pallas_spec.dispatch.across import Ring
+from pallas_spec.dispatch.autodiff import with_gradient, without_gradient
 from pallas_spec.kernels.common.cost import dot_precision
-from pallas_spec.kernels.flash import reference
-from pallas_spec.kernels.flash.across import attention_across
+from pallas_spec.kernels.flash import partial, reference, ring_passes
+from pallas_spec.kernels.flash.across import across
 from pallas_spec.kernels.flash.cudnn import heuristics as cudnn
 from pallas_spec.kernels.flash.mosaic_sm90 import few_queries, heuristics
 from pallas_spec.kernels.flash.operands import TYPICAL_SPAN, Operands, is_matrix
@@ -41,6 +43,7 @@ _GRADIENT_OPERANDS = (
     f"dout: {_OUT}, dlse: {_ROWS}, correction: {_ROWS}"
 )
 _UNTUNED = ("scale", "diagonals", "causal", "scaled_values", "keep_remainder", "on_cudnn", "for_gradient")
+_RING_OPTIONS = ("reach", "partial")  # See `ring_schedule.Reach` and `partial`. They are untuned too.
 # Their shapes follow from the others'.
 _DERIVED = ("seeds", "out", "lse", "remainder", "remainder_scale", "dlse", "correction")
 
@@ -56,14 +59,17 @@ def _forward(context: Context, *operands: Any) -> tuple[Any, Any]:
     return (out,) if context.options["out_only"] else (out, lse), Operands(*(*operands, out, lse, *kept))
 
 
-def _backward(context: Context, x: Operands, cotangent: Any) -> tuple[Any, ...]:
+def _backward(context: Context, x: Operands, cotangent: Any, ring: Ring | None = None) -> tuple[Any, ...]:
+    def call(op: Op, on_ring: Callable[..., Any]) -> Any:
+        return op(*x, **options) if ring is None else on_ring(op, ring, *x, **options)
+
     wanted, (dout, *dlse), options = context.wanted, cotangent, {**context.options, "out_only": False}
     x = x._replace(dout=dout, dlse=dlse[0][:, :, 1] if dlse else None)  # The first part is only a shift.
     if _needs_exact_delta(x, wanted):
-        x = x._replace(correction=attention_delta(*x, **options))
+        x = x._replace(correction=call(attention_delta, _correction_on_ring))
     dq = dk = dv = dbias = dsinks = None
     if wanted.q or wanted.k or wanted.v:
-        dq, dk, dv = attention_backward(*x, **options)
+        dq, dk, dv = call(attention_backward, ring_passes.gradients)
     if wanted.bias and x.bias.shape[3] != 1:
         dbias = attention_bias_backward(*x, **options)
     elif wanted.bias:  # It shifts whole rows, so it takes what the sink leaves of the logsumexp's cotangent.
@@ -73,6 +79,21 @@ def _backward(context: Context, x: Operands, cotangent: Any) -> tuple[Any, ...]:
     if wanted.sinks:
         dsinks = _sink_gradient(x, options).sum(axis=(0, 2)) * x.scaling(options).unit
     return dq, dk, dv, dbias, None, None, None, None, dsinks, None
+
+
+def forward_on_ring(launch: Callable[..., Any], ring: Ring, *operands: Any, **options: Any) -> Any:
+    """Is `attention_forward` on one device of a ring, whose gradient goes around the ring too."""
+    op = dataclasses.replace(attention_forward, backward=functools.partial(_backward, ring=ring))
+
+    def call(*operands: Any, **options: Any) -> Any:
+        run = functools.partial(ring_passes.forward, launch, ring, **options)
+        return without_gradient(op, run)(*operands)
+
+    return with_gradient(op, call, map_present(view, operands), options, settings.current())
+
+
+def _correction_on_ring(launch: Callable[..., Any], ring: Ring, *operands: Any, **options: Any) -> jax.Array:
+    return _correction(ring_passes.exact_delta(launch, ring, *operands, **options), Operands(*operands))
 
 
 def _sink_gradient(x: Operands, options: Mapping[str, Any]) -> jax.Array:
@@ -131,16 +152,16 @@ def _gradient_tile(problem: Problem) -> int:
     return TILE_TOKENS * math.prod(problem.operands.q.shape[2:])
 
 
-def _op(name: str, axes: Any, **fields: Any) -> Op:
+def _op(name: str, axes: Any, on_ring: Callable[..., Any] | None, **fields: Any) -> Op:
     return Op(
         name=name,
         lazy_reference=True,
         axes=axes,
         bucketed=("b", "_t", "_s"),
-        untuned=(*_UNTUNED, *_DERIVED),
+        untuned=(*_UNTUNED, *_RING_OPTIONS, *_DERIVED),
         switches=("soft_cap", "dropout_rate"),
         sample=_sample,
-        across=attention_across,
+        across=across(on_ring),
         **fields,
     )
 
@@ -170,7 +191,8 @@ def _delta_kernel(kernel: Kernel, row_sums: Any) -> Kernel:
     def run(problem: Problem, config: Any, *operands: Any) -> jax.Array:
         x = Operands(*operands)
         batch, length, heads, _ = x.q.shape
-        return _correction(row_sums(problem, config, x, jnp.zeros((batch, heads, length), jnp.float32)), x)
+        sums = row_sums(problem, config, x, jnp.zeros((batch, heads, length), jnp.float32))
+        return sums if problem.options.get("partial") else _correction(sums, x)
 
     return dataclasses.replace(kernel, run=run)
 
@@ -203,8 +225,9 @@ def _forward_axes(out_only: bool, keep_remainder: bool = False, **_: Any) -> str
 attention_forward = _op(
     "attention",
     _forward_axes,
+    forward_on_ring,
     checked=lambda results: results[:2],  # The remainder is rounding noise, and differs between kernels.
-    reference=reference.forward,
+    reference=partial.choosing(reference.forward, reference.forward),
     kernels=_with_out_only(
         few_queries.KERNEL, *_unless_tiny(heuristics.FORWARD, cudnn.FORWARD, triton_heuristics.FORWARD)
     ),
@@ -217,7 +240,8 @@ attention_forward = _op(
 attention_backward = _op(
     "attention_backward",
     f"{_GRADIENT_OPERANDS} -> {_Q}, {_K}, {_V}",
-    reference=_qkv_gradients,
+    ring_passes.gradients,
+    reference=partial.choosing(_qkv_gradients, partial.gradients),
     gradient_tile=_gradient_tile,
     kernels=(*_unless_tiny(heuristics.BACKWARD, triton_heuristics.BACKWARD), cudnn.BACKWARD),
     essential=True,
@@ -225,6 +249,7 @@ attention_backward = _op(
 attention_bias_backward = _op(
     "attention_bias_backward",
     f"{_GRADIENT_OPERANDS} -> {_SCORES}",
+    None,
     reference=_bias_gradient,
     gradient_tile=_gradient_tile,
     kernels=_unless_tiny(heuristics.BIAS_BACKWARD, triton_heuristics.BIAS_BACKWARD),
@@ -232,7 +257,8 @@ attention_bias_backward = _op(
 attention_delta = _op(
     "attention_delta",
     f"{_GRADIENT_OPERANDS} -> {_ROWS}",
-    reference=_delta_reference,
+    _correction_on_ring,
+    reference=partial.choosing(_delta_reference, partial.exact_delta),
     kernels=_unless_tiny(
         _delta_kernel(heuristics.ROW_SUMS, heuristics.ROW_SUMS.run),
         _delta_kernel(triton_heuristics.BACKWARD, lazy("pallas_spec.kernels.flash.triton.launch:row_sums")),

@@ -3,15 +3,59 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax import lax
 
 from pallas_spec.sizes import prime_factors
 
 type Entry = tuple[Any, ...]  # The mesh axes that one dimension is split over, outermost first.
+
+
+class Ring(NamedTuple):
+    """The devices along some mesh axes, numbered as the parts of a dimension that those split."""
+
+    axes: Entry
+    mesh_order: Entry  # JAX permutes only over axes in the mesh's order.
+
+    @classmethod
+    def of(cls, axes: Entry, mesh: Any) -> "Ring":
+        return cls(axes, tuple(a for a in mesh.axis_names if a in axes))
+
+    def __str__(self) -> str:
+        return ", ".join(map(str, self.axes))
+
+    @property
+    def size(self) -> int:
+        return lax.axis_size(self.axes)
+
+    @property
+    def place(self) -> jax.Array:
+        return lax.axis_index(self.axes)
+
+    def permute(self, tree: Any, pairs: Iterable[tuple[int, int]]) -> Any:
+        """Sends arrays from the first device of each pair to the second. Other devices get zeros."""
+        numbers = np.arange(self.size).reshape([*map(lax.axis_size, self.mesh_order)])
+        number = numbers.transpose([*map(self.mesh_order.index, self.axes)]).ravel().tolist()
+        return lax.ppermute(tree, self.mesh_order, [(number[i], number[j]) for i, j in pairs])
+
+
+class Passing(NamedTuple):
+    """Lets a `_name` stay split, as the op passes its parts from device to device in place of a gather.
+
+    Attributes:
+      name: It stays split where its first operand is split over the very axes that split `along`.
+      run: `run(launch, ring, *views, **options)` returns a device's results, as if `name` were whole.
+      refusal: `refusal(devices, *views, **options)` says why these whole operands must be gathered, or None.
+    """
+
+    name: str
+    along: str
+    run: Callable[..., Any]
+    refusal: Callable[..., str | None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +77,7 @@ class Across:
         That is XLA's rule for products, under which those that share an operand share its gather too.
       resident: The names along which no operand is gathered, even where that would move fewer bytes. Along
         its other names, such an operand is gathered only to give the mesh axis to another name.
+      passing: Where it applies, it takes the place of `run`.
     """
 
     run: Callable[..., Any] | None = None
@@ -43,6 +88,7 @@ class Across:
     backward_names: Callable[[Any], Mapping[str, str]] = lambda _: {}
     results_first: bool = False
     resident: tuple[str, ...] = ()
+    passing: Passing | None = None
 
     @classmethod
     def of(cls, across: Callable[..., Any] | None) -> "Across":

@@ -57,13 +57,16 @@ def spread(describe: Callable[..., ShardedCall], settings: Settings, plain: Call
         ]
 
         def record(traced: core.ClosedJaxpr) -> None:
-            """Pairs the launches of a shard with the whole call's, op by op, for the tuner."""
+            """Pairs the launches of a shard with the whole call's, op by op, for the tuner.
+
+            Where a shard has more of them, as on a ring, the op's last whole launch gets the rest.
+            """
             waiting = list(wholes)
             for launch in launches_in(traced) if wholes else ():
-                if (
-                    i := next((i for i, (op, _) in enumerate(waiting) if op is launch.problem.op), None)
-                ) is not None:
-                    waiting.pop(i)[1][launch] = None
+                if places := [i for i, (op, _) in enumerate(waiting) if op is launch.problem.op]:
+                    waiting[places[0]][1][launch] = None
+                    if len(places) > 1:
+                        del waiting[places[0]]
 
         def on_devices(devices: int | None, *views: View | None) -> Any:
             if devices is None:
@@ -119,7 +122,8 @@ def _partitioned(
         mesh, specs = _decoded([*given, *wanted], devices, None if factors.grouped else named)
         bases: Any = map_present(lambda x: x.base, jax.tree.unflatten(tree, specs[: len(given)]))
         asked = jax.tree.unflatten(jax.tree.structure(as_tuple(results)), specs[len(given) :])
-        plan = ShardingPlan.of(call, mesh, wholes, bases, results, asked)
+        with settings.restored():
+            plan = ShardingPlan.of(call, mesh, wholes, bases, results, asked)
         for i, x in present:
             plan = plan.without(plan.unfollowed(x, i))
 
@@ -231,6 +235,7 @@ class _Factors:
     def __init__(self, call: ShardedCall, operands: Sequence[View | None]) -> None:
         self.names: dict[object, str] = {}
         self.sizes: dict[str, int] = {}
+        self.passed = call.across.passing and call.across.passing.name
         extents: dict[str, set[int]] = {}
         for x, names in zip(operands, call.axes.inputs):
             if x is not None:
@@ -248,7 +253,7 @@ class _Factors:
             inner = self._named((name, "within", extent))
             self.sizes[inner] = extent // groups
             return f"({self._named((name, groups))} {inner})"
-        return self._named((name, extent) if name and splittable(name) else object())
+        return self._named((name, extent) if name and (splittable(name) or name == self.passed) else object())
 
     def _named(self, key: object) -> str:
         return self.names.setdefault(key, f"f{len(self.names)}")

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec
 
 from pallas_spec.axes import Axes, Names, positional, splittable
 from pallas_spec.descriptors.view import View, spans
-from pallas_spec.dispatch.across import Across, Entry, Sum
+from pallas_spec.dispatch.across import Across, Entry, Ring, Sum
 
 type Mesh = jax.sharding.Mesh | jax.sharding.AbstractMesh
 type Split = dict[str, Entry]  # A dimension's name, and the mesh axes that it is split over.
@@ -52,13 +52,17 @@ class Array(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class ShardingPlan:
-    """A call with the mesh axes of each name. Operands and results go by their position in `axes`."""
+    """A call with the mesh axes of each name. Operands and results go by their position in `axes`.
+
+    `refusal` is why the op's `passing` does not apply to a name that is split.
+    """
 
     call: ShardedCall
     mesh: Mesh
     operands: Mapping[int, Array]
     results: Mapping[int, Array]
     split: Split
+    refusal: str | None = None
 
     @classmethod
     def of(
@@ -100,9 +104,38 @@ class ShardingPlan:
         if call.stays:
             return first._with(dataclasses.replace(first, results={})._following_requests().split)
         cost = lambda plan: (plan._evictions(), plan._traffic())
-        return min(first._alternatives(), key=cost) if first.split else first
+        best = min(first._alternatives(), key=cost) if first.split else first
+        return best._with_passing(views)
+
+    def _with_passing(self, views: Sequence[View | None]) -> "ShardingPlan":
+        passing = self.call.across.passing
+        if passing is None or not (holders := self._holders(passing.name)):
+            return self
+        axes = holders[0].axes_of(passing.name)
+        if self.count(axes) == 1:
+            return self
+        refusal = passing.refusal(self.count(axes), *views, **self.call.options)
+        if refusal is None and axes != self.split.get(passing.along):
+            refusal = "the results' tokens are not split over the same axes"
+        if refusal is not None:
+            return dataclasses.replace(self, refusal=refusal)
+        return self._with({**self.split, passing.name: axes})
+
+    @property
+    def ring(self) -> Ring | None:
+        """The devices between which the op passes parts of its operands, if it does."""
+        passing = self.call.across.passing
+        axes = self.split.get(passing.name) if passing else None
+        return Ring.of(axes, self.mesh) if axes else None
+
+    def why_gathered(self, i: int) -> str | None:
+        """Returns the `refusal`, if operand `i` is split along the name that it is about."""
+        x, passing = self.operands[i], self.call.across.passing
+        return self.refusal if passing and passing.name in x.names and x.axes_of(passing.name) else None
 
     def without(self, names: Names) -> "ShardingPlan":
+        if (passing := self.call.across.passing) and passing.along in names:
+            names = (*names, passing.name)
         return self._with({name: over for name, over in self.split.items() if name not in names})
 
     def count(self, axes: Iterable[Any]) -> int:

@@ -1,6 +1,7 @@
 """One device's part of a planned call: its views, its launch, and the sums with the other devices."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_spec.descriptors.view import View, spans, view
-from pallas_spec.dispatch.across import Entry, MeshAxes, Sum
+from pallas_spec.dispatch.across import Across, Entry, MeshAxes, Sum
 from pallas_spec.dispatch.plan import Array, Entries, ShardingPlan, as_tuple
 from pallas_spec.notes import before_kernel
 
@@ -24,13 +25,17 @@ def run_shard(plan: ShardingPlan, wholes: Sequence[View | None], shards: Sequenc
         for d, groups, _ in _own_groups(plan, operand, plan.operand_entries(i)):
             local[i] = _select(local[i], d, groups, largest)
 
+    run, across = call.run, call.across
+    if across.passing and plan.ring:
+        run, across = functools.partial(across.passing.run, run, plan.ring), Across()
+
     def launch(*views: Any, **options: Any) -> Any:
-        return _map_results(plan, _among_groups, call.run(*views, **options))
+        return _map_results(plan, _among_groups, run(*views, **options))
 
     if not plan.needs_across:
         return launch(*local, **call.options)
     sums = [plan.sum(i) if i in plan.results else Sum((), ()) for i in range(len(call.axes.outputs))]
-    results = call.across(launch, MeshAxes(plan.split, sums), *local, **call.options)
+    results = across(launch, MeshAxes(plan.split, sums), *local, **call.options)
     return _map_results(plan, _own_part, results)
 
 

@@ -213,7 +213,8 @@ def _noted(plan: ShardingPlan, i: int, reshard: Any, x: jax.Array, entries: Entr
 
 
 def _note(plan: ShardingPlan, i: int, axes: Sequence[Any]) -> str:
-    return f"{GATHER}`{plan.call.axes.operand_names[i]}` is gathered over {', '.join(map(str, axes))}"
+    note = f"{GATHER}`{plan.call.axes.operand_names[i]}` is gathered over {', '.join(map(str, axes))}"
+    return f"{note}, because {why}" if (why := plan.why_gathered(i)) else note
 
 
 def requested_sharding(op: str, out_sharding: Any, shape: Sequence[int]) -> NamedSharding | None:

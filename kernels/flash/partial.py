@@ -1,0 +1,73 @@
+"""The plain-JAX forms of the ops with the option `partial`, whose keys are only some of each query's.
+
+As the kernels do, the gradients take the softmax and delta from the forward's results for all the keys.
+"""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pallas_spec.kernels.flash import chunks, dropout, products, reference
+from pallas_spec.kernels.flash.masks import Block
+from pallas_spec.kernels.flash.operands import Operands
+
+
+def choosing(whole: Callable[..., Any], partial: Callable[..., Any]) -> Callable[..., Any]:
+    """An op's reference from its two forms."""
+
+    def chosen(*operands: Any, **options: Any) -> Any:
+        if not options.get("partial"):
+            return whole(*operands, **options)
+        # float32 has no remainder, so the rounding of P to tf32 would reach delta.
+        exact = operands[0].dtype == jnp.float32
+        with jax.default_matmul_precision("highest") if exact else contextlib.nullcontext():
+            return partial(*operands, **options)
+
+    return chosen
+
+
+def gradients(*operands: Array | None, **options: Any) -> tuple[Array, Array, Array]:
+    """Returns these keys' term of dQ, and these queries' terms of dK and dV."""
+    x = Operands(*operands)
+    delta = x.delta()
+    sums = lambda q, k, v: _sums(x._replace(q=q, k=k, v=v), delta, options)
+    (rows, _), pullback = jax.vjp(sums, *x[:3])
+    return pullback((jnp.ones_like(rows), x.dout))
+
+
+def exact_delta(*operands: Array | None, **options: Any) -> Array:
+    """Returns these keys' term of sum(P * dP): [B, N, T]."""
+    x = Operands(*operands)
+    return _sums(x, jnp.zeros_like(x.lse[:, :, 0]), options)[0].swapaxes(1, 2)
+
+
+def _sums(x: Operands, delta: Array, options: Mapping[str, Any]) -> tuple[Array, Array]:
+    """sum(P * (dP - delta)) as [B, T, N], in which only P has a gradient, and P V, in which only V has."""
+    mask, scaling, plan = x.full_mask(), x.scaling(options), chunks.plan(x, options)
+    masked, precisions, drops = (
+        mask.hides_anything,
+        products.precisions(x.q.dtype),
+        dropout.Dropout.of(options),
+    )
+    lse = reference.usable_logsumexp(x.lse, delta[:, :, None])
+    words = dropout.words(x.seeds, mask.rows, mask.columns) if drops else ()
+
+    def chunk(block: Block, q: Array, k: Array, v: Array) -> tuple[Array, Array]:
+        visible = reference.visible_in(mask, options.get("diagonals") if plan.is_one_chunk else None, block)
+        top, rest, own = (block.rows(y, 2)[..., None] for y in (*jnp.unstack(lse, axis=2), delta))
+        logits = reference.logits_of(products.scores(precisions[0], masked, q, k), scaling)
+        probs = jnp.where(
+            visible, jnp.exp((jnp.where(visible, logits, -jnp.inf) - top) * scaling.unit - rest), 0
+        )
+        gain = jnp.where(drops.keeps_in(block, *words), drops.gain, 0) if drops else 1
+        dout = block.rows(x.dout).swapaxes(1, 2)
+        dprobs = products.scores(precisions[0], masked, dout, lax.stop_gradient(v)) * gain
+        weights, v_factor = lax.stop_gradient(probs * gain), drops.v_factor if drops else 1
+        rows = (probs * jnp.where(visible, dprobs - own, 0)).sum(axis=3).swapaxes(1, 2)
+        return rows, products.weighted(precisions[1], v.dtype, masked, v_factor, weights, v)
+
+    return chunks.over(plan, chunk, x.q, x.k.swapaxes(1, 2), x.v.swapaxes(1, 2))
