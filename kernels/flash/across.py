@@ -21,7 +21,7 @@ def across(on_ring: Callable[..., Any] | None) -> Across:
     """How an attention op is split. `on_ring` is its `Passing.run`."""
     # cuDNN takes no offset, so it gets all the queries.
     names = lambda *_, on_cudnn, **__: {} if on_cudnn else {"_t": "@t"}
-    return Across(_on_all_keys, names, passing=on_ring and Passing("_s", "@t", on_ring, _refusal))
+    return Across(_on_all_keys, names, passing=on_ring and Passing("_s", "@t", on_ring, _refusal, ("reach",)))
 
 
 def _on_all_keys(launch: Callable[..., Any], mesh: MeshAxes, *operands: View | None, **options: Any) -> Any:
@@ -35,7 +35,7 @@ def _own_queries(launch: Callable[..., Any], axes: Entry, *operands: Any, **opti
     x = x.at(lax.axis_index(axes) * x.q.shape[1], 0)
     if x.bounds is not None:
         pattern = dataclasses.replace(options["pattern"], offset=True)
-        options |= {"pattern": pattern, "diagonals": None, "reach": None, "causal": False}
+        options |= {"pattern": pattern, "diagonals": None, "causal": False}
     return launch(*map_present(view, x[: len(operands)]), **options)
 
 

@@ -15,6 +15,7 @@ from jax.typing import ArrayLike
 from pallas_spec import settings
 from pallas_spec.descriptors.view import Operand, View, materialize, view
 from pallas_spec.dispatch.across import Ring
+from pallas_spec.dispatch.either import may_hide_mesh
 from pallas_spec.dispatch.entry import entry
 from pallas_spec.dispatch.sharding import mesh_of
 from pallas_spec.dtypes import require_floats, require_integers, wide
@@ -104,14 +105,11 @@ def attention(
     alone = all(x is None for x in (*positions, segment_ids, mask))
     operands: Any = (query, key, value, bias, mask, causal, *map(_clipped, positions), window)
     operands += (_ranked(segment_ids), sinks, dropout_key, _checks(window, (*positions, segment_ids)))
-    # Only a ring needs a window beside other masks compiled in, so an eager call on one device is spared.
-    may_be_split = mesh_of([query]) or any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(query))
-    reaches = may_be_split and window and not alone and q_offset is None
     with settings.backend("xla") if implementation == "xla" else contextlib.nullcontext():
         results = _attention(
             *operands,
             diagonals=_diagonals(causal, window) if alone else None,
-            reach=_diagonals(causal, window) if reaches else None,
+            reach=_reach(query, causal, window, q_offset),
             causal=causal is True and q_offset is None,
             scale=scale,
             soft_cap=soft_cap,
@@ -337,6 +335,20 @@ def _diagonals(is_causal: Any, window: Any) -> tuple[int, int] | None:
         return None
     left, right = map(int, window or (_FAR, _FAR))
     return -left, min(right, 0) if is_causal else right
+
+
+def _reach(query: Operand, is_causal: Any, window: Any, q_offset: Any) -> tuple[int, int] | None:
+    """Like `_diagonals`, but other masks may hide more. It tells a ring which keys to fetch.
+
+    It is compiled in, so it is left out where that could make an eager call on one device compile again.
+    """
+    on_mesh, offset = mesh_of([query]) is not None, 0 if q_offset is None else _clipped(q_offset)
+    if not (on_mesh or (q_offset is None and may_hide_mesh(jax.tree.leaves(query)))):
+        return None
+    known = not isinstance(offset, jax.Array) and np.size(offset) and np.result_type(offset).kind in "iu"
+    if not known or (sides := _diagonals(True if is_causal is True else None, window)) is None:
+        return None
+    return sides[0] + int(np.min(offset)), sides[1] + int(np.max(offset))
 
 
 def _bounds(batch: int, is_causal: Any, q_lengths: Any, kv_lengths: Any, q_offset: Any, window: Any) -> Any:

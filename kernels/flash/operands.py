@@ -129,6 +129,10 @@ class Operands(NamedTuple):
     def scaling(self, options: Mapping[str, Any]) -> Scaling:
         return Scaling.of(options, self.bias is not None)
 
+    def dq_dtype(self, options: Mapping[str, Any]) -> Any:
+        """Blocks' terms of dQ cancel where keys share a component, so with `partial` they are not rounded."""
+        return wide(self.q.dtype) if options.get("partial") else self.q.dtype
+
     def delta(self) -> Array:
         """sum(P * dP) over the keys, taken from the output, less the logsumexp's cotangent: [B, N, T]."""
         arrays = self.out, self.remainder, self.remainder_scale, self.dout

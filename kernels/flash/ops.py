@@ -43,7 +43,6 @@ _GRADIENT_OPERANDS = (
     f"dout: {_OUT}, dlse: {_ROWS}, correction: {_ROWS}"
 )
 _UNTUNED = ("scale", "diagonals", "causal", "scaled_values", "keep_remainder", "on_cudnn", "for_gradient")
-_RING_OPTIONS = ("reach", "partial")  # See `ring_schedule.Reach` and `partial`. They are untuned too.
 # Their shapes follow from the others'.
 _DERIVED = ("seeds", "out", "lse", "remainder", "remainder_scale", "dlse", "correction")
 
@@ -158,7 +157,7 @@ def _op(name: str, axes: Any, on_ring: Callable[..., Any] | None, **fields: Any)
         lazy_reference=True,
         axes=axes,
         bucketed=("b", "_t", "_s"),
-        untuned=(*_UNTUNED, *_RING_OPTIONS, *_DERIVED),
+        untuned=(*_UNTUNED, "partial", *_DERIVED),
         switches=("soft_cap", "dropout_rate"),
         sample=_sample,
         across=across(on_ring),

@@ -35,7 +35,7 @@ def gradients(*operands: Array | None, **options: Any) -> tuple[Array, Array, Ar
     x = Operands(*operands)
     delta = x.delta()
     sums = lambda q, k, v: _sums(x._replace(q=q, k=k, v=v), delta, options)
-    (rows, _), pullback = jax.vjp(sums, *x[:3])
+    (rows, _), pullback = jax.vjp(sums, x.q.astype(x.dq_dtype(options)), x.k, x.v)
     return pullback((jnp.ones_like(rows), x.dout))
 
 
@@ -50,7 +50,7 @@ def _sums(x: Operands, delta: Array, options: Mapping[str, Any]) -> tuple[Array,
     mask, scaling, plan = x.full_mask(), x.scaling(options), chunks.plan(x, options)
     masked, precisions, drops = (
         mask.hides_anything,
-        products.precisions(x.q.dtype),
+        products.precisions(x.k.dtype),
         dropout.Dropout.of(options),
     )
     lse = reference.usable_logsumexp(x.lse, delta[:, :, None])

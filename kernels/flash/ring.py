@@ -109,7 +109,7 @@ class Circuit:
         return rows, jnp.concatenate(terms, axis=3) if terms else None
 
     def _note(self) -> str:
-        counts = [len(step.keys) for step in self.schedule.steps[1:]]
+        counts = [len(step.keys) for step in self.schedule.steps if step.shift]
         steps = "1 step" if len(counts) == 1 else f"{len(counts)} steps"
         note = f"{GATHER}a ring over {self.ring} passes {sum(counts)} keys in {steps}"
         return note + ", after devices trade half their tokens to balance the work" * self.schedule.zigzag
@@ -123,12 +123,13 @@ def travelling(x: Operands) -> Keys:
 
 
 def _schedule(devices: int, x: Operands, options: Mapping[str, Any]) -> Schedule:
-    (queries, keys), (lowest, highest) = (x.q.shape[1], x.k.shape[1]), UNLIMITED
-    reach = options["diagonals"] or options.get("reach") or (lowest, 0 if options["causal"] else highest)
-    # An offset is known only at run time. It usually puts the queries at the end of the keys.
-    offset = devices * max(keys - queries, 0) if options["pattern"].offset else 0
-    expected = (reach[0], min(reach[1], offset)) if options["pattern"].causal else reach
-    return ring_schedule.plan(devices, queries, keys, reach, expected)
+    queries, keys, pattern = x.q.shape[1], x.k.shape[1], options["pattern"]
+    if reach := options["diagonals"] or options.get("reach"):
+        return ring_schedule.plan(devices, queries, keys, reach, reach)
+    up_to = lambda diagonal, applies: (UNLIMITED[0], diagonal) if applies else UNLIMITED
+    # An offset that is known only at run time usually puts the queries at the end of the keys.
+    expected = up_to(devices * max(keys - queries, 0) if pattern.offset else 0, pattern.causal)
+    return ring_schedule.plan(devices, queries, keys, up_to(0, options["causal"]), expected)
 
 
 def _block_options(options: Mapping[str, Any], shape: Shape) -> dict[str, Any]:
@@ -144,7 +145,6 @@ def _block_options(options: Mapping[str, Any], shape: Shape) -> dict[str, Any]:
         "pattern": pattern,
         "diagonals": diagonals,
         "causal": causal,
-        "reach": None,
         "partial": True,
     }
 

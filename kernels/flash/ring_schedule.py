@@ -63,8 +63,6 @@ class Step(NamedTuple):
 
 
 class Schedule(NamedTuple):
-    """The first step is that on a device's own keys."""
-
     zigzag: bool
     steps: tuple[Step, ...]
 
@@ -75,8 +73,9 @@ def plan(devices: int, queries: int, keys: int, reach: Reach, expected: Reach) -
     if queries % 2 == keys % 2 == 0:
         zigzag = _Layout(devices, queries // 2, keys // 2, parts=2)
         layout = zigzag if zigzag.duration(expected) * ZIGZAG_GAIN < layout.duration(expected) else layout
-    steps = (layout.step(shift, reach) for shift in range(devices))
-    return Schedule(layout.parts == 2, tuple(filter(None, steps)))
+    steps = tuple(filter(None, (layout.step(shift, reach) for shift in range(devices))))
+    # If no query sees any key, a few hidden blocks still give the results their zeros.
+    return Schedule(layout.parts == 2, steps) if steps else plan(devices, queries, keys, (0, 0), (0, 0))
 
 
 class _Layout(NamedTuple):

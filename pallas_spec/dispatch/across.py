@@ -50,12 +50,14 @@ class Passing(NamedTuple):
       name: It stays split where its first operand is split over the very axes that split `along`.
       run: `run(launch, ring, *views, **options)` returns a device's results, as if `name` were whole.
       refusal: `refusal(devices, *views, **options)` says why these whole operands must be gathered, or None.
+      options: Those that only `run` reads. They are no part of a launch's key.
     """
 
     name: str
     along: str
     run: Callable[..., Any]
     refusal: Callable[..., str | None]
+    options: tuple[str, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)

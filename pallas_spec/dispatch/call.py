@@ -213,6 +213,8 @@ class _Wrappers:
         return self.op.axes_for(options).merging(merged, views)
 
     def plan(self, views: Sequence[View | None], options: Mapping[str, Any]) -> Launch:
+        if passing := Across.of(self.op.across).passing:
+            options = {name: value for name, value in options.items() if name not in passing.options}
         problem = Problem.of(self.op, views, options, self.settings.device or DEVICES["h100"])
         choice = choose(problem, self.config, self.settings)
         return Launch(problem, choice, portable=self.settings.backend == "auto")
