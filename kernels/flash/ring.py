@@ -158,6 +158,8 @@ def _added(total: Array | None, term: Array | None, first: Array | int, keys: in
     if term is None:
         return total
     if total is None:
-        total = jnp.zeros_like(term, wide(term.dtype), (len(term), keys, *term.shape[2:]))
+        total = jnp.broadcast_to(
+            jnp.zeros_like(term[:, :1], wide(term.dtype)), (len(term), keys, *term.shape[2:])
+        )
     part = lax.dynamic_slice_in_dim(total, first, term.shape[1], 1)
     return lax.dynamic_update_slice_in_dim(total, part + term, first, 1)

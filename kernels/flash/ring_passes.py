@@ -31,9 +31,9 @@ class _Softmax(NamedTuple):
 
     @classmethod
     def start(cls, x: Operands) -> "_Softmax":
-        total = jnp.zeros(x.q.shape[:3], wide(x.q.dtype))
+        total = _row_zeros(x)
         top = total + (-jnp.inf if x.sinks is None else x.sinks)
-        return cls(top, total + 1, jnp.zeros((*top.shape, x.v.shape[3]), top.dtype))
+        return cls(top, total + 1, jnp.broadcast_to(total[..., None], (*top.shape, x.v.shape[3])))
 
     def joined(self, out: Array, lse: Array, unit: float) -> "_Softmax":
         own, rest = jnp.unstack(lse.swapaxes(1, 3), axis=2)
@@ -85,7 +85,7 @@ def gradients(launch: Launch, ring: Ring, x: Operands, options: Options) -> tupl
         term, *of_keys = launch(*_with_output(block), **options)
         return dq + term, of_keys
 
-    dq, of_keys = circuit.fold(visit, jnp.zeros(x.q.shape, wide(x.q.dtype)))
+    dq, of_keys = circuit.fold(visit, jnp.zeros_like(x.q, wide(x.q.dtype)))
     return tuple(circuit.traded(total.astype(x.q.dtype)) for total in (dq, *of_keys))
 
 
@@ -97,7 +97,12 @@ def exact_delta(launch: Launch, ring: Ring, x: Operands, options: Options) -> Ar
     def visit(total: Array, block: Operands, options: Options) -> Any:
         return total + launch(*_with_output(block), **options).swapaxes(1, 2), ()
 
-    return circuit.traded(circuit.fold(visit, jnp.zeros(x.q.shape[:3], wide(x.q.dtype)))[0]).swapaxes(1, 2)
+    return circuit.traded(circuit.fold(visit, _row_zeros(x))[0]).swapaxes(1, 2)
+
+
+def _row_zeros(x: Operands) -> Array:
+    """[B, T, N], split as the queries are over any explicit axes that a caller's shard_map has left."""
+    return jnp.zeros_like(x.q[..., 0], wide(x.q.dtype))
 
 
 def _without_output(x: Operands) -> Operands:

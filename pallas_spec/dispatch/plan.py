@@ -99,7 +99,8 @@ class ShardingPlan:
         }
         first = cls(call, mesh, operands, outputs, {})._following_requests()
         if wanted is None:
-            outputs = {i: x._replace(entries=first.entries(x)) for i, x in outputs.items()}
+            offer = first._with_passing(views)
+            outputs = {i: x._replace(entries=offer.entries(x)) for i, x in outputs.items()}
             first = dataclasses.replace(first, results=outputs)
         if call.stays:
             return first._with(dataclasses.replace(first, results={})._following_requests().split)
