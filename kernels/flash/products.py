@@ -35,7 +35,7 @@ def precisions(dtype: DTypeLike) -> tuple[Any, Any]:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def scores(precision: Any, masked: bool, q: Array, k: Array) -> Array:
-    """Q Kᵀ in float32 or wider."""
+    """Q Kᵀ in float32 or wider. Q may be widened, so that its gradient is not rounded."""
     return _pinned(_product(q, k, 3, precision, dtypes.wide(q.dtype)), k)
 
 
@@ -44,8 +44,8 @@ def _(precision: Any, masked: bool, primals: Any, tangents: Any) -> tuple[Array,
     (q, k), (dq, dk) = map(finite_part, primals) if masked else primals, tangents
     product = lambda q, k: _product(q, k, 3, precision, dtypes.wide(q.dtype))
     tangent = product(dq, k) + product(q, dk)
-    if q.dtype == jnp.float16 or precision == lax.DotAlgorithmPreset.BF16_BF16_F32:
-        tangent = _guard_p.bind(tangent, forward=None, backward=_ROUNDED[q.dtype])
+    if k.dtype == jnp.float16 or precision == lax.DotAlgorithmPreset.BF16_BF16_F32:
+        tangent = _guard_p.bind(tangent, forward=None, backward=_ROUNDED[k.dtype])
     else:
         tangent = _pinned(tangent, k)
     return scores(precision, masked, *primals), tangent

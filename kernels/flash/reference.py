@@ -34,8 +34,8 @@ def forward(*operands: Array | None, **options: Any) -> tuple[Array, ...]:
         query_words, key_words = dropout.words(x.seeds, x.q.shape[1], x.k.shape[1])
 
     def chunk(block: Block, q: Array, k: Array, v: Array) -> list[Array]:
-        visible = _visible(mask, options.get("diagonals") if plan.is_one_chunk else None, block)
-        logits = _logits(products.scores(precisions[0], masked, q, k), scaling)
+        visible = visible_in(mask, options.get("diagonals") if plan.is_one_chunk else None, block)
+        logits = logits_of(products.scores(precisions[0], masked, q, k), scaling)
         if bias is not None:
             logits += block.of(bias).astype(wide)
             visible &= logits != -jnp.inf
@@ -45,13 +45,14 @@ def forward(*operands: Array | None, **options: Any) -> tuple[Array, ...]:
         probs, lse = _softmax(select(logits, zero - jnp.inf), sinks, scaling.unit)
         probs = select(probs, zero)
         if drops:
-            rows, columns = block.rows(query_words, 2), block.columns(key_words, 2)
-            probs *= jnp.where(drops.keeps(rows[..., None], columns[:, :, None]), drops.gain, zero)
+            probs *= jnp.where(drops.keeps_in(block, query_words, key_words), drops.gain, zero)
         out = products.weighted(precisions[1], wide if keeps else dtype, masked, v_factor, probs, v)
         results = [out.astype(dtype), lse.swapaxes(1, 2)]
         if keeps:  # The rounding of a probability near 1 would show as well.
             rounded = lax.reduce_precision(probs, 8, jnp.finfo(dtype).nmant).sum(axis=3)
             exact = out * jnp.where(rounded > 0, probs.sum(axis=3) / rounded, 1).swapaxes(1, 2)[..., None]
+            if options.get("partial"):  # A ring adds the remainder back, and it holds only half an ulp.
+                results[0] = exact.astype(dtype)
             words, scale = remainder.pack(exact.astype(jnp.float32), results[0])
             results += [words, scale.swapaxes(1, 2)]
         return results
@@ -62,7 +63,7 @@ def forward(*operands: Array | None, **options: Any) -> tuple[Array, ...]:
     return out, lse.transpose(0, 2, 3, 1), *([kept[0], kept[1].swapaxes(1, 2)] if kept else [])
 
 
-def _visible(mask: Mask, diagonals: tuple[int, int] | None, block: Block) -> Array:
+def visible_in(mask: Mask, diagonals: tuple[int, int] | None, block: Block) -> Array:
     """A chunk's mask. It is stored, or XLA takes seconds to tile the softmax, unless `diagonals` give it."""
     if diagonals is None:
         return lax.optimization_barrier(mask.dense(block)) if mask.hides_anything else mask.dense(block)
@@ -71,7 +72,7 @@ def _visible(mask: Mask, diagonals: tuple[int, int] | None, block: Block) -> Arr
     return (distance <= highest) & (distance >= lowest)
 
 
-def _logits(scores: Array, scaling: Scaling) -> Array:
+def logits_of(scores: Array, scaling: Scaling) -> Array:
     """In the units of `scaling`, without the bias. An infinite score gives NaN."""
     capped = scores
     if scaling.soft_cap is not None:

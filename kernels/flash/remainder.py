@@ -88,10 +88,20 @@ def delta(out: Array, packed: Array | None, scale: Array | None, dout: Array) ->
     fields, wide = Format.of(out.dtype), dtypes.wide(out.dtype)
     if packed is None or scale is None:
         return (out.astype(wide) * dout.astype(wide)).sum(axis=3).swapaxes(1, 2)
+    exact = _exact_groups(out, packed, scale)
+    return (exact * fields.grouped(dout).astype(wide)).sum(axis=(3, 4, 5)).swapaxes(1, 2)
+
+
+def unpack(out: Array, packed: Array, scale: Array) -> Array:
+    """Undoes `pack`: the output with its remainder, in float32."""
+    return lax.collapse(_exact_groups(out, packed, scale), 3)[..., : out.shape[3]]
+
+
+def _exact_groups(out: Array, packed: Array, scale: Array) -> Array:
+    fields = Format.of(out.dtype)
     rounded = _widened(fields.grouped(out))
     packed, scale = packed.reshape(*rounded.shape[:-2], 1, WORDS), scale.swapaxes(1, 2)[..., None, None, None]
-    exact = rounded.astype(wide) + fields.decode(packed, fields.places(), rounded, scale)
-    return (exact * fields.grouped(dout).astype(wide)).sum(axis=(3, 4, 5)).swapaxes(1, 2)
+    return rounded.astype(dtypes.wide(out.dtype)) + fields.decode(packed, fields.places(), rounded, scale)
 
 
 def _bits(x: Array) -> Array:

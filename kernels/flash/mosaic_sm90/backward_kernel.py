@@ -64,6 +64,7 @@ class BackwardPass:
         fan: The query heads that one work tile sums over, under GQA.
         ordered: Whether a thread block's additions to global memory must land in order.
         cleans_keys: Whether the resident K may hold masked NaN, which `DQ_ATOMIC` would sum over.
+        unrounded: Whether it stores dQ, or dK and dV, in float32, as terms of a further sum.
     """
 
     by_key: bool
@@ -74,6 +75,7 @@ class BackwardPass:
     fan: int = 1
     ordered: bool = False
     cleans_keys: bool = False
+    unrounded: bool = False
 
     @property
     def queries(self) -> int:
