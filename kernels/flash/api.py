@@ -28,6 +28,7 @@ from pallas_spec.notes import after_kernel, copied
 from pallas_spec.sizes import narrowed
 
 _FAR = 2**29  # Past any sequence, yet safe to add three times in int32.
+_NO_WINDOW = 2 * _FAR  # A side that hides nothing at any offset.
 
 
 def attention(
@@ -340,15 +341,22 @@ def _diagonals(is_causal: Any, window: Any) -> tuple[int, int] | None:
 def _reach(query: Operand, is_causal: Any, window: Any, q_offset: Any) -> tuple[int, int] | None:
     """Like `_diagonals`, but other masks may hide more. It tells a ring which keys to fetch.
 
-    It is compiled in, so it is left out where that could make an eager call on one device compile again.
+    It is compiled in, so it is left out where that could make an eager call with no ring compile again.
     """
-    on_mesh, offset = mesh_of([query]) is not None, 0 if q_offset is None else _clipped(q_offset)
-    if not (on_mesh or (q_offset is None and may_hide_mesh(jax.tree.leaves(query)))):
+    if (is_causal is not True and window is None) or not _may_be_on_ring(query, q_offset):
         return None
+    offset = 0 if q_offset is None else _clipped(q_offset)
     known = not isinstance(offset, jax.Array) and np.size(offset) and np.result_type(offset).kind in "iu"
-    if not known or (sides := _diagonals(True if is_causal is True else None, window)) is None:
+    sides = _diagonals(True if is_causal is True else None, window or (_NO_WINDOW, _NO_WINDOW))
+    if not known or sides is None:
         return None
     return sides[0] + int(np.min(offset)), sides[1] + int(np.max(offset))
+
+
+def _may_be_on_ring(query: Operand, q_offset: Any) -> bool:
+    if isinstance(query, jax.Array) and not isinstance(query, jax.core.Tracer):
+        return query.sharding.shard_shape(query.shape)[-3:-2] != query.shape[-3:-2]
+    return mesh_of([query]) is not None or (q_offset is None and may_hide_mesh(jax.tree.leaves(query)))
 
 
 def _bounds(batch: int, is_causal: Any, q_lengths: Any, kv_lengths: Any, q_offset: Any, window: Any) -> Any:
@@ -363,7 +371,7 @@ def _bounds(batch: int, is_causal: Any, q_lengths: Any, kv_lengths: Any, q_offse
     q_limit = checked("query_seq_lengths", q_lengths, _FAR, *lengths)
     kv_limit = checked("key_value_seq_lengths", kv_lengths, _FAR, *lengths)
     offset = checked("q_offset", q_offset, 0, (), (batch,))
-    left, right = (checked("local_window_size", side, 2 * _FAR, ()) for side in window or (None, None))
+    left, right = (checked("local_window_size", side, _NO_WINDOW, ()) for side in window or (None, None))
     if is_causal is not None:
         require_shape("attention", "is_causal", is_causal, ())
         right = jnp.where(is_causal, jnp.minimum(right, 0), right)

@@ -148,6 +148,22 @@ def test_axis_name_inside_a_callers_shard_map(exact_products):
         assert moves in found and ("all-gather" in found) == (fn is on_xla)
 
 
+def test_an_offset_past_all_keys_hides_none():
+    fn = functools.partial(causal, q_offset=2**31 - 1)
+    got, found = on_mesh(line(jax.devices("cpu")[:3]), fn, args := qkv(3), TOKENS)
+    assert_within_contract(got, attention, *args)
+    assert found == PERMUTES
+
+
+def test_eager_calls_compile_an_offset_in_only_for_a_ring(monkeypatch):
+    reaches = []
+    monkeypatch.setattr(flash.api, "_attention", lambda *_, reach, **__: [reaches.append(reach)])
+    with jax.set_mesh(make_mesh(EXPLICIT)):
+        for spec in (P(None, None, M), TOKENS):
+            causal(*jax.device_put(qkv(2, kv_heads=2), spec), q_offset=7, local_window_size=5)
+    assert reaches == [None, (2, 7)]
+
+
 def test_two_processes():
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
