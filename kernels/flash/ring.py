@@ -20,9 +20,11 @@ from pallas_spec.dispatch.across import Ring
 from pallas_spec.dispatch.sharding import vary, varying_axes
 from pallas_spec.dtypes import wide
 from pallas_spec.kernels.flash import ring_schedule
+from pallas_spec.kernels.flash.masks import pad_to
 from pallas_spec.kernels.flash.operands import Operands, Pattern
 from pallas_spec.kernels.flash.ring_schedule import UNLIMITED, Corner, Schedule, Shape, Step
 from pallas_spec.notes import GATHER, named_jit
+from pallas_spec.sizes import INT32_MAX
 
 # `visit(rows, block, options)` returns the block's new `rows`, and its terms of dK and dV or no terms.
 type Visit = Callable[[Any, Operands, Mapping[str, Any]], tuple[Any, Sequence[Array]]]
@@ -35,26 +37,38 @@ KEY_AXES = dict(k=1, v=1, kv_ids=1, mask=3)
 
 @dataclasses.dataclass(frozen=True)
 class Circuit:
-    """One trip of the keys around the ring. `x` holds this device's arrays, in the schedule's layout."""
+    """One trip of the keys around the ring.
+
+    Attributes:
+      x: This device's arrays, in the schedule's layout.
+      padded: Whether that layout adds a query or a key, which only the blocks' bounds hide.
+    """
 
     ring: Ring
     schedule: Schedule
     x: Operands
     options: Mapping[str, Any]
+    padded: bool
 
     @classmethod
     def of(cls, ring: Ring, x: Operands, options: Mapping[str, Any]) -> "Circuit":
         x = x._replace(**travelling(x))
-        given = cls(ring, _schedule(ring.size, x, options), x, options)
+        schedule = _schedule(ring.size, x, options)
+        padded = schedule.zigzag and bool(x.q.shape[1] % 2 or x.k.shape[1] % 2)
+        given = cls(ring, schedule, x, {**options, "diagonals": None} if padded else options, padded)
         # Or the backward would share the forward's permutes, whose results every layer would then keep.
         x = vary(named_jit(given._note(), lax.optimization_barrier)(x), varying_axes((x, ring.place)))
-        return dataclasses.replace(given, x=x._replace(**_mapped(given.traded, x, QUERY_AXES | KEY_AXES)))
+        return dataclasses.replace(given, x=x._replace(**_mapped(given._traded, x, QUERY_AXES | KEY_AXES)))
 
-    def traded(self, y: Array, axis: int = 1) -> Array:
+    def restored(self, y: Array, tokens: int, axis: int = 1) -> Array:
+        """Takes a result back to the caller's layout, in which a device has so many `tokens`."""
+        return lax.slice_in_dim(self._traded(y, axis), 0, tokens, axis=axis)
+
+    def _traded(self, y: Array, axis: int) -> Array:
         """Takes an array from the caller's layout to the schedule's, or back."""
         if not self.schedule.zigzag:
             return y
-        (kept, given), n = jnp.split(y, 2, axis), self.ring.size
+        (kept, given), n = jnp.split(pad_to(y, axis, 2), 2, axis), self.ring.size
         return jnp.concatenate([kept, self.ring.permute(given, [(d, n - 1 - d) for d in range(n)])], axis)
 
     def fold(self, visit: Visit, rows: Any) -> tuple[Any, list[Array]]:
@@ -99,7 +113,11 @@ class Circuit:
         return rows, Corner(*(int(y[0]) if (y == y[0]).all() else mine for y, mine in zip(table, own)))
 
     def _block(self, visit: Visit, shape: Shape, at: Corner, keys: Keys, rows: Any) -> tuple[Any, Any]:
-        block, x = at.block(shape), self.x._replace(v=None, **keys).at(at.query, at.key)
+        block, x = at.block(shape), self.x._replace(v=None, **keys)
+        if self.padded:
+            ends = jnp.asarray([at.query_end, at.key_end, INT32_MAX, INT32_MAX], jnp.int32)
+            x = x._replace(bounds=jnp.minimum(x.bounds, ends))
+        x = x.at(at.query, at.key)
         x = x._replace(**_mapped(block.rows, x, QUERY_AXES), **_mapped(block.columns, x, KEY_AXES))
         k, v = self._apart(x.k)
         unmasked = self.options["diagonals"] and shape.all_in_reach

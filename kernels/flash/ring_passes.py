@@ -67,11 +67,11 @@ def forward(launch: Launch, ring: Ring, x: Operands, options: Options) -> tuple[
         out, lse, *kept = launch(*block._replace(sinks=None).inputs, **{**options, **of_block})
         return state.joined(remainder.unpack(out, *kept) if kept else out, lse, unit), ()
 
-    exact, lse = circuit.fold(visit, _Softmax.start(x))[0].finish()
+    exact, lse = circuit.fold(visit, _Softmax.start(circuit.x))[0].finish()
     results = {"out": exact.astype(x.q.dtype)} | ({} if options["out_only"] else {"lse": lse})
     if options.get("keep_remainder"):
         results |= zip(("remainder", "remainder_scale"), remainder.pack(exact, results["out"]))
-    return tuple(circuit.traded(y, QUERY_AXES[name]) for name, y in results.items())
+    return tuple(circuit.restored(y, x.q.shape[1], QUERY_AXES[name]) for name, y in results.items())
 
 
 @_on_ring
@@ -85,8 +85,8 @@ def gradients(launch: Launch, ring: Ring, x: Operands, options: Options) -> tupl
         term, *of_keys = launch(*_with_output(block), **options)
         return dq + term, of_keys
 
-    dq, of_keys = circuit.fold(visit, jnp.zeros_like(x.q, wide(x.q.dtype)))
-    return tuple(circuit.traded(total.astype(x.q.dtype)) for total in (dq, *of_keys))
+    dq, of_keys = circuit.fold(visit, jnp.zeros_like(circuit.x.q, wide(x.q.dtype)))
+    return tuple(circuit.restored(dx.astype(of.dtype), of.shape[1]) for dx, of in zip((dq, *of_keys), x))
 
 
 @_on_ring
@@ -97,7 +97,7 @@ def exact_delta(launch: Launch, ring: Ring, x: Operands, options: Options) -> Ar
     def visit(total: Array, block: Operands, options: Options) -> Any:
         return total + launch(*_with_output(block), **options).swapaxes(1, 2), ()
 
-    return circuit.traded(circuit.fold(visit, _row_zeros(x))[0]).swapaxes(1, 2)
+    return circuit.restored(circuit.fold(visit, _row_zeros(circuit.x))[0], x.q.shape[1]).swapaxes(1, 2)
 
 
 def _row_zeros(x: Operands) -> Array:

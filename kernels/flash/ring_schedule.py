@@ -6,7 +6,8 @@ left out.
 
 Under a causal mask the last device would have nearly twice the mean work. In the *zigzag* layout each device
 trades its second half of the tokens for that of its mirror image, n - 1 - d, and so holds an early and a late
-half. Of the four pairs of halves, two are then wholly visible at each step, and two are hidden.
+half. Of the four pairs of halves, two are then wholly visible at each step, and two are hidden. An odd
+number of tokens is padded with one more, which is masked.
 """
 
 import itertools
@@ -36,12 +37,17 @@ class Shape(NamedTuple):
 
 
 class Corner(NamedTuple):
-    """A block's first query and key: among those that the device holds, and in the whole sequence."""
+    """A block's first query and key: among those that the device holds, and in the whole sequence.
+
+    The ends are those of their owners' tokens in the whole sequence. Any padding lies past them.
+    """
 
     row: Any
     column: Any
     query: Any
     key: Any
+    query_end: Any
+    key_end: Any
 
     def block(self, shape: Shape) -> Block:
         return Block(self.row, shape.height, self.column, shape.width)
@@ -69,10 +75,8 @@ class Schedule(NamedTuple):
 
 def plan(devices: int, queries: int, keys: int, reach: Reach, expected: Reach) -> Schedule:
     """Plans for so many tokens on each device. No query sees past `reach`, and work goes by `expected`."""
-    layout = _Layout(devices, queries, keys, parts=1)
-    if queries % 2 == keys % 2 == 0:
-        zigzag = _Layout(devices, queries // 2, keys // 2, parts=2)
-        layout = zigzag if zigzag.duration(expected) * ZIGZAG_GAIN < layout.duration(expected) else layout
+    plain, zigzag = (_Layout(devices, queries, keys, parts) for parts in (1, 2))
+    layout = zigzag if zigzag.duration(expected) * ZIGZAG_GAIN < plain.duration(expected) else plain
     steps = tuple(filter(None, (layout.step(shift, reach) for shift in range(devices))))
     # If no query sees any key, a few hidden blocks still give the results their zeros.
     return Schedule(layout.parts == 2, steps) if steps else plan(devices, queries, keys, (0, 0), (0, 0))
@@ -82,18 +86,27 @@ class _Layout(NamedTuple):
     """Each device holds `parts` runs of `height` queries, and as many of `width` keys."""
 
     devices: int
-    height: int
-    width: int
+    queries: int
+    keys: int
     parts: int
+
+    @property
+    def height(self) -> int:
+        return -(-self.queries // self.parts)
+
+    @property
+    def width(self) -> int:
+        return -(-self.keys // self.parts)
 
     def corners(self, shift: int) -> Corner:
         """Of every pair of parts: [pairs, devices]."""
         device = np.arange(self.devices)
-        runs = np.stack([device] if self.parts == 1 else [2 * device, 2 * device[::-1] + 1])
+        owners = np.stack([device, device[::-1]])
         rows, columns = np.array([*itertools.product(range(self.parts), repeat=2)]).T
-        query, key = runs[rows] * self.height, np.roll(runs, shift, axis=1)[columns] * self.width
-        local = rows[:, None] * self.height, columns[:, None] * self.width
-        return Corner(*np.broadcast_arrays(*local, query, key))
+        query, key = owners[rows] * self.queries, np.roll(owners, shift, axis=1)[columns] * self.keys
+        row, column = rows[:, None] * self.height, columns[:, None] * self.width
+        ends = query + self.queries, key + self.keys
+        return Corner(*np.broadcast_arrays(row, column, query + row, key + column, *ends))
 
     def duration(self, reach: Reach) -> int:
         """The visible scores of the busiest device, summed over the steps, as each waits for the last."""
@@ -106,7 +119,8 @@ class _Layout(NamedTuple):
     def step(self, shift: int, reach: Reach) -> Step | None:
         """A device with fewer live blocks than another computes hidden ones, which its kernels skip."""
         corners = self.corners(shift)
-        lo, hi = _within(corners, self.height, self.width, reach)
+        height = np.minimum(self.height, corners.query_end - corners.query)  # Without any padding.
+        lo, hi = _within(corners, height, np.minimum(self.width, corners.key_end - corners.key), reach)
         live = lo <= hi
         if not live.any():
             return None
@@ -123,12 +137,12 @@ class _Layout(NamedTuple):
         lo, hi = (x[live] for x in _within(at, self.height, self.width, reach))
         rows = _aligned(-hi.max(), self.width - lo.min(), self.height)
         columns = _aligned(lo.min(), self.height + hi.max(), self.width)
-        at = Corner(*(x + cut.start for x, cut in zip(at, (rows, columns) * 2)))
+        at = Corner(*map(np.add, at, (rows.start, columns.start) * 2 + (0, 0)))
         reaches = set(zip(*(x.tolist() for x in _within(at, len(rows), len(columns), reach))))
         return Shape(len(rows), len(columns), reaches.pop() if len(reaches) == 1 else None), at
 
 
-def _within(at: Corner, height: int, width: int, reach: Reach) -> tuple[np.ndarray, np.ndarray]:
+def _within(at: Corner, height: Any, width: Any, reach: Reach) -> tuple[np.ndarray, np.ndarray]:
     """The least and the greatest `column - row` that is seen in a block. If none is, the first is greater."""
     lowest, highest = (side + at.query - at.key for side in reach)
     return np.maximum(lowest, 1 - height), np.minimum(highest, width - 1)

@@ -148,6 +148,15 @@ def test_axis_name_inside_a_callers_shard_map(exact_products):
         assert moves in found and ("all-gather" in found) == (fn is on_xla)
 
 
+def test_odd_numbers_of_tokens_on_three_devices():
+    step = with_gradients(functools.partial(causal, return_residual=True))
+    args = attention_calls.qkv(1, 3 * 129, 3 * 131, 2, 1, 16)
+    assert ring_schedule.plan(3, 129, 131, *[(-(2**29), 0)] * 2).zigzag
+    got, found = on_mesh(line(jax.devices("cpu")[:3]), step, args, TOKENS)
+    assert_holds_the_contract(got, step, *args)
+    assert found == PERMUTES
+
+
 def test_an_offset_past_all_keys_hides_none():
     fn = functools.partial(causal, q_offset=2**31 - 1)
     got, found = on_mesh(line(jax.devices("cpu")[:3]), fn, args := qkv(3), TOKENS)
@@ -208,14 +217,15 @@ def test_a_schedule_holds_each_visible_score_once(seed):
         visible, visits = (reach[0] <= distance) & (distance <= reach[1]), np.zeros_like(distance)
         for step in ring_schedule.plan(devices, queries, keys, reach, reach).steps:
             for (shape, at), d in itertools.product(step.blocks, step.receivers):
-                visits[at.query[d] :, at.key[d] :][: shape.height, : shape.width] += 1
+                unpadded = visits[: at.query_end[d], : at.key_end[d]]
+                unpadded[at.query[d] :, at.key[d] :][: shape.height, : shape.width] += 1
         assert (visits[visible] == 1).all(), (devices, queries, keys, reach)
 
 
-@pytest.mark.parametrize("known", [True, False], ids=["known", "traced offset"])
-def test_causal_work_is_balanced_at_every_step(known):
+@pytest.mark.parametrize("known, each", [(True, 8192), (False, 8191)], ids=["known", "traced offset, odd"])
+def test_causal_work_is_balanced_at_every_step(known, each):
     """It counts the tiles of 128 x 128 that each block's kernel visits, and at least one for each row."""
-    tokens, steps = 8 * 8192, []
+    tokens, steps = 8 * each, []
     visited = lambda mask: jnp.maximum(mask.tiles(128, 128).steps, 1).sum()
     bounds = np.int32([[tokens, tokens, -tokens, 0]])
 
@@ -305,6 +315,7 @@ def for_h100s(fn, kind):
 def test_a_million_causal_tokens_fit():
     compiled = for_h100s(causal, EXPLICIT)
     assert compiled.memory_analysis().temp_size_in_bytes < 20e9
+    assert f"[1,{MILLION}," not in compiled.as_text()  # No array has the whole sequence's length.
     # k and v go around twice, and their gradients once. Half is traded of q, k and v twice, of the output,
     # its remainder and its cotangent, and of the three gradients.
     around, traded = 3 * 7 * 2, (2 * 6 + (4 + 2 + 4) + 6) / 2
