@@ -17,7 +17,7 @@ from pallas_spec.descriptors.view import Operand, View, materialize, view
 from pallas_spec.dispatch.across import Ring
 from pallas_spec.dispatch.either import may_hide_mesh
 from pallas_spec.dispatch.entry import entry
-from pallas_spec.dispatch.sharding import mesh_of
+from pallas_spec.dispatch.sharding import mesh_of, unsplit
 from pallas_spec.dtypes import require_floats, require_integers, wide
 from pallas_spec.kernels.common.tanh import SOFT_CAPS
 from pallas_spec.kernels.flash import across, dropout
@@ -202,7 +202,7 @@ def _attention(
         _broadcastable("bias", bias, scores),
         _broadcastable("mask", mask, scores),
         _bounds(batch, is_causal, q_lengths, kv_lengths, q_offset, window),
-        *_segments(segment_ids, scores),
+        *_segments(segment_ids, scores, axis_name),
         scaled_sinks(sinks, q, scaling),
         seeds,
     )
@@ -378,10 +378,19 @@ def _bounds(batch: int, is_causal: Any, q_lengths: Any, kv_lengths: Any, q_offse
     if all(x is None for x in (is_causal, q_lengths, kv_lengths, window)):
         return None
     columns = (q_limit, kv_limit, offset - left, offset + right)
-    return jnp.stack(jnp.broadcast_arrays(*columns, jnp.zeros(batch, jnp.int32))[:4], axis=1)
+    zeros = jnp.zeros(batch, jnp.int32) * sum(columns)  # So that all are split alike, under vmap too.
+    return jnp.stack([x + zeros for x in columns], axis=1)
 
 
-def _segments(ids: Any, scores: tuple[int, ...]) -> tuple[Any, Any]:
+def _ranks(ids: list[Array], axis_name: Hashable) -> list[Array]:
+    """Ranks among the ids of all devices keep equality, and fit 32 bits."""
+    ids = unsplit(ids)
+    every = jnp.concatenate([x.ravel() for x in ids])
+    every = every if axis_name is None else jax.lax.all_gather(every, axis_name, tiled=True)
+    return [jnp.searchsorted(jnp.sort(every), x) for x in ids]
+
+
+def _segments(ids: Any, scores: tuple[int, ...], axis_name: Hashable) -> tuple[Any, Any]:
     if ids is None:
         return None, None
     batch, _, length, keys = scores
@@ -396,9 +405,8 @@ def _segments(ids: Any, scores: tuple[int, ...]) -> tuple[Any, Any]:
         require_integers("attention", segment_ids=x)
         require_shape("attention", "segment_ids", x, (batch, count), (1, count), (count,))
     q_ids, kv_ids = map(materialize, pair)
-    if max(q_ids.dtype.itemsize, kv_ids.dtype.itemsize) > 4:  # Ranks keep equality, and fit 32 bits.
-        ordered = jnp.sort(jnp.concatenate([q_ids.ravel(), kv_ids.ravel()]))
-        q_ids, kv_ids = (jnp.searchsorted(ordered, x) for x in (q_ids, kv_ids))
+    if max(q_ids.dtype.itemsize, kv_ids.dtype.itemsize) > 4:
+        q_ids, kv_ids = _ranks([q_ids, kv_ids], axis_name)
     q_ids, kv_ids = (jnp.broadcast_to(x.astype(jnp.int32), (batch, x.shape[-1])) for x in (q_ids, kv_ids))
     return q_ids, kv_ids
 

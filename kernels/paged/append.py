@@ -16,7 +16,7 @@ from pallas_spec.descriptors.view import Operand, View, is_view, keeping_shardin
 from pallas_spec.dispatch.deferred import deferred
 from pallas_spec.dispatch.entry import entry
 from pallas_spec.dispatch.partitioning import replicated
-from pallas_spec.dispatch.sharding import is_split, mesh_of, mesh_with, sharded_like
+from pallas_spec.dispatch.sharding import is_split, mesh_of, mesh_with, sharded_like, unsplit
 from pallas_spec.dtypes import cast, wide
 from pallas_spec.kernels.flash.split_kv import causal_bounds
 from pallas_spec.kernels.paged.arguments import (
@@ -185,7 +185,7 @@ def _stored(pages: Pages, new: View) -> tuple[View, View | None]:
 
 def token_slots(sequences: Sequences, tokens: tuple[int, ...], page_size: int) -> tuple[Array, Array]:
     """Returns each new token's position, [B, T] or flat, and its page, or -1 if it is not written."""
-    table, lengths, counts, starts = _whole(sequences)
+    table, lengths, counts, starts = unsplit(sequences)  # Any token may belong to any sequence.
     capacity = table.shape[1] * page_size
     if not table.size * page_size:
         return jnp.zeros(tokens, jnp.int32), jnp.full(tokens, -1, jnp.int32)
@@ -197,14 +197,6 @@ def token_slots(sequences: Sequences, tokens: tuple[int, ...], page_size: int) -
         sequence, position, live = Tokens.of(starts, lengths, tokens[0], capacity)[3:6]
     page = table.at[sequence, jnp.maximum(position, 0) // page_size].get(mode="clip")
     return position, jnp.where(live & (position >= 0), page, -1)
-
-
-def _whole(sequences: Sequences) -> Sequences:
-    """Gathers what is split over explicit axes, as any token may belong to any sequence."""
-    leaves = jax.tree.leaves(sequences)
-    if not is_split([*map(view, leaves)]):
-        return sequences
-    return jax.sharding.reshard(sequences, NamedSharding(mesh_of(leaves), PartitionSpec()))
 
 
 def _needed_entries(sequences: Any, tokens: int, page_size: int) -> Any:

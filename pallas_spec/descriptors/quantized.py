@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from pallas_spec.descriptors.view import View, expanded_index, keeping_sharding, materialize, view
+from pallas_spec.descriptors.view import VIEW_RULES, View, expanded_index, keeping_sharding, materialize, view
 from pallas_spec.dtypes import FLOATS, wide
 from pallas_spec.sizes import at_least_int32
 
@@ -244,3 +244,6 @@ def as_quantized(x: Any) -> Quantized:
             f"qwix.dequantize(x)."
         )
     return Quantized(x.qvalue, x.scale).viewed()
+
+
+VIEW_RULES[is_quantized] = as_quantized

@@ -7,7 +7,7 @@ import dataclasses
 import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Self, overload
+from typing import Any, Protocol, Self, overload
 
 import jax
 import jax.numpy as jnp
@@ -17,9 +17,6 @@ from jax.typing import DTypeLike
 
 from pallas_spec.descriptors.slicing import BaseSlice, find_base_slice
 from pallas_spec.sizes import is_symbolic, needs_int64
-
-if TYPE_CHECKING:
-    from pallas_spec.descriptors.quantized import Quantized
 
 
 @jax.tree_util.register_dataclass
@@ -327,10 +324,18 @@ class View:
 type Operand = jax.Array | np.ndarray | View
 
 
+class MadeOfViews(Protocol):
+    def viewed(self) -> Self: ...
+
+
+# For operands that are made of views: how to recognize one, and what `view` returns for it.
+VIEW_RULES: dict[Callable[[Any], bool], Callable[[Any], MadeOfViews]] = {}
+
+
 @overload
 def view(x: Operand | jax.ShapeDtypeStruct) -> View: ...
 @overload
-def view(x: Quantized) -> Quantized: ...
+def view[T: MadeOfViews](x: T) -> T: ...
 def view(x: Any) -> Any:
     """Returns a view of all of `x`. Of a quantized operand, it is a `Quantized` that holds two views."""
     if isinstance(x, View):
@@ -343,10 +348,9 @@ def view(x: Any) -> Any:
         return x
     x = unwrapped(x)
     if not isinstance(x, jax.Array | jax.ShapeDtypeStruct):
-        from pallas_spec.descriptors.quantized import as_quantized, is_quantized  # Which is built on views.
-
-        if is_quantized(x):
-            return as_quantized(x)
+        for applies, rule in VIEW_RULES.items():
+            if applies(x):
+                return rule(x)
     if not (hasattr(x, "shape") and hasattr(x, "dtype")):
         raise TypeError(f"Expected an array or a view, but got {type(x).__name__}. Wrap it in jnp.asarray.")
     return View(x, tuple(x.shape), contiguous_strides(x.shape))

@@ -60,6 +60,13 @@ def is_split(operands: Sequence[View | None]) -> bool:
     return any(any(jax.typeof(x).sharding.spec) for x in jax.tree.leaves(operands))
 
 
+def unsplit[T](arrays: T) -> T:
+    """Gathers a tree of arrays over explicit axes."""
+    leaves = jax.tree.leaves(arrays)
+    whole = lambda: NamedSharding(mesh_of(leaves), PartitionSpec())
+    return jax.sharding.reshard(arrays, whole()) if is_split(leaves) else arrays
+
+
 def sharded_like(x: jax.Array, other: Any) -> jax.Array:
     """Splits `x` over explicit axes as `other` is split."""
     wanted = jax.typeof(other).sharding

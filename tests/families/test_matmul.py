@@ -286,7 +286,7 @@ def test_xla_serves_what_the_kernel_would_lose(m, k, n, dtype, reason):
 
 @pytest.mark.parametrize(
     "m, k, n",
-    [(4096, 4096, 4096), (32, 2048, 2048), (16384, 768, 768), (768, 16384, 768), (2160, 2441, 2958)],
+    [(4096, 4096, 4096), (32, 2048, 8192), (16384, 768, 768), (768, 16384, 768), (2160, 2441, 2958)],
 )
 @pytest.mark.parametrize("device", ["h100", "a100"])
 def test_a_bare_product_goes_to_cublas(m, k, n, device):

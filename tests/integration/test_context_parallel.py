@@ -173,6 +173,22 @@ def test_eager_calls_compile_an_offset_in_only_for_a_ring(monkeypatch):
     assert reaches == [None, (2, 7)]
 
 
+@pytest.mark.parametrize("own_shard_map", [False, True])
+def test_64_bit_segment_ids_mean_the_same_on_every_device(own_shard_map):
+    fn = lambda q, k, v, ids, **options: attention(q, k, v, segment_ids=ids, **options)
+    split = jax.shard_map(functools.partial(fn, axis_name=M), in_specs=TOKENS, out_specs=TOKENS)
+    args = *qkv(2, dtype=jnp.float32), np.arange(256)[None] // 100 << 32
+    with jax.enable_x64(True):
+        got, _ = on_mesh(line(jax.devices("cpu")[:2]), split if own_shard_map else fn, args, TOKENS)
+        assert_close(got, jax.jit(fn)(*args))
+
+
+def test_vmap_over_a_split_axis_with_a_length_for_each_example():
+    fn = jax.vmap(lambda q, k, v, length: causal(q, k, v, key_value_seq_lengths=length))
+    args = *qkv(2, batch=4, dtype=jnp.float32), np.int32([0, 5, 130, 256])
+    assert_close(on_mesh(make_mesh(EXPLICIT), fn, args, (*[P(D, M)] * 3, P(D)))[0], jax.jit(fn)(*args))
+
+
 def test_two_processes():
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"

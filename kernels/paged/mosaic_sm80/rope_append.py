@@ -18,6 +18,7 @@ from pallas_spec.kernels.common.in_place import updated_beside
 from pallas_spec.kernels.common.simt import THREADS, Rows, Strided
 from pallas_spec.kernels.common.types import Ref
 from pallas_spec.kernels.paged.operands import Rotating, Slots
+from pallas_spec.kernels.rows.ties import untimed_tie
 from pallas_spec.notes import copied
 from pallas_spec.op import Config, Heuristics, Kernel, Problem
 from pallas_spec.sizes import needs_int64
@@ -134,6 +135,9 @@ class _Heuristics(Heuristics):
         if any(needs_int64(y.base.size) for y in x[:3]):
             return "it addresses new tokens in 32 bits"
         return None
+
+    def slower(self) -> str | None:
+        return untimed_tie(self.problem.device)
 
 
 KERNEL = Kernel.of(_Heuristics, backend="mosaic", name="rope_append", run=_run)
