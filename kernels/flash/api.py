@@ -119,7 +119,7 @@ def attention(
             out_only=not return_residual,
             asks_for_cudnn=implementation == "cudnn",
             deterministic=deterministic,
-            axis_name=axis_name,
+            axis_name=tuple(axis_name) if isinstance(axis_name, list) else axis_name,
             config=config,
         )
     return results if return_residual else results[0]
@@ -207,6 +207,8 @@ def _attention(
         seeds,
     )
     if axis_name is not None:
+        if settings.current().backend == "cudnn":
+            raise ValueError("attention: cuDNN cannot join a ring's partial results. Leave out `axis_name`.")
         out, *lse = _over_axis(axis_name, x, config, **options, on_cudnn=False)
     else:
         on_cudnn = settings.current().backend == "cudnn" or (asks_for_cudnn and _cudnn_takes(x, options))
@@ -222,7 +224,7 @@ def _attention(
 
 def _over_axis(axis_name: Hashable, x: Operands, config: Mapping[str, Any] | None, **options: Any) -> Any:
     axes, mesh = axis_name if isinstance(axis_name, tuple) else (axis_name,), jax.sharding.get_abstract_mesh()
-    if not axes or not set(axes) <= set(mesh.manual_axes):
+    if not axes or len(set(axes) & set(mesh.manual_axes)) != len(axes):
         raise ValueError(
             f"attention: `axis_name` names axes of an enclosing shard_map, here {mesh.manual_axes}, but got "
             f"{axis_name!r}. Outside a shard_map, leave it out: sharded tokens need no argument."

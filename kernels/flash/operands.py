@@ -129,8 +129,8 @@ class Operands(NamedTuple):
     def scaling(self, options: Mapping[str, Any]) -> Scaling:
         return Scaling.of(options, self.bias is not None)
 
-    def dq_dtype(self, options: Mapping[str, Any]) -> Any:
-        """Blocks' terms of dQ cancel where keys share a component, so with `partial` they are not rounded."""
+    def gradient_dtype(self, options: Mapping[str, Any]) -> Any:
+        """That of dQ, dK and dV. Blocks' terms may cancel, so with `partial` they are not rounded."""
         return wide(self.q.dtype) if options.get("partial") else self.q.dtype
 
     def delta(self) -> Array:

@@ -35,7 +35,7 @@ def precisions(dtype: DTypeLike) -> tuple[Any, Any]:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def scores(precision: Any, masked: bool, q: Array, k: Array) -> Array:
-    """Q Kᵀ in float32 or wider. Q may be widened, so that its gradient is not rounded."""
+    """Q Kᵀ in float32 or wider. Both may be widened, so that their gradients are not rounded."""
     return _pinned(_product(q, k, 3, precision, dtypes.wide(q.dtype)), k)
 
 
@@ -45,7 +45,7 @@ def _(precision: Any, masked: bool, primals: Any, tangents: Any) -> tuple[Array,
     product = lambda q, k: _product(q, k, 3, precision, dtypes.wide(q.dtype))
     tangent = product(dq, k) + product(q, dk)
     if k.dtype == jnp.float16 or precision == lax.DotAlgorithmPreset.BF16_BF16_F32:
-        tangent = _guard_p.bind(tangent, forward=None, backward=_ROUNDED[k.dtype])
+        tangent = _guard_p.bind(tangent, forward=None, backward=_ROUNDED[k.dtype == jnp.float16])
     else:
         tangent = _pinned(tangent, k)
     return scores(precision, masked, *primals), tangent
@@ -110,7 +110,7 @@ def _rounded(dtype: DTypeLike, ds: Array) -> Array:
     return lax.platform_dependent(ds, cuda=stored, default=lambda x: x)
 
 
-_ROUNDED = {jnp.dtype(x): functools.partial(_rounded, x) for x in (jnp.bfloat16, jnp.float16)}
+_ROUNDED = [functools.partial(_rounded, x) for x in (jnp.bfloat16, jnp.float16)]
 
 
 def _guarded(x: Array, forward: Any, backward: Any) -> Array:

@@ -1,7 +1,7 @@
 """Passes keys and values between the devices of a ring, and shows each block of the schedule to a pass.
 
 Keys come straight from their owner, one step ahead, and the terms of their gradients go straight back, one
-step behind. So no permute depends on the step beside it, and no sum is rounded again at each device. XLA
+step behind. So no permute depends on the step beside it, and the float32 terms are rounded only once. XLA
 overlaps one permute with a kernel, so keys and values travel as one array, and so do their gradients.
 
 The steps are unrolled, as each has its own permutation. XLA's CPU runtime would also mix up the permutes of a
@@ -86,7 +86,6 @@ class Circuit:
                 rows, at = self._next_corner(rows, table)
                 rows, term = self._block(visit, shape, at, held, rows)
                 sums = _added(sums, term, at.column, len(step.keys))
-            sums = sums.astype(self.x.k.dtype) if sums is not None and step.shift else sums
             # Or XLA may fetch for all steps at the start, and keep all their terms until the end.
             rows, total, sums, own, held = lax.optimization_barrier((rows, total, sums, own, ahead))
         total = self._returned(total, sums, steps[-1])

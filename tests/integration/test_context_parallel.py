@@ -121,7 +121,9 @@ def test_blocks_terms_are_not_rounded_where_they_cancel(backend):
     k[:, :, 1] += normal(3, (64,), scale=2)
     v[:, :, 1] += np.repeat(normal(4, (4, 64), scale=3), 64, axis=0)
     args = [x.astype(jnp.bfloat16) for x in (q, k, v)]
-    step = with_gradients(functools.partial(causal, deterministic=True))
+    swings = np.repeat([30, -30, 30, -30], 64)[:, None, None] * [[1], [0]]  # These cancel in key 0's dV.
+    cotangent = lambda x: jnp.zeros_like(x) + (normal(9, x.shape) + swings).astype(jnp.bfloat16)
+    step = with_gradients(functools.partial(causal, deterministic=True), cotangent=cotangent)
     with contextlib.ExitStack() as stack:
         if backend == "mosaic":
             for context in (ps.backend(backend), ps.assume_device(small_gpu())):
@@ -130,6 +132,12 @@ def test_blocks_terms_are_not_rounded_where_they_cancel(backend):
         got, _ = on_mesh(line(jax.devices("cpu")[:2]), step, args, TOKENS)
     assert_holds_the_contract(got, step, *args)
     assert backend == "auto" or len(reports) >= 2 * 2 * 5  # Each device has 5 blocks in each direction.
+
+
+def test_huge_scores_are_the_same_in_both_directions():
+    args, step = qkv(2), with_gradients(functools.partial(causal, scale=1e6), count=3)
+    got, _ = on_mesh(line(jax.devices("cpu")[:2]), step, args, TOKENS)
+    assert_close(jax.tree.leaves(got)[-1], jax.tree.leaves(jax.jit(step)(*args))[-1], 2**-7)
 
 
 def test_axis_name_inside_a_callers_shard_map(exact_products):
@@ -332,16 +340,16 @@ def test_a_million_causal_tokens_fit():
     compiled = for_h100s(causal, EXPLICIT)
     assert compiled.memory_analysis().temp_size_in_bytes < 20e9
     assert f"[1,{MILLION}," not in compiled.as_text()  # No array has the whole sequence's length.
-    # k and v go around twice, and their gradients once. Half is traded of q, k and v twice, of the output,
-    # its remainder and its cotangent, and of the three gradients.
-    around, traded = 3 * 7 * 2, (2 * 6 + (4 + 2 + 4) + 6) / 2
+    # k and v go around twice, and their float32 gradients once. Half is traded of q, k and v twice, of the
+    # output, its remainder and its cotangent, and of the three gradients.
+    around, traded = (2 + 2) * 7 * 2, (2 * 6 + (4 + 2 + 4) + 6) / 2
     assert 1 <= received_bytes(compiled) / ((around + traded) * SHARD) < 1.01
 
 
 @pytest.mark.compiling
 def test_a_window_fetches_only_the_keys_that_it_sees():
     compiled = for_h100s(functools.partial(causal, local_window_size=4096), AUTO)
-    assert collectives(compiled)["collective-permute"] == ["bf16[1,4096,8,256]"] * 3
+    assert collectives(compiled)["collective-permute"] == [*["bf16[1,4096,8,256]"] * 2, "f32[1,4096,8,256]"]
     assert "source_target_pairs={{0,1},{1,2},{2,3},{3,4},{4,5},{5,6},{6,7}}" in compiled.as_text()
 
 

@@ -34,17 +34,17 @@ def is_wide(x: Operands) -> bool:
     return tiles.width_of(x.q) + tiles.width_of(x.v) > WIDEST_PAIR
 
 
-def gradient_passes(x: Operands, config: Config, dq_dtype: Any) -> list[BackwardPass]:
+def gradient_passes(x: Operands, config: Config, dtype: Any) -> list[BackwardPass]:
     """The pass by key, and unless that gives dQ too, the pass by query."""
     roles = (Output.DV, Output.DQ_OR_DK) if is_wide(x) else (Output.DQ_OR_DK | Output.DV,)
     if config.one_pass:
         roles = (roles[0] | Output.DQ_ATOMIC,)
-    fan = x.group // config.splits
+    fan, wider = x.group // config.splits, dtype != x.q.dtype
     by_key = BackwardPass(
-        True, roles, config.block_k, config.block_q, config.stages, fan, unrounded=fan < x.group
+        True, roles, config.block_k, config.block_q, config.stages, fan, unrounded=wider or fan < x.group
     )
     by_query = BackwardPass(False, (Output.DQ_OR_DK,), config.dq_block_q, config.dq_block_k, config.stages)
-    by_query = dataclasses.replace(by_query, unrounded=dq_dtype != x.q.dtype)
+    by_query = dataclasses.replace(by_query, unrounded=wider)
     return [by_key] if config.one_pass else [by_key, by_query]
 
 
@@ -104,8 +104,8 @@ def gradients(problem: Problem, config: Config, *operands: View | None) -> tuple
     """Returns dQ, dK and dV."""
     x = Operands(*operands)
     (length, heads), sms = x.q.shape[1:3], problem.device.sms
-    dtypes = x.dq_dtype(problem.options), x.k.dtype, x.v.dtype
-    by_key, *by_query = gradient_passes(x, config, dtypes[0])
+    dtype = x.gradient_dtype(problem.options)
+    by_key, *by_query = gradient_passes(x, config, dtype)
     total = describe(x, by_key)[1].dq_atomic
     block = max(plan.queries for plan in (by_key, *by_query))
     prepared = statistics.prepare(x, block, None if total is None else total.ref)
@@ -118,7 +118,7 @@ def gradients(problem: Problem, config: Config, *operands: View | None) -> tuple
         dq = _run(problem, x, prepared, by_query[0], order).dq_or_dk
     else:
         dq = dq[:, :length] * problem.options["scale"]
-    dq, dk, dv = (dx[..., : of.shape[3]].astype(dtype) for dx, of, dtype in zip((dq, dk, dv), x, dtypes))
+    dq, dk, dv = (dx[..., : of.shape[3]].astype(dtype) for dx, of in zip((dq, dk, dv), x))
     return dq, dk, dv
 
 

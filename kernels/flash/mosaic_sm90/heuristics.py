@@ -207,7 +207,7 @@ class Backward(_Passes):
         }
 
     def passes(self, config: Config) -> Sequence[BackwardPass]:
-        return backward.gradient_passes(self.x, config, self.x.dq_dtype(self.problem.options))
+        return backward.gradient_passes(self.x, config, self.x.gradient_dtype(self.problem.options))
 
     def illegal(self, config: Config) -> str | None:
         if backward.is_wide(self.x) and config.block_k != WARPGROUP_ROWS:

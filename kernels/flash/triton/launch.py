@@ -89,7 +89,7 @@ def gradients(problem: Problem, config: Config, *operands: View | None) -> tuple
 
     def run(kernel: Callable[..., None], mask: Mask, *of: View, transposed: bool) -> tuple[Array, ...]:
         tiling = AttentionTiling.of(problem, config, x, transposed)
-        results = tuple(Result(y.shape, y.dtype if transposed else x.dq_dtype(problem.options)) for y in of)
+        results = tuple(Result(y.shape, x.gradient_dtype(problem.options)) for y in of)
         args = _args(problem, x, scoring, tiling, mask, delta)
         descs = (token_blocks(y.view, tiling.rows) for y in results)
         return _launcher(problem, config)(kernel, args, *descs, results=results, grid=tiling.programs)
