@@ -70,9 +70,10 @@ def _bands(x: Operands, lowest: int, highest: int) -> Iterator[Band]:
     bands = BANDS if every > LEAST_SCORES else 2 if every > BAND_SCORES else 1
 
     def queries(total: int, width: int) -> int:
-        """If it can, it leaves no last chunk of another size, which would be compiled apart."""
+        """It takes up to a third more chunks to leave no last one of another size, compiled apart."""
         least = cdiv(total * batch * heads * width, scores)
-        count = cdiv(total, next((n for n in range(least, 2 * least) if total % (8 * n) == 0), least))
+        even = (n for n in range(least, 4 * least // 3 + 1) if total % (8 * n) == 0)
+        count = cdiv(total, next(even, least))
         return min(align_to(count, 8) if count > ALIGNMENT else count, total)
 
     count = max(align_to(highest - lowest + 1, ALIGNMENT), QUERIES // 2)
