@@ -126,12 +126,9 @@ def serve(model, prompt, count, cache_dtype, given=None, watch=lambda fn: fn):
     logits, cache = watch(jax.jit(functools.partial(prefill, cache_dtype=cache_dtype)))(
         model, np.int32(prompt)
     )
-    table = np.arange(len(LENGTHS) * -(-(ROW_LENGTH + count) // generate.PAGE_SIZE), dtype=np.int32).reshape(
-        len(LENGTHS), -1
-    )
-    cache = jax.tree.map(
-        lambda x: x.take(table.ravel() % table.shape[1], 0, mode="clip"), cache
-    )  # A copy for each.
+    each = -(-(ROW_LENGTH + count) // generate.PAGE_SIZE)
+    table = np.arange(len(LENGTHS) * each, dtype=np.int32).reshape(-1, each)
+    cache = jax.tree.map(lambda x: x.take(table.ravel() % each, 0, mode="clip"), cache)  # A copy for each.
     steps, tokens, step = [logits], [], watch(jax.jit(generate.next_logits, donate_argnums=1))
     for i in range(count):
         tokens.append(given[i] if given else np.int32(logits.argmax(-1)))

@@ -70,13 +70,10 @@ def decoding(
     rng = np.random.default_rng(0)
     lengths = rng.integers(capacity // 8, capacity + 1, sequences, np.int32)
     tokens = rng.integers(config.vocab_size, size=sequences, dtype=np.int32)
-    table = np.arange(sequences * -(-capacity // PAGE_SIZE), dtype=np.int32).reshape(
-        sequences, -1
-    )  # Also a dense cache.
-    token, dtype = (
-        (config.num_key_value_heads, config.head_dim),
-        jnp.dtype(FORMATS["float8"] if float8_cache else jnp.bfloat16),
-    )
+    each = -(-capacity // PAGE_SIZE)
+    table = np.arange(sequences * each, dtype=np.int32).reshape(sequences, each)  # Also a dense cache.
+    token = (config.num_key_value_heads, config.head_dim)
+    dtype = jnp.dtype(FORMATS["float8"] if float8_cache else jnp.bfloat16)
     pages = lambda seed: normal(seed, (table.size, PAGE_SIZE, *token)).astype(dtype)
     cache = lambda: [(pages(2 * i), pages(2 * i + 1)) for i in range(config.num_hidden_layers)]
     step: Callable[..., Any] = lambda model_of: (

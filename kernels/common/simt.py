@@ -94,10 +94,8 @@ def rearranged(
 
     @plgpu.inline_mgpu(arg_types=[given] * len(arrays), return_type=result)
     def rename(_: Any, *arrays: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
-        own, kind = (
-            [*itertools.chain(*map(elements, arrays))],
-            layout.to_mgpu().registers_element_type(arrays[0].mlir_dtype),
-        )
+        own = [*itertools.chain(*map(elements, arrays))]
+        kind = layout.to_mgpu().registers_element_type(arrays[0].mlir_dtype)
         vectors = [
             vector.from_elements(kind, [own[i] for i in at]) for at in itertools.batched(order, kind.shape[0])
         ]
@@ -156,11 +154,9 @@ class Rows:
 
     def load(self, rows: Array, where: Array | None = None) -> Array:
         """Loads each thread's vector of its row, or zeros where its flag is False."""
-        dtype, words, signed = (
-            self.ref.dtype,
-            pl.cdiv(self._bytes, 4),
-            jnp.issubdtype(rows.dtype, jnp.signedinteger),
-        )
+        dtype = self.ref.dtype
+        words = pl.cdiv(self._bytes, 4)
+        signed = jnp.issubdtype(rows.dtype, jnp.signedinteger)
         ptx = f"ld.global.{_PTX_TYPES[self._bytes]} {_registers(0, words)}, [${words}];"
         if where is not None:
             ptx = "".join(f"mov.b32 ${i}, 0;\n" for i in range(words)) + f"@${words + 1} {ptx}"

@@ -53,11 +53,9 @@ def _sums(x: Operands, qkv: Sequence[Array], delta: Array, options: Mapping[str,
     """
     narrow = lambda y: lax.stop_gradient(y).astype(x.q.dtype)
     mask, scaling, plan = x.full_mask(), x.scaling(options), chunks.plan(x, options)
-    masked, precisions, drops = (
-        mask.hides_anything,
-        products.precisions(x.k.dtype),
-        dropout.Dropout.of(options),
-    )
+    masked = mask.hides_anything
+    precisions = products.precisions(x.k.dtype)
+    drops = dropout.Dropout.of(options)
     lse = reference.usable_logsumexp(x.lse, delta[:, :, None])
     words = dropout.words(x.seeds, mask.rows, mask.columns) if drops else ()
 

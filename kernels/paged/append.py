@@ -93,10 +93,8 @@ def append(
         sequences = Sequences(*_needed_entries(sequences[:3], tokens[0].shape[1], page_size))
     else:  # Each token is a sequence of one page.
         position, page = token_slots(sequences, tokens[0].shape[:1], page_size)
-        sequences, tokens = (
-            Sequences(page[:, None], position % page_size + 1, None),
-            [x[:, None] for x in tokens],
-        )
+        sequences = Sequences(page[:, None], position % page_size + 1, None)
+        tokens = [x[:, None] for x in tokens]
 
     # Of the keys and of the values: the base of the pages, and that of their scales.
     bases: list[list[Any]] = [[], []]

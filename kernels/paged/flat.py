@@ -44,11 +44,9 @@ class Tokens(NamedTuple):
     def of(cls, starts: Array, lengths: Array, tokens: int, capacity: int) -> "Tokens":
         ordered = (starts[0] >= 0) & (starts[-1] <= tokens) & (starts[:-1] <= starts[1:]).all()
         starts, fits = jnp.where(ordered, starts, 0), (lengths >= 0) & (lengths <= capacity)
-        lengths, token, sequence = (
-            jnp.where(fits, lengths, 0),
-            jnp.arange(tokens, dtype=jnp.int32),
-            owners(starts[1:], tokens),
-        )
+        lengths = jnp.where(fits, lengths, 0)
+        token = jnp.arange(tokens, dtype=jnp.int32)
+        sequence = owners(starts[1:], tokens)
         live = (token >= starts[0]) & (token < starts[-1])
         position = jnp.where(live, token + take(lengths - starts[1:], sequence), -1)
         valid = ordered & (take(fits, sequence) | ~live)

@@ -132,9 +132,8 @@ def rope_append(*operands: Any, layouts: Sequence[Slots], interleaved: bool) -> 
     def written(base: Array, new: Array, offsets: Array, scale: Array | None, at: Slots) -> Array:
         if base.dtype.itemsize == 1:
             new = narrowed_to(base.dtype, new, None if scale is None else scale[None, :, None])
-        heads, units = (
-            lax.broadcasted_iota(jnp.int32, (*new.shape[:2], new.shape[2] // at.unit), d) for d in (1, 2)
-        )
+        shape = (*new.shape[:2], new.shape[2] // at.unit)
+        heads, units = (lax.broadcasted_iota(jnp.int32, shape, d) for d in (1, 2))
         rows = jnp.where(
             offsets[:, None, None] < 0, -1, offsets[:, None, None] + at.start + heads * at.head_stride + units
         )

@@ -75,11 +75,9 @@ def test_an_adapter_trains_over_frozen_weights_that_are_never_widened_in_memory(
         return y, pullback(dy)
 
     ours, theirs = (functools.partial(step, product) for product in (matmul, plain))
-    x, a, w = (
-        normal(0, (16, 128)),
-        normal(1, (128, 128), scale=0.05),
-        weight(2, (128, 128), jnp.int4, (64, 1)),
-    )
+    x = normal(0, (16, 128))
+    a = normal(1, (128, 128), scale=0.05)
+    w = weight(2, (128, 128), jnp.int4, (64, 1))
     assert_accurate("mosaic", ours, x, a, w, normal(3, (16, 128)), reference=theirs)
     assert [(call.kernel, call.copies) for call in explained(ours, x, a, w, x)] == [
         ("quantized_sm90", ())

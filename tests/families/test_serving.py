@@ -117,10 +117,8 @@ def test_a_latent_cache_equals_dense_attention(backend):
 @pytest.mark.compiling
 @pytest.mark.parametrize(("device", "caches"), [("h100", 0.05), ("a100", 2.5)])
 def test_a_latent_cache_takes_little_memory(device, caches):
-    pages, sequences = (
-        shaped(8192, 64, 1, 576),
-        (shaped(64, 128, dtype=jnp.int32), shaped(64, dtype=jnp.int32)),
-    )
+    pages = shaped(8192, 64, 1, 576)
+    sequences = (shaped(64, 128, dtype=jnp.int32), shaped(64, dtype=jnp.int32))
     compiled = compiler.compile_for(latent, shaped(64, 16, 576), pages, *sequences, device=device)
     assert Footprint.of(compiled).temporary_bytes < caches * 2 * pages.size
 

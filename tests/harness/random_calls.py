@@ -332,12 +332,10 @@ def _flat_batch(d, page, most):
 
 
 def _flat_attention(d, backend):
-    dtype, page, kv_heads, size = (
-        d.pick(*HALVES),
-        d.pick(8, 16, 48, 256),
-        d.extent(2),
-        d.pick(32, 64, 128, 256),
-    )
+    dtype = d.pick(*HALVES)
+    page = d.pick(8, 16, 48, 256)
+    kv_heads = d.extent(2)
+    size = d.pick(32, 64, 128, 256)
     heads, (tokens, pages, *sequences, starts) = kv_heads * d.extent(6), _flat_batch(d, page, 300)
     options = {
         "query_starts": starts,
@@ -353,12 +351,10 @@ def _flat_attention(d, backend):
 
 
 def _latent_attention(d, backend):
-    dtype, page, heads, (size, values) = (
-        d.pick(*HALVES),
-        d.pick(16, 64),
-        d.pick(4, 16, 72),
-        d.pick((576, 512), (320, 256), (128, 64)),
-    )
+    dtype = d.pick(*HALVES)
+    page = d.pick(16, 64)
+    heads = d.pick(4, 16, 72)
+    (size, values) = d.pick((576, 512), (320, 256), (128, 64))
     tokens, pages, *sequences, starts = _flat_batch(d, page, 6)
     flat, shared = d.pick(False, True), d.pick(True, True, False)
     q = d.floats((tokens if flat else len(starts) - 1, heads, size), dtype)
@@ -381,10 +377,8 @@ def _rope_and_append(d, backend):
     tokens, pages, *sequences, starts = _flat_batch(d, page, 20)
     leading, batch = (tokens,), {"query_starts": starts}
     if d.pick(False, True):
-        leading, batch = (
-            (len(starts) - 1, max(*np.diff(starts).tolist(), 1)),
-            {"query_lengths": np.diff(starts)},
-        )
+        leading = (len(starts) - 1, max(*np.diff(starts).tolist(), 1))
+        batch = {"query_lengths": np.diff(starts)}
     new = (d.floats((*leading, heads, size), dtype) for heads in (d.extent(8), kv_heads, kv_heads))
     shape, narrow = (pages, page, kv_heads, size), d.pick(None, None, jnp.int8, *FLOAT8)
     cache = [d.rng.normal(size=shape).astype(narrow or dtype) for _ in range(2)]

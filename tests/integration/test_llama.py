@@ -112,10 +112,8 @@ def ask_transformers(tmp_path_factory):
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _last_logits(model, prompts, cache_dtype):
-    lengths, table = (
-        np.int32([*map(len, prompts)]),
-        np.arange(2 * len(prompts), dtype=np.int32).reshape(-1, 2),
-    )
+    lengths = np.int32([*map(len, prompts)])
+    table = np.arange(2 * len(prompts), dtype=np.int32).reshape(-1, 2)
     sequences = Sequences(table, lengths, np.int32([0, *lengths.cumsum()]))
     cache = generate.empty_cache(model, table.size, cache_dtype)
     return generate.next_logits(model, cache, np.int32(sum(prompts, ())), sequences)[0]

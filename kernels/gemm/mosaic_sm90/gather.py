@@ -95,11 +95,9 @@ class Gather:
     def copy(self, desc: TensorDesc, tile: Ref, offsets: Array, column: Index) -> None:
         """Starts a group of copies from `column` of the rows on. Zeros stand for what does not exist."""
         (rows, columns), swizzle, itemsize = desc.stored_shape, desc.swizzle, desc.dtype.itemsize
-        width, stride, limit = (
-            self.lanes.chunk_size * itemsize,
-            self.lanes.stride * itemsize,
-            self.lanes.limit,
-        )
+        width = self.lanes.chunk_size * itemsize
+        stride = self.lanes.stride * itemsize
+        limit = self.lanes.limit
         assert swizzle is not None
         layout = layout_of(rows // _ROWS)
 

@@ -171,11 +171,9 @@ class Fragments:
         )
         def load(_: Any, tile: ir.Value, *arrays: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
             i32, (own, *offsets) = ir.IntegerType.get_signless(32), (simt.elements(x)[0] for x in arrays)
-            base, four, words = (
-                llvm.ptrtoint(i32, utils.memref_ptr(tile)),
-                llvm.StructType.get_literal([i32] * 4),
-                [],
-            )
+            base = llvm.ptrtoint(i32, utils.memref_ptr(tile))
+            four = llvm.StructType.get_literal([i32] * 4)
+            words = []
             for offset in offsets:
                 ptx, address = f"{instruction} {{$0, $1, $2, $3}}, [$4];", arith.addi(base, offset)
                 loaded = llvm.inline_asm(four, [address], ptx, "=r,=r,=r,=r,r", has_side_effects=True)

@@ -125,6 +125,5 @@ class Scales:
             for row in (0, 1)
             for e in (0, 1)
         ]
-        return (fragment * simt.rearranged(loaded, simt.layout_of(1), order, fragment.shape, TILE)).astype(
-            dtype
-        )
+        scales = simt.rearranged(loaded, simt.layout_of(1), order, fragment.shape, TILE)
+        return (fragment * scales).astype(dtype)

@@ -98,10 +98,8 @@ def _prefilled(
         start,
         jnp.maximum(bounds.keys, start + 1),
     )
-    mask, scaling = (
-        Mask(count, BLOCK_Q, x.capacity, jnp.stack(bounds[:4], axis=1)),
-        Scaling.of(problem.options),
-    )
+    mask = Mask(count, BLOCK_Q, x.capacity, jnp.stack(bounds[:4], axis=1))
+    scaling = Scaling.of(problem.options)
     cache, sms = cache_of(x, problem.options), problem.device.sms
     out, lse = prefill.attend(
         view(q), cache, mask, places, strips.used, sinks, config.prefill_block_k, scaling, sms
