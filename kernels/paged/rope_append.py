@@ -173,7 +173,7 @@ def _fused(
         return jnp.where(live if x.valid is None else live & x.valid, at, -1)
 
     dtype = wide(new[0].dtype)
-    angles = jnp.outer(*(view(x).materialize().astype(dtype) for x in (positions, frequencies)))
+    angles = jnp.outer(positions.materialize().astype(dtype), view(frequencies).materialize().astype(dtype))
     both = lambda first, second: jnp.stack([first, second], 2 if interleaved else 1).reshape(len(angles), -1)
     operands = (
         *(reshaped(y, (slot.size, *y.shape[-2:])) for y in new),
