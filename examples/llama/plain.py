@@ -66,8 +66,8 @@ class PlainLlama(Llama):
         else:
             owner = jnp.searchsorted(starts[1:-1], token, side="right")
             positions = jnp.where(token < starts[-1], token + (lengths - starts[1:])[owner], -1)
-        (q, *new) = self.rope(qkv, positions)
-        (count, size) = pages[0].shape[:2]
+        q, *new = self.rope(qkv, positions)
+        count, size = pages[0].shape[:2]
         limit = float(jnp.finfo(pages[0].dtype).max)
         slots = jnp.where(positions < 0, count, table[owner, positions // size]), positions % size
         new = [x if x.dtype == pages[0].dtype else x.clip(-limit, limit).astype(pages[0].dtype) for x in new]

@@ -45,7 +45,8 @@ def _(precision: Any, masked: bool, primals: Any, tangents: Any) -> tuple[Array,
     product = lambda q, k: _product(q, k, 3, precision, dtypes.wide(q.dtype))
     tangent = product(dq, k) + product(q, dk)
     if k.dtype == jnp.float16 or precision == lax.DotAlgorithmPreset.BF16_BF16_F32:
-        tangent = _guard_p.bind(tangent, forward=None, backward=_ROUNDED[k.dtype == jnp.float16])
+        narrow = jnp.float16 if k.dtype == jnp.float16 else jnp.bfloat16
+        tangent = _guard_p.bind(tangent, forward=None, backward=_ROUNDED[narrow])
     else:
         tangent = _pinned(tangent, k)
     return scores(precision, masked, *primals), tangent
@@ -110,7 +111,7 @@ def _rounded(dtype: DTypeLike, ds: Array) -> Array:
     return lax.platform_dependent(ds, cuda=stored, default=lambda x: x)
 
 
-_ROUNDED = [functools.partial(_rounded, x) for x in (jnp.bfloat16, jnp.float16)]
+_ROUNDED = {x: functools.partial(_rounded, x) for x in (jnp.bfloat16, jnp.float16)}
 
 
 def _guarded(x: Array, forward: Any, backward: Any) -> Array:

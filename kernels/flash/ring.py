@@ -18,7 +18,6 @@ from jax import Array, lax
 
 from pallas_spec.dispatch.across import Ring
 from pallas_spec.dispatch.sharding import vary, varying_axes
-from pallas_spec.dtypes import wide
 from pallas_spec.kernels.flash import ring_schedule
 from pallas_spec.kernels.flash.masks import pad_to
 from pallas_spec.kernels.flash.operands import Operands, Pattern
@@ -175,8 +174,6 @@ def _added(total: Array | None, term: Array | None, first: Array | int, keys: in
     if term is None:
         return total
     if total is None:
-        total = jnp.broadcast_to(
-            jnp.zeros_like(term[:, :1], wide(term.dtype)), (len(term), keys, *term.shape[2:])
-        )
+        total = jnp.broadcast_to(jnp.zeros_like(term[:, :1]), (len(term), keys, *term.shape[2:]))
     part = lax.dynamic_slice_in_dim(total, first, term.shape[1], 1)
     return lax.dynamic_update_slice_in_dim(total, part + term, first, 1)

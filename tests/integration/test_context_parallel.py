@@ -3,9 +3,6 @@
 import contextlib
 import functools
 import itertools
-import os
-import socket
-import subprocess
 import sys
 
 import jax
@@ -19,6 +16,7 @@ import pallas_spec as ps
 from harness import assert_within_contract, attention_calls, compiler, executor, explained, small_gpu
 from harness.arrays import assert_close, normal, shaped
 from harness.meshes import collectives, make_mesh, received_bytes
+from harness.processes import outputs_of_script
 from pallas_spec.dispatch.across import Ring
 from pallas_spec.kernels import attention, flash
 from pallas_spec.kernels.flash import ring_schedule
@@ -198,18 +196,8 @@ def test_vmap_over_a_split_axis_with_a_length_for_each_example():
 
 
 def test_two_processes():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
-    settings = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
-    settings |= {"JAX_COORDINATOR_BIND_ADDRESS": address, "PYTHONPATH": os.pathsep.join(sys.path)}
-    options = dict(env=os.environ | settings, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-    processes = [subprocess.Popen([sys.executable, __file__, address, str(i)], **options) for i in range(2)]
-    with contextlib.ExitStack() as stack:
-        for process in processes:
-            stack.callback(process.kill)
-        for process in processes:
-            output = process.communicate(timeout=300)[0]
-            assert process.returncode == 0 and "8 shards agree" in output, output
+    outputs = outputs_of_script(__file__, JAX_DISABLE_MOST_OPTIMIZATIONS="1")
+    assert all("8 shards agree" in output for output in outputs), outputs
 
 
 def one_of_two_processes(address, index):

@@ -5,9 +5,6 @@ Run as a script, this file is one of those two processes.
 
 import contextlib
 import functools
-import os
-import socket
-import subprocess
 import sys
 
 import jax
@@ -24,6 +21,7 @@ from harness.arrays import assert_close, random_like
 from harness.meshes import collectives, make_mesh, received_bytes
 from harness.mixtures import dense, moe, operands
 from harness.op_calls import TOLERANCE, with_gradients
+from harness.processes import outputs_of_script
 from pallas_spec.kernels import layers, suites
 
 pytestmark = [pytest.mark.host, pytest.mark.usefixtures("exact_products")]
@@ -133,23 +131,12 @@ def test_the_boards_bytes_on_eight_h100s():
 
 
 def test_two_processes():
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{free.getsockname()[1]}"
-    environment = {**os.environ, "JAX_PLATFORMS": "cpu", "PYTHONPATH": os.pathsep.join(sys.path)}
-    start = functools.partial(subprocess.Popen, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-    processes = [start([sys.executable, __file__, address, str(i)], env=environment) for i in range(2)]
-    try:
-        outputs = [process.communicate(timeout=300)[0] for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
+    outputs = outputs_of_script(__file__)
     assert all("4 devices agree" in output for output in outputs), outputs
 
 
 def one_of_two_processes(address, process):
-    jax.config.update("jax_num_cpu_devices", 2)
-    jax.distributed.initialize(address, 2, int(process), coordinator_bind_address=address)
+    jax.distributed.initialize(address, 2, int(process))
     mesh, layout = jax.make_mesh((4,), (D,), (AxisType.Auto,)), specs([D], D)
     step = compiled_step(mesh, "auto", layout, ARGS)
     for args in (ARGS, skewed(ARGS)):

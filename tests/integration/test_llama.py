@@ -7,7 +7,6 @@ import json
 import os
 import pathlib
 import re
-import socket
 import subprocess
 import sys
 
@@ -29,6 +28,7 @@ from harness.arrays import (
     normal,
     random_like,
 )
+from harness.processes import outputs_of_two
 from llama import __main__ as command
 from llama import checkpoint, config, evaluate, generate, quantize, targets, text
 from llama.model import Llama, Sequences
@@ -352,33 +352,10 @@ def test_fine_tuning_learns_the_text_in_one_process_and_in_two(folder, tmp_path,
     assert losses(alone)[-1] < losses(alone)[0] / 5
     assert "'red green' -> 'blue red green'" in alone
 
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
-    settings = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
-    options = [
-        *training(folder, 2),
-        f"--save={tmp_path / 'tuned'}",
-        f"--coordinator={address}",
-        "--processes=2",
-    ]
-    processes = [
-        subprocess.Popen(
-            [sys.executable, "-m", "examples.llama", *options, f"--process={i}"],
-            cwd=ROOT,
-            env=os.environ | settings | {"JAX_COORDINATOR_BIND_ADDRESS": address},
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-        )
-        for i in range(2)
-    ]
-    try:
-        outputs = [process.communicate(timeout=500)[0] for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
-    for process, output in zip(processes, outputs):
-        assert process.returncode == 0, output
+    start = sys.executable, "-m", "examples.llama", *training(folder, 2), f"--save={tmp_path / 'tuned'}"
+    each = lambda address, i: [*start, f"--coordinator={address}", "--processes=2", f"--process={i}"]
+    outputs = outputs_of_two(each, 500, ROOT, JAX_DISABLE_MOST_OPTIMIZATIONS="1")
+    for output in outputs:
         assert "pallas_spec in float32 on 4 x cpu" in output
         np.testing.assert_allclose(losses(output), losses(alone), atol=2e-3)
     assert "'red green' -> 'blue red green'" in outputs[0]
